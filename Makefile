@@ -1,0 +1,36 @@
+# Every target sets up what it needs: a virtual environment, the pinned torch and the build.
+PYTHON ?= python3
+VENV ?= .venv
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+CXX_FILES = $(shell git ls-files '*.c' '*.cpp' '*.h')
+
+.PHONY: build demo test lint format acceptance benchmark
+
+$(VENV)/requirements.stamp: requirements-dev.txt
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet -r $<
+	touch $@
+
+$(VENV)/install.stamp: $(VENV)/requirements.stamp pyproject.toml setup.py
+	$(VENV)/bin/python -m pip install --quiet --no-build-isolation --no-deps --editable .
+	touch $@
+
+build: $(VENV)/install.stamp
+	$(VENV)/bin/python setup.py --quiet build_ext --inplace
+
+demo: build
+	$(VENV)/bin/python examples/demo.py
+
+test: build
+	$(VENV)/bin/python -m pytest
+
+lint: $(VENV)/requirements.stamp
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/requirements.stamp
+	$(VENV)/bin/ruff check --fix-only --quiet
+	$(VENV)/bin/ruff format --quiet
+	$(VENV)/bin/clang-format -i $(CXX_FILES)

@@ -1,0 +1,1 @@
+"""Turns a small plugin into a complete PyTorch device. Importing this does not import torch."""

@@ -1,0 +1,116 @@
+"""Every hook that a plugin can implement.
+
+A plugin is a module named by an entry point in the group ``devicehub``; the entry point's name is
+the device's name. Mark each hook with ``devicehub.plugin.hookimpl``. Hooks run once, on the thread
+that activates the plugin, never per operator. They must not start the hardware. The module, and the
+hooks marked "before torch", must not import torch.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    import argparse
+    from collections.abc import Callable, Iterable, Mapping
+    from pathlib import Path
+    from types import ModuleType
+
+    from devicehub.plugin import (
+        Allocator,
+        Decomposition,
+        Device,
+        Kernel,
+        Native,
+        Status,
+        Storage,
+        TorchCpuKernels,
+    )
+
+hookspec = pluggy.HookspecMarker("devicehub")
+
+
+# Device
+
+
+@hookspec(firstresult=True)
+def devicehub_status() -> Status:
+    """Optional, before torch. Say whether the device can run here, without activating it."""
+    raise NotImplementedError
+
+
+@hookspec
+def devicehub_configure(options: dict[str, Any]) -> None:
+    """Optional, before torch. Pop the keywords of ``use()`` that the plugin knows.
+
+    Keywords left over are an error. Raise ``ActivationError`` if the device cannot start.
+    """
+
+
+@hookspec(firstresult=True)
+def devicehub_device() -> Device | Native:
+    """Required. Return the cards, with their streams and events (``dh_device_api``)."""
+    raise NotImplementedError
+
+
+# Allocator
+
+
+@hookspec(firstresult=True)
+def devicehub_allocator() -> Allocator | Native:
+    """Required. Return raw memory and copies (``dh_allocator_api``); the core does the caching."""
+    raise NotImplementedError
+
+
+# Storage
+
+
+@hookspec(firstresult=True)
+def devicehub_storage() -> Storage:
+    """Optional. Return the formats that a storage can have besides the base format."""
+    raise NotImplementedError
+
+
+# Kernels
+
+
+@hookspec(firstresult=True)
+def devicehub_kernels() -> Iterable[Kernel | Decomposition | Native | TorchCpuKernels]:
+    """Optional. Return kernels, in order of preference; a ``Native`` is a ``dh_kernel_api``.
+
+    torch is imported by now, so the hook may first define operators with ``torch.library``.
+    """
+    raise NotImplementedError
+
+
+# Extras
+
+
+@hookspec(firstresult=True)
+def devicehub_packages() -> Path:
+    """Optional, before torch. Return a folder to put first on ``sys.path`` while active."""
+    raise NotImplementedError
+
+
+@hookspec
+def devicehub_activated(module: ModuleType) -> None:
+    """Optional. The device works now: add the vendor's own names to ``torch.<device>``."""
+
+
+@hookspec(firstresult=True)
+def devicehub_reference() -> Callable[[Any, tuple[Any, ...], Mapping[str, Any]], Any]:
+    """Optional. Return ``reference(function, args, kwargs)``, against which devices are judged.
+
+    Called without activating the plugin, also while another one holds the device slot.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def devicehub_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Optional, before torch. Add subcommands to ``devicehub``, without activation.
+
+    Give each parser a default ``main``: a function from the parsed arguments to an exit status.
+    """

@@ -1,0 +1,188 @@
+"""What a plugin imports. The C side of the same interface is ``include/devicehub/plugin.h``."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+import pluggy
+
+if TYPE_CHECKING:
+    import os
+    from collections.abc import Callable, Mapping, Sequence
+
+    import torch
+
+hookimpl = pluggy.HookimplMarker("devicehub")
+
+
+class ActivationError(RuntimeError):
+    """A plugin cannot be activated. The message gives the cause and the remedy."""
+
+
+class Declined(Exception):
+    """Raised with a reason, before any side effect, to send a call down another route."""
+
+
+@dataclass(frozen=True)
+class Status:
+    """Whether a plugin can run here, for ``devicehub list`` and ``devicehub doctor``."""
+
+    available: bool
+    summary: str
+    remedy: str = ""
+    emulated: bool = False
+
+
+@dataclass(frozen=True)
+class Native:
+    """The address of one of the tables in ``plugin.h``."""
+
+    address: int
+
+    @classmethod
+    def load(cls, library: str | os.PathLike[str], table: str) -> Native:
+        """The table that a shared library exports as a variable named ``table``."""
+        return cls(ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(library), table)))
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    total_memory: int
+
+
+class Event(Protocol):
+    def done(self) -> bool: ...
+    def synchronize(self) -> None: ...
+    def milliseconds_since(self, start: Any) -> float: ...
+
+
+class Stream(Protocol):
+    def record(self) -> Event:
+        """Return an event that is done once all work queued so far is."""
+
+    def wait(self, event: Any) -> None:
+        """Make later work wait for an event of the same card."""
+
+
+@dataclass(frozen=True)
+class Device:
+    """``new_stream(card)`` is left out by a device that finishes its work before returning."""
+
+    cards: Sequence[Card]
+    new_stream: Callable[[int], Stream] | None = None
+
+
+class Allocator(ABC):
+    """Raw memory. A buffer is any object; it is freed when the core drops it.
+
+    Copies come after the stream's earlier work, and the host side is done with on return.
+    """
+
+    #: Buffers support the buffer protocol, and the CPU may use them while the card is idle.
+    host_addressable = False
+
+    @abstractmethod
+    def allocate(self, card: int, size: int) -> Any:
+        """Return a buffer of ``size`` bytes, or raise ``MemoryError``."""
+
+    def upload(self, buffer: Any, offset: int, data: memoryview, stream: Any) -> None:
+        """Write ``data`` at a byte offset. The default suits a writable Python buffer."""
+        memoryview(buffer).cast("B")[offset : offset + len(data)] = data
+
+    def download(self, buffer: Any, offset: int, data: memoryview, stream: Any) -> None:
+        """Fill ``data`` from a byte offset. The default suits a Python buffer."""
+        data[:] = memoryview(buffer).cast("B")[offset : offset + len(data)]
+
+    def copy(
+        self, to: Any, to_offset: int, source: Any, source_offset: int, size: int, stream: Any
+    ) -> None:
+        """Copy within one card. The default passes through the host."""
+        data = memoryview(bytearray(size))
+        self.download(source, source_offset, data, stream)
+        self.upload(to, to_offset, data, stream)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A plugin's formats by name, and their shapes in memory.
+
+    ``lay_out`` is a ``dh_storage_api``, or a function of format, dtype and shape that returns the
+    storage's shape (None if the format is only a label) or raises ``Declined``. Data moves into
+    and out of a format through the kernel ``devicehub::repack``.
+    """
+
+    formats: Mapping[str, int]
+    lay_out: Native | Callable[[int, torch.dtype, tuple[int, ...]], Sequence[int] | None]
+
+
+class Takes(enum.IntFlag):
+    """What a kernel copes with by itself; ``plugin.h`` explains each."""
+
+    NOTHING = 0
+    STRIDES = 1
+    BROADCAST = 2
+    HOST_SCALARS = 4
+    FORMATS = 8
+    IN_PLACE = 16
+    OWN_OUTPUTS = 32
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor as ``prepare`` sees it. Strides and offset count elements."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    format: int | None
+    slot: int = field(repr=False)
+
+
+class Launch(Protocol):
+    """One run of a plan. Memory is a buffer from the allocator and a byte offset into it."""
+
+    card: int
+    stream: Any
+
+    def memory(self, operand: Operand) -> tuple[Any, int]:
+        """Where the operand's first element is."""
+
+    def scratch(self, size: int) -> tuple[Any, int]: ...
+    def random(self, increment: int) -> tuple[int, int]:
+        """The generator's seed and offset; the offset then advances."""
+
+    def output(self, index: int, dtype: torch.dtype, shape: Sequence[int]) -> tuple[Any, int]:
+        """With ``Takes.OWN_OUTPUTS``: allocate the next output, or shrink an earlier one."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """``prepare(*outputs, *arguments)`` returns ``run(launch)`` or raises ``Declined``.
+
+    What ``run`` returns is the result of an operator that returns a bool or a number.
+    """
+
+    op: str
+    prepare: Callable[..., Callable[[Launch], Any]]
+    takes: Takes = Takes.NOTHING
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """An operator written in other torch operators, for calls that no kernel takes.
+
+    ``function`` gets the schema's arguments, and may return ``NotImplemented``.
+    """
+
+    op: str
+    function: Callable[..., Any]
+
+
+class TorchCpuKernels:
+    """Declares torch's CPU kernels the device's own. Any host memory must be valid on it."""
