@@ -1,1 +1,33 @@
 """Turns a small plugin into a complete PyTorch device. Importing this does not import torch."""
+
+from __future__ import annotations
+
+import importlib
+from pathlib import Path
+from types import ModuleType
+
+from devicehub.activation import use
+from devicehub.plugin import ActivationError
+from devicehub.registry import plugins
+from devicehub.routing import FallbackError, FallbackWarning, routes
+
+__all__ = [
+    "ActivationError",
+    "FallbackError",
+    "FallbackWarning",
+    "get_include",
+    "plugins",
+    "routes",
+    "use",
+]
+
+
+def get_include() -> str:
+    """The folder to give a C compiler for ``#include <devicehub/plugin.h>``."""
+    return str(Path(__file__).parent / "include")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("formats", "parity"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

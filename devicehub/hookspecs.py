@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from devicehub.plugin import (
         Allocator,
+        Conformance,
         Decomposition,
         Device,
         Kernel,
@@ -45,7 +46,8 @@ def devicehub_status() -> Status:
 def devicehub_configure(options: dict[str, Any]) -> None:
     """Optional, before torch. Pop the keywords of ``use()`` that the plugin knows.
 
-    Keywords left over are an error. Raise ``ActivationError`` if the device cannot start.
+    Keywords left over are an error. Raise ``ActivationError`` if the device cannot start. A later
+    ``use()`` with keywords calls this again: raise if they ask for a change that is now too late.
     """
 
 
@@ -105,6 +107,12 @@ def devicehub_reference() -> Callable[[Any, tuple[Any, ...], Mapping[str, Any]],
 
     Called without activating the plugin, also while another one holds the device slot.
     """
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
+def devicehub_conformance() -> Conformance:
+    """Optional. Declare dtypes, working precision and expected failures. Called when needed."""
     raise NotImplementedError
 
 

@@ -13,6 +13,7 @@ import pluggy
 if TYPE_CHECKING:
     import os
     from collections.abc import Callable, Mapping, Sequence
+    from pathlib import Path
 
     import torch
 
@@ -186,3 +187,15 @@ class Decomposition:
 
 class TorchCpuKernels:
     """Declares torch's CPU kernels the device's own. Any host memory must be valid on it."""
+
+
+@dataclass(frozen=True)
+class Conformance:
+    """What the shared suite and the parity tool hold the device to."""
+
+    #: The dtypes to test; None for all that the suite knows.
+    dtypes: Sequence[torch.dtype] | None = None
+    #: Mantissa bits that float32 inputs keep, by operator, where that is fewer than 23.
+    precision: Mapping[str, int] = field(default_factory=dict)
+    #: The file of expected failures, each with its cause.
+    expected_failures: Path | None = None

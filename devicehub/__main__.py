@@ -1,0 +1,5 @@
+import sys
+
+from devicehub.cli import main
+
+sys.exit(main())

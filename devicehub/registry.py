@@ -1,0 +1,104 @@
+"""Finds installed plugins, and loads one at a time so that a broken one cannot hurt another."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+
+import pluggy
+
+from devicehub import hookspecs
+from devicehub.plugin import ActivationError, Status
+
+HOOKS = [name for name in vars(hookspecs) if name.startswith("devicehub_")]
+REQUIRED_HOOKS = ("devicehub_device", "devicehub_allocator")
+
+
+@dataclass(frozen=True)
+class PluginInfo:
+    name: str
+    distribution: str
+    status: Status
+
+    @property
+    def available(self) -> bool:
+        return self.status.available
+
+
+def _entry_points() -> dict[str, metadata.EntryPoint]:
+    return {entry.name: entry for entry in metadata.entry_points(group="devicehub")}
+
+
+def installed() -> list[str]:
+    """The names of all installed plugins; loads none."""
+    return sorted(_entry_points())
+
+
+def _suggestion(word: str, choices: list[str]) -> str:
+    return "".join(f" Did you mean {c!r}?" for c in difflib.get_close_matches(word, choices, n=1))
+
+
+@contextlib.contextmanager
+def blaming(name: str, step: str) -> Iterator[None]:
+    """Turn a plugin's own exception into an error that names the plugin and what it was doing."""
+    try:
+        yield
+    except ActivationError:
+        raise
+    except Exception as error:
+        raise ActivationError(
+            f"The plugin {name!r} is broken: {step} raised {type(error).__name__}: {error}. "
+            "Reinstall or fix its package."
+        ) from error
+
+
+@functools.cache
+def load(name: str) -> pluggy.HookRelay:
+    """The hooks of one plugin, checked but not called."""
+    entries = _entry_points()
+    if name not in entries:
+        raise ActivationError(
+            f"No plugin is named {name!r}; installed are: {', '.join(sorted(entries))}."
+            f"{_suggestion(str(name), list(entries))} Use one of these, or install its package."
+        )
+    manager = pluggy.PluginManager("devicehub")
+    manager.add_hookspecs(hookspecs)
+    with blaming(name, f"loading {entries[name].value}"):
+        manager.register(entries[name].load(), name)
+
+    implemented = [hook for hook, caller in vars(manager.hook).items() if caller.get_hookimpls()]
+    for hook in implemented:
+        if hook not in HOOKS:
+            raise ActivationError(
+                f"The plugin {name!r} implements {hook}, which is not a hook."
+                f"{_suggestion(hook, HOOKS)} devicehub.hookspecs lists them all."
+            )
+    for hook in REQUIRED_HOOKS:
+        if hook not in implemented:
+            raise ActivationError(
+                f"The plugin {name!r} lacks the hook {hook}: define it, marked with "
+                "@devicehub.plugin.hookimpl."
+            )
+    return manager.hook
+
+
+def status(name: str) -> Status:
+    try:
+        with blaming(name, "devicehub_status"):
+            return load(name).devicehub_status() or Status(True, "installed")
+    except ActivationError as error:
+        return Status(False, str(error))
+
+
+def plugins() -> list[PluginInfo]:
+    """What is installed and whether it can run here. Activates nothing."""
+    return [
+        PluginInfo(
+            name, f"{entry.dist.name} {entry.dist.version}" if entry.dist else "", status(name)
+        )
+        for name, entry in sorted(_entry_points().items())
+    ]
