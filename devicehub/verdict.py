@@ -1,0 +1,383 @@
+"""Fault or rounding? The one judge, for the parity tool and the shared suite.
+
+An element is right if it is close to the CPU's in the same dtype, or as close to the float64
+reference as rounding explains. The evidence is gathered cheapest first, and only while some element
+is still in doubt: the CPU's result, then the CPU's own error against the reference, then how far
+the reference moves when its inputs are nudged, which shows cancellation.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from devicehub.reference import find_reference, mirror, tensors_in, windows
+from devicehub.ties import settle_ties
+
+#: Allowances, in units of roundoff: for the result's dtype, and for the arithmetic behind it.
+RESULT_ROUNDINGS = 4
+ARITHMETIC_ROUNDINGS = 32
+#: How many times the CPU's own error, or the effect of rounding the inputs, a device may have.
+SLACK = 8
+NUDGE = 2.0**-30
+MOST_NUDGES = 16
+CHUNK = 1 << 16
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Replaces the automatic allowance with ``atol + rtol * |reference|``."""
+
+    rtol: float = 0.0
+    atol: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not (self.rtol >= 0 and self.atol >= 0):
+            raise ValueError(f"rtol and atol must be 0 or more, not {self.rtol} and {self.atol}")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """``kind`` is "same", "rounding", or a fault: "structure", "shape", "dtype", "nan", "infinity"
+    or "value".
+
+    ``error`` is the largest error over the largest magnitude: against the reference for a fault,
+    beside the CPU's own ``cpu_error``, and otherwise against the CPU in the same dtype. ``output``
+    counts the leaves of the result; ``element`` is the index of the worst element.
+    """
+
+    kind: str = "same"
+    message: str = ""
+    error: float = 0.0
+    cpu_error: float = 0.0
+    output: int = 0
+    element: tuple[int, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return self.kind in ("same", "rounding")
+
+
+def working_bits(precision: Mapping[str, int], operators: Iterable[str]) -> int | None:
+    """The fewest mantissa bits declared for any of the operators, with or without its overload."""
+    names = {name for operator in operators for name in (operator, operator.partition(".")[0])}
+    return min((precision[name] for name in names & precision.keys()), default=None)
+
+
+def judge(
+    actual: Any,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    name: str = "",
+    bits: int | None = None,
+    tolerance: Tolerance | None = None,
+    terms: int | None = None,
+    expected: Any = None,
+) -> Verdict:
+    """Judge what a device returned for ``function(*args, **kwargs)``.
+
+    ``actual`` and the arguments are on the CPU, and are left unchanged. To have a mutated input
+    judged, let ``function`` return it. ``name`` ("aten::topk" or "topk") tells where ties may fall
+    either way. ``bits`` is the mantissa that float32 inputs keep on the device. ``terms`` is the
+    length of the longest sum behind an element, by default guessed from the shapes. ``expected`` is
+    the CPU's result, if the caller has it. Whatever the CPU raises is passed on.
+    """
+    call = _Call(function, args, dict(kwargs or {}), name)
+    if expected is None:
+        cpu_args, cpu_kwargs = mirror((call.args, call.kwargs))
+        expected = function(*cpu_args, **cpu_kwargs)
+    actual_leaves, cpu_leaves = _leaves(actual), _leaves(expected)
+    if len(actual_leaves) != len(cpu_leaves):
+        return Verdict("structure", f"{len(actual_leaves)} results, not {len(cpu_leaves)}")
+    for output, (got, cpu) in enumerate(zip(actual_leaves, cpu_leaves, strict=True)):
+        if fault := _compare_metadata(got, cpu):
+            return replace(fault, output=output)
+
+    worst = Verdict()
+    pairs = zip(call.settle(actual_leaves), call.settle(cpu_leaves), strict=True)
+    for output, (got, cpu) in enumerate(pairs):
+        if isinstance(cpu, torch.Tensor) and not identical(got, cpu):
+            length = terms or call.longest_sum(cpu)
+            verdict = _Output(call, output, got, cpu, length, bits, tolerance).judge()
+            if not verdict.ok:
+                return verdict
+            worst = max(verdict, worst, key=lambda each: each.error)
+    return worst
+
+
+def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two CPU tensors of one shape and dtype hold the same bits."""
+    a, b = a.resolve_conj().resolve_neg(), b.resolve_conj().resolve_neg()
+    if a.numel() == 0:
+        return True
+    if not a.is_contiguous():
+        order = sorted(range(a.dim()), key=a.stride, reverse=True)
+        a, b = a.permute(order), b.permute(order)
+    a, b = (t.contiguous().as_strided((t.numel(),), (1,)).view(torch.uint8) for t in (a, b))
+    # torch.equal takes one element at a time, so wide elements are several times faster.
+    if not (a.numel() % 8 or a.storage_offset() % 8 or b.storage_offset() % 8):
+        a, b = a.view(torch.int64), b.view(torch.int64)
+    return torch.equal(a, b)
+
+
+def _leaves(result: Any) -> list[Any]:
+    def dense(leaf: Any) -> Any:
+        if isinstance(leaf, float | complex):
+            dtype = torch.float64 if isinstance(leaf, float) else torch.complex128
+            return torch.tensor(leaf, dtype=dtype, device="cpu")
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        leaf = leaf.detach()
+        if leaf.is_quantized:
+            return leaf.dequantize()
+        if leaf.is_nested:
+            return torch.cat([part.flatten() for part in leaf.unbind()])
+        return leaf if leaf.layout == torch.strided else leaf.to_dense()
+
+    return [dense(leaf) for leaf in pytree.tree_leaves(result)]
+
+
+def _compare_metadata(got: Any, cpu: Any) -> Verdict | None:
+    if isinstance(got, torch.Tensor) != isinstance(cpu, torch.Tensor):
+        return Verdict("structure", f"a {type(got).__name__}, not a {type(cpu).__name__}")
+    if not isinstance(cpu, torch.Tensor):
+        return None if got == cpu else Verdict("value", f"{got!r}, not {cpu!r}", error=1.0)
+    if got.shape != cpu.shape:
+        return Verdict("shape", f"shape {list(got.shape)}, not {list(cpu.shape)}")
+    if got.dtype != cpu.dtype:
+        return Verdict("dtype", f"dtype {got.dtype}, not {cpu.dtype}")
+    return None
+
+
+def _inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _largest(values: torch.Tensor) -> float:
+    """The largest finite magnitude."""
+    return float(values.abs().nan_to_num(0.0, 0.0, 0.0).max()) if values.numel() else 0.0
+
+
+class _Call:
+    """A call, and its runs on the reference, each made only when first needed."""
+
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], name: str
+    ) -> None:
+        self.function, self.args, self.kwargs, self.name = function, args, kwargs, name
+
+    def settle(self, leaves: list[Any]) -> list[Any]:
+        return settle_ties(self.name, self.args, self.kwargs, leaves)
+
+    def longest_sum(self, output: torch.Tensor) -> int:
+        inputs = tensors_in((self.args, self.kwargs))
+        return max([1, *(n for t in inputs for n in (*t.shape, t.numel() // output.numel()))])
+
+    @functools.cached_property
+    def largest_input(self) -> float:
+        inputs = filter(_inexact, _leaves(tensors_in((self.args, self.kwargs))))
+        return max(map(_largest, inputs), default=0.0)
+
+    @functools.cached_property
+    def exact(self) -> list[Any]:
+        return self._on_reference(self.function)
+
+    def nudged(self, seed: int) -> list[Any]:
+        def function(*args: Any, **kwargs: Any) -> Any:
+            random = torch.Generator().manual_seed(seed)
+            for window in windows(filter(_inexact, tensors_in((args, kwargs))), whole=True):
+                flat = window.flat()
+                noise = torch.randn(flat.shape, generator=random, dtype=torch.float32, device="cpu")
+                flat.addcmul_(flat.nan_to_num(0.0, 0.0, 0.0), noise, value=NUDGE)
+            return self.function(*args, **kwargs)
+
+        return self._on_reference(function)
+
+    def _on_reference(self, function: Callable[..., Any]) -> list[Any]:
+        reference = find_reference()
+        try:
+            return self.settle(_leaves(reference(function, self.args, self.kwargs)))
+        except (RuntimeError, TypeError, ValueError, IndexError):
+            # Some kernels lack float64, and a nudge can leave a function's domain.
+            return []
+
+
+class _Output:
+    """One result tensor whose bits differ from the CPU's."""
+
+    def __init__(
+        self,
+        call: _Call,
+        position: int,
+        got: torch.Tensor,
+        cpu: torch.Tensor,
+        terms: int,
+        bits: int | None,
+        tolerance: Tolerance | None,
+    ) -> None:
+        self.call, self.position, self.shape, self.tolerance = call, position, cpu.shape, tolerance
+        self.parts = 2 if cpu.is_complex() else 1
+        self.got, self.cpu = self._flat(got), self._flat(cpu)
+        self.sums = terms > 1
+        if not _inexact(cpu):
+            return
+        self.limits = limits = torch.finfo(cpu.dtype)
+        self.unit = limits.eps / 2
+        # Sums of half-precision numbers are to be kept in float32.
+        arithmetic = min(self.unit, 2.0**-24) * (ARITHMETIC_ROUNDINGS + 4 * math.sqrt(terms))
+        declared = 2.0**-bits if bits is not None and self.cpu.dtype == torch.float32 else 0.0
+        self.spread = arithmetic + SLACK * declared
+        self.relative = RESULT_ROUNDINGS * self.unit + self.spread
+        # Subnormal numbers may be flushed to zero, except in float16, where gradients live there.
+        self.floor = limits.smallest_normal
+        if self.floor > 2.0**-126:
+            self.floor *= limits.eps * (1 + math.sqrt(terms))
+        if self.sums:
+            self.floor += self.spread * self._small_magnitude()
+
+    @staticmethod
+    def _flat(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.resolve_conj().resolve_neg()
+        return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+
+    @functools.cached_property
+    def _sample(self) -> torch.Tensor:
+        """Positions that stand for the whole tensor."""
+        count = self.cpu.numel()
+        if count <= CHUNK:
+            return torch.arange(count, device="cpu")
+        random = torch.Generator().manual_seed(0)
+        return torch.randint(count, (CHUNK // 4,), generator=random, device="cpu")
+
+    def _small_magnitude(self) -> float:
+        """A size that most elements exceed. A mean would be swamped by a mask's huge values."""
+        sizes = self.cpu[self._sample].double().abs()
+        sizes = sizes[(sizes > 0) & sizes.isfinite()]
+        return float(sizes.kthvalue(sizes.numel() // 8 + 1).values) if sizes.numel() else 0.0
+
+    def _magnitude(self, values: torch.Tensor) -> torch.Tensor:
+        """Both parts of a complex number are as uncertain as the larger."""
+        if self.parts == 1:
+            return values.abs()
+        return values.abs().nan_to_num(0.0, 0.0, 0.0).view(-1, 2).amax(1).repeat_interleave(2)
+
+    def _from(self, results: list[Any]) -> torch.Tensor | None:
+        result = results[self.position] if self.position < len(results) else None
+        if not isinstance(result, torch.Tensor) or result.shape != self.shape:
+            return None
+        flat = self._flat(result)
+        return flat if flat.shape == self.cpu.shape else None
+
+    def judge(self) -> Verdict:
+        if not self.cpu.is_floating_point():
+            return self._judge_integers()
+        doubtful, difference = self._far_from_cpu()
+        wrong = self._unexplained(doubtful) if doubtful.numel() else doubtful
+        if wrong.numel():
+            return self._fault(wrong)
+        return Verdict("rounding", error=difference, output=self.position)
+
+    @functools.cached_property
+    def exact(self) -> torch.Tensor:
+        exact = self._from(self.call.exact)
+        return self.cpu if exact is None else exact
+
+    def _judge_integers(self) -> Verdict:
+        wrong = ((self.got != self.cpu) & (self.got != self.exact)).nonzero().flatten()
+        return self._fault(wrong) if wrong.numel() else Verdict("rounding", output=self.position)
+
+    def _far_from_cpu(self) -> tuple[torch.Tensor, float]:
+        """The positions in doubt, and the relative size of the difference."""
+        dtype = torch.float64 if self.cpu.dtype == torch.float64 else torch.float32
+        relative, floor = (0.0, 0.0) if self.tolerance else (self.relative, self.floor)
+        doubtful, difference, scale = [torch.empty(0, dtype=torch.int64, device="cpu")], 0.0, 0.0
+        for start in range(0, self.cpu.numel(), CHUNK):
+            got, cpu = (t[start : start + CHUNK].to(dtype) for t in (self.got, self.cpu))
+            size = self._magnitude(cpu).nan_to_num_(0.0, 0.0)
+            gap = (got - cpu).abs_()
+            excess = torch.sub(gap, size, alpha=relative)
+            if not float(excess.max()) <= floor:
+                agree = (excess <= floor) | (got == cpu) | (got.isnan() & cpu.isnan())
+                doubtful.append((~agree).nonzero().flatten() + start)
+                gap.nan_to_num_(0.0, 0.0)
+            difference, scale = max(difference, float(gap.max())), max(scale, float(size.max()))
+        return torch.cat(doubtful), difference / scale if scale else 0.0
+
+    def _unexplained(self, doubtful: torch.Tensor) -> torch.Tensor:
+        """The positions whose error against the reference is more than rounding."""
+        count = doubtful.numel()
+        at = torch.cat([doubtful, self._sample])
+        got, cpu, exact = (t[at].double() for t in (self.got, self.cpu, self.exact))
+        size = exact.abs() if self.parts == 1 else self._magnitude(self.exact)[at].double()
+        size.nan_to_num_(0.0, 0.0)
+        error, own = self._error(got, exact), self._error(cpu, exact).nan_to_num_(0.0, 0.0)
+        error[count:] = torch.minimum(error, self._error(got, cpu) + own)[count:]
+        if self.tolerance:
+            return doubtful[(error > self.tolerance.atol + self.tolerance.rtol * size)[:count]]
+
+        # Beyond this the CPU differs from the reference in meaning, as in nan_to_num or at a jump.
+        own[own > _largest(cpu) / SLACK] = 0.0
+        noise = (own > RESULT_ROUNDINGS * self.unit * size) & (own < self.unit**0.5 * _largest(cpu))
+        cancellation = _largest(own[noise])
+        known = self.relative * size + self.floor + SLACK * own + 2 * cancellation
+        allowed, squares = known, torch.zeros_like(known)
+        for nudges in range(MOST_NUDGES + 1):
+            share = error / allowed
+            wrong = doubtful[share[:count] > 1]
+            if not wrong.numel() and not self._coarse(share[count:], (own / allowed)[count:]):
+                return wrong
+            hopeless = share.isinf().any() or (nudges >= 3 and float(share.max()) > 1000)
+            if hopeless or nudges == MOST_NUDGES:
+                break
+            nudged = self._from(self.call.nudged(nudges))
+            if nudged is None:
+                break
+            moved = (nudged[at].double() - exact).abs().nan_to_num_(0.0, 0.0)
+            jump = 2.0**-12 * max(_largest(exact), self.call.largest_input)
+            moved[moved > jump] = 0.0
+            squares += (moved / NUDGE).square()
+            slope = (squares / (nudges + 1)).sqrt().nan_to_num_(0.0, 0.0)
+            allowed = known + (SLACK * self.unit + self.spread) * slope
+        return wrong if wrong.numel() else doubtful
+
+    def _coarse(self, shares: torch.Tensor, cpu_shares: torch.Tensor) -> bool:
+        """Rounding rarely uses up its allowance; sums kept in too few bits do so all over."""
+        usual = 1 / SLACK + 2 / math.sqrt(shares.numel()) + float(cpu_shares.mean())
+        return self.sums and float(shares.clamp(max=1).mean()) > usual
+
+    def _error(self, values: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+        """Distances; infinite where only one side is NaN, and short for a marginal overflow."""
+        error = (values - exact).abs()
+        overflow = values.isinf() & exact.isfinite() & (values.sign() == exact.sign())
+        error = torch.where(overflow, (self.limits.max - exact.abs()).clamp(min=0), error)
+        same = (values == exact) | (values.isnan() & exact.isnan())
+        return error.nan_to_num_(math.inf, math.inf).masked_fill_(same, 0.0)
+
+    def _fault(self, wrong: torch.Tensor) -> Verdict:
+        got, exact = self.got[wrong].double(), self.exact[wrong].double()
+        errors = (got - exact).abs()
+        worst = int(wrong[errors.nan_to_num(math.inf, math.inf).argmax()])
+        value, right, on_cpu = (t[worst].item() for t in (self.got, self.exact, self.cpu))
+        scale = _largest(self.exact.double()) or _largest(got) or 1.0
+        place = torch.unravel_index(torch.tensor(worst // self.parts, device="cpu"), self.shape)
+        element = tuple(map(int, place))
+        kind = "value"
+        if math.isnan(value) or math.isnan(right):
+            kind = "nan"
+        elif math.isinf(value) or math.isinf(right):
+            kind = "infinity"
+        show = "{:.7g}".format if self.cpu.is_floating_point() else str
+        message = (
+            f"{wrong.numel()} of {self.cpu.numel()} values are wrong; {list(element)} is "
+            f"{show(value)}, not {show(right)} (the CPU gives {show(on_cpu)})"
+        )
+        cpu_error = _largest(self.cpu.double() - self.exact.double()) / scale
+        return Verdict(kind, message, _largest(errors) / scale, cpu_error, self.position, element)

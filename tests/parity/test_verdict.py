@@ -1,0 +1,146 @@
+"""The judge: silent over rounding, ties and declared precision, and loud over faults."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from devicehub.reference import find_reference
+from devicehub.verdict import Tolerance, judge, working_bits
+
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def one_by_one(a, b, accumulator):
+    total = torch.zeros(a.shape[0], b.shape[1], dtype=accumulator)
+    for k in reversed(range(a.shape[1])):
+        total += (a[:, k, None].float() * b[k].float()).to(accumulator)
+    return total.to(a.dtype)
+
+
+def ten_bits(tensor):
+    return ((tensor.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+
+
+def test_reference_keeps_strides_offsets_and_aliasing():
+    base = torch.arange(12.0).half()
+    a, b = base[2:8].view(2, 3).t(), base[2:]
+
+    def function(a, b, index, dtype):
+        index += 1
+        return a.zero_(), b, dtype
+
+    index = torch.tensor([1])
+    wide_a, wide_b, dtype = find_reference()(function, (a, b, index), {"dtype": torch.complex64})
+    assert (wide_a.dtype, wide_a.stride(), wide_a.storage_offset()) == (torch.float64, (1, 3), 2)
+    assert wide_b.tolist() == [0] * 6 + [8, 9, 10, 11]
+    assert dtype == torch.complex128
+    assert base.tolist() == list(range(12)) and index.item() == 1
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("shape", [(1, 4096, 1), (64, 512, 64), (3, 5, 2)])
+def test_another_order_of_summation_is_rounding(dtype, shape):
+    rows, inner, columns = shape
+    a = (torch.randn(rows, inner) * torch.logspace(-2, 1, rows)[:, None]).to(dtype)
+    b = torch.randn(inner, columns).to(dtype)
+    assert judge(one_by_one(a, b, torch.float32), torch.mm, (a, b)).ok
+    assert judge(one_by_one(a.abs(), b.abs(), torch.float32), torch.mm, (a.abs(), b.abs())).ok
+
+
+def test_a_sum_that_cancels_is_rounding():
+    x = torch.randn(1, 2000)
+    x = torch.cat([x, -x], 1)
+    got = one_by_one(x, torch.ones(4000, 1), torch.float32).squeeze()
+    assert got != x.sum()
+    assert judge(got, torch.sum, (x,)).kind == "rounding"
+    assert judge(got + 0.05, torch.sum, (x,)).kind == "value"
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_accumulating_in_half_precision_is_a_fault(dtype):
+    a, b = torch.randn(32, 256).to(dtype), torch.randn(256, 32).to(dtype)
+    accumulator = torch.float16 if dtype == torch.float32 else dtype
+    verdict = judge(one_by_one(a, b, accumulator), torch.mm, (a, b))
+    assert verdict.kind == "value"
+    assert verdict.error > 4 * verdict.cpu_error
+
+
+def test_reduced_precision_is_a_fault_unless_declared():
+    x, weight = torch.randn(2, 8, 32, 32), torch.randn(16, 8, 3, 3)
+    got = F.conv2d(ten_bits(x), ten_bits(weight))
+    bits = working_bits({"aten::convolution": 10}, ["aten::convolution.default", "aten::add"])
+    assert judge(got, F.conv2d, (x, weight), bits=bits).kind == "rounding"
+    assert not judge(got, F.conv2d, (x, weight)).ok
+    assert not judge(got * 1.05, F.conv2d, (x, weight), bits=bits).ok
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_one_wrong_element_among_many_is_found(dtype):
+    x = torch.randn(300, 300).to(dtype)
+    got = x.exp()
+    got[250, 7] *= 1.25
+    assert judge(got, torch.exp, (x,)).element == (250, 7)
+
+
+def test_huge_mask_values_hide_nothing():
+    scores, mask = torch.randn(16, 16), torch.full((16, 16), -1e9).triu(1)
+    assert not judge(scores * 1.01 + mask, torch.add, (scores, mask)).ok
+
+
+def test_a_jump_excuses_nothing():
+    x = torch.tensor([0.5, 2.5, 3.2])
+    assert not judge((x + 0.5).floor(), torch.round, (x,)).ok
+    assert not judge(x > x, torch.ge, (x, x)).ok
+
+
+def test_nan_and_infinity():
+    x = torch.tensor([1.0, torch.nan, torch.inf, -2.0])
+    assert judge(x.relu() * (1 + 1e-7), torch.relu, (x,)).ok
+    assert judge(x.relu().nan_to_num(0, torch.inf), torch.relu, (x,)).kind == "nan"
+    assert judge(x.relu().clamp(max=3e38), torch.relu, (x,)).kind == "infinity"
+    assert not judge(x.nan_to_num() * torch.tensor([2, 1, 1, 1]), torch.nan_to_num, (x,)).ok
+    edge = torch.tensor([65504.0, 8.0]).half()
+    assert judge(torch.tensor(torch.inf).half(), torch.sum, (edge,)).ok
+    assert not judge(torch.tensor(torch.inf).half(), torch.sum, (edge / 2,)).ok
+
+
+def test_complex_parts_share_one_magnitude():
+    z = torch.randn(50, dtype=torch.complex64)
+    assert judge(z * z.conj() + 1e-8j * z.abs() ** 2, torch.mul, (z, z.conj())).ok
+    assert not judge(z * z, torch.mul, (z, z.conj())).ok
+
+
+def test_ties_may_fall_either_way():
+    x = torch.tensor([[3.0, 1.0, 3.0, 2.0]])
+
+    def top(*indices):
+        got = torch.tensor([[3.0, 3.0]]), torch.tensor([indices])
+        return judge(got, torch.topk, (x, 2), name="aten::topk").ok
+
+    assert top(0, 2) and top(2, 0)
+    assert not (top(0, 0) or top(0, 3) or top(0, 9))
+    assert judge(torch.tensor(2), torch.argmax, (x,), name="argmax").ok
+    assert not judge(torch.tensor(3), torch.argmax, (x,), name="argmax").ok
+    swapped = x.sort().values, torch.tensor([[1, 3, 2, 0]])
+    assert judge(swapped, torch.sort, (x,), name="sort").ok
+    assert not judge(swapped, torch.sort, (x,), {"stable": True}, name="sort").ok
+
+
+def test_shape_dtype_and_structure():
+    x = torch.ones(2, 3)
+    results = [x.t(), x.half(), (x, x), None]
+    kinds = [judge(got, torch.abs, (x,)).kind for got in results]
+    assert kinds == ["shape", "dtype", "structure", "structure"]
+
+
+def test_a_tolerance_replaces_the_allowance():
+    x = torch.rand(100) + 1
+    assert judge(x * 1.001, torch.abs, (x,), tolerance=Tolerance(rtol=0.01)).ok
+    assert not judge(x * (1 + 3e-7), torch.abs, (x,), tolerance=Tolerance(rtol=1e-8)).ok
+    with pytest.raises(ValueError, match="rtol"):
+        Tolerance(rtol=-1)
