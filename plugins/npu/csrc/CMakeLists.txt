@@ -1,0 +1,6 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp kernels/*.cpp)
+add_library(devicehub_npu MODULE ${sources})
+target_include_directories(devicehub_npu PRIVATE .)
+target_link_libraries(devicehub_npu PRIVATE devicehub_abi ${CMAKE_DL_LIBS})
+target_link_options(devicehub_npu PRIVATE -Wl,--no-undefined)
+set_target_properties(devicehub_npu PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${NPU_PACKAGE}")

@@ -1,0 +1,170 @@
+// Declaring an aclnn operator: its prototype and its limits on an Atlas A2.
+//
+//   const auto Topk = aclnn<In, Int, Int, Flag, Flag, Out, AuxOut>("Topk", kNumbers);
+//
+// The parameters are those of aclnnTopkGetWorkspaceSize, less the last two. The dtypes and the
+// largest rank are those of the first of its data tensors (In, Out, Ref and their lists).
+#pragma once
+
+#include <atomic>
+#include <typeinfo>
+#include <utility>
+
+#include "tensor.h"
+
+namespace npu {
+
+enum Parameter : uint8_t {
+  In,
+  Out,
+  Ref,     // read and written
+  Aux,     // an input with a dtype of its own: indices, a mask, statistics
+  AuxOut,  // an output with a dtype of its own
+  InList,
+  OutList,
+  AuxList,
+  Scalar,
+  Scalars,
+  Ints,
+  Axes,  // dimensions of the first tensor, where none means all
+  Flags,
+  Text,
+  Flag,
+  Int,
+  Int32,
+  Unsigned,
+  Float,
+  Double,
+  Dtype,
+  // The plan supplies the rest: calls leave them out.
+  OutDtype,  // the dtype of the call's first Out
+  MatmulMath,
+  ConvolutionMath,
+  ExactMath,
+  Seed,
+  Offset,
+  UnsignedSeed,
+  UnsignedOffset,
+};
+
+constexpr size_t kMaxParameters = 32;
+
+constexpr bool is_data(Parameter parameter) {
+  return parameter <= Ref || parameter == InList || parameter == OutList;
+}
+constexpr bool is_tensor(Parameter parameter) { return parameter <= AuxOut; }
+constexpr bool is_list(Parameter parameter) { return parameter >= InList && parameter <= AuxList; }
+constexpr bool is_descriptor(Parameter parameter) { return parameter <= Flags; }
+constexpr bool is_supplied(Parameter parameter) { return parameter >= OutDtype; }
+
+// An argument on its way to phase one.
+union Word {
+  void* handle;
+  const char* text;
+  int64_t integer;
+  double real;
+};
+
+template <Parameter P>
+auto as_c_argument(Word word) {
+  if constexpr (is_tensor(P))
+    return static_cast<acl::Tensor*>(word.handle);
+  else if constexpr (is_list(P))
+    return static_cast<acl::TensorList*>(word.handle);
+  else if constexpr (P == Scalar)
+    return static_cast<acl::Scalar*>(word.handle);
+  else if constexpr (P == Scalars)
+    return static_cast<acl::ScalarList*>(word.handle);
+  else if constexpr (P == Ints || P == Axes)
+    return static_cast<acl::IntArray*>(word.handle);
+  else if constexpr (P == Flags)
+    return static_cast<acl::BoolArray*>(word.handle);
+  else if constexpr (P == Text)
+    return word.text;
+  else if constexpr (P == Flag)
+    return word.integer != 0;
+  else if constexpr (P == Int || P == Seed || P == Offset)
+    return word.integer;
+  else if constexpr (P == Int32)
+    return static_cast<int32_t>(word.integer);
+  else if constexpr (P == Float)
+    return static_cast<float>(word.real);
+  else if constexpr (P == Double)
+    return word.real;
+  else if constexpr (P == Dtype || P == OutDtype)
+    return static_cast<acl::DataType>(word.integer);
+  else if constexpr (P >= MatmulMath && P <= ExactMath)
+    return static_cast<int8_t>(word.integer);
+  else
+    return static_cast<uint64_t>(word.integer);
+}
+
+struct Prototype {
+  std::span<const Parameter> parameters;
+  // Calls phase one through a pointer of its exact type.
+  acl::Status (*invoke)(void* function, const Word*, uint64_t* workspace_size, acl::Executor**);
+  const char* (*c_type)();  // the mangled name of that type
+};
+
+template <Parameter... P>
+struct PrototypeOf {
+  using Function = acl::Status(decltype(as_c_argument<P>({}))..., uint64_t*, acl::Executor**);
+  static constexpr Parameter parameters[] = {P...};
+
+  static acl::Status invoke(void* function, const Word* words, uint64_t* workspace_size,
+                            acl::Executor** executor) {
+    return [&]<size_t... I>(std::index_sequence<I...>) {
+      return reinterpret_cast<Function*>(function)(as_c_argument<P>(words[I])..., workspace_size,
+                                                   executor);
+    }(std::make_index_sequence<sizeof...(P)>());
+  }
+  static const char* c_type() { return typeid(Function).name(); }
+  static constexpr Prototype prototype{parameters, invoke, c_type};
+};
+
+class Operator {
+ public:
+  struct Functions {
+    void* phase_one;
+    acl::Status (*launch)(void* workspace, uint64_t size, acl::Executor*, acl::Stream);
+  };
+
+  static const Operator& declare(const char* name, const Prototype& prototype, Dtypes dtypes,
+                                 int max_rank);
+
+  const char* name() const { return name_; }  // "aclnnTopk"
+  bool is_installed() const { return functions().launch != nullptr; }
+  Functions functions() const {
+    if (!resolved_.load(std::memory_order_acquire)) resolve();
+    return functions_;
+  }
+
+  const Prototype& prototype;
+  const Dtypes dtypes;
+  const int max_rank;
+  const Operator* const previous;  // all operators form a list
+
+ private:
+  Operator(const char* name, const Prototype& prototype, Dtypes dtypes, int max_rank);
+  void resolve() const;
+
+  char name_[64];
+  mutable Functions functions_{};
+  mutable std::atomic<bool> resolved_{false};
+};
+
+// An operator that a call gives N arguments.
+template <size_t N>
+struct Aclnn {
+  const Operator* op;
+  const Operator* operator->() const { return op; }
+  operator const Operator*() const { return op; }
+};
+
+template <Parameter... P>
+Aclnn<(size_t{!is_supplied(P)} + ...)> aclnn(const char* name, Dtypes dtypes,
+                                             int max_rank = kMaxRank) {
+  return {&Operator::declare(name, PrototypeOf<P...>::prototype, dtypes, max_rank)};
+}
+
+}  // namespace npu

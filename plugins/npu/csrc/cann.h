@@ -1,0 +1,27 @@
+// The CANN installation that this process has loaded.
+#pragma once
+
+#include <compare>
+
+#include "acl.h"
+
+namespace npu {
+
+struct Release {
+  int major;
+  int minor;
+  auto operator<=>(const Release&) const = default;
+};
+
+extern const acl::Runtime* runtime;      // set when Python names the installation
+extern const acl::OperatorBase* opbase;  // set when the first card starts
+
+Release cann_release();
+
+// The operator libraries are large, so they wait until a card is used.
+void load_operator_libraries();
+
+// Null where the installation lacks the function.
+void* find_operator_function(const char* name);
+
+}  // namespace npu

@@ -1,0 +1,196 @@
+// Cards, streams and events.
+#include "device.h"
+
+#include <cstdio>
+#include <mutex>
+#include <string_view>
+#include <vector>
+
+#include "cann.h"
+#include "errors.h"
+#include "export.h"
+
+namespace npu {
+namespace {
+
+constexpr int32_t kMaxCards = 64;
+
+struct Card {
+  acl::Context context = nullptr;
+  std::vector<acl::Stream> streams;
+};
+
+std::mutex cards_mutex;
+Card* const cards = new Card[kMaxCards];
+bool initialized = false;
+bool target_chip = false;
+thread_local int32_t current_card = -1;
+
+const char* chip_name() {
+  const char* name = runtime->aclrtGetSocName();
+  if (!name) stop_for_cann(DH_FAILED, 0, "aclrtGetSocName");
+  return name;
+}
+
+bool is_a2_or_a3(std::string_view name) {
+  // Plain "Ascend910B" is a chip of the generation before.
+  return (name.starts_with("Ascend910B") && name != "Ascend910B") ||
+         name.starts_with("Ascend910_93");
+}
+
+void initialize() {
+  load_operator_libraries();
+  acl::Status code = runtime->aclInit(nullptr);
+  if (code == acl::kRepeatedInit) {
+    forget_cann_message();
+  } else {
+    check(code, "aclInit");
+  }
+  target_chip = is_a2_or_a3(chip_name());
+  if (!target_chip) {
+    std::fprintf(stderr,
+                 "devicehub: %s is not a chip that the npu plugin targets (Atlas A2 and A3 are); "
+                 "calls that CANN refuses will take another route.\n",
+                 chip_name());
+  }
+  initialized = true;
+}
+
+dh_status count(void*, int32_t* result) {
+  return guarded([&] {
+    uint32_t found = 0;
+    check(runtime->aclrtGetDeviceCount(&found), "aclrtGetDeviceCount");
+    *result = std::min<int32_t>(found, kMaxCards);
+  });
+}
+
+dh_status describe(void*, int32_t card, dh_card_info* info) {
+  return guarded([&] {
+    int64_t memory = 0;
+    check(runtime->aclrtGetDeviceInfo(card, acl::DeviceAttribute::kTotalMemory, &memory),
+          "aclrtGetDeviceInfo");
+    info->total_memory = memory;
+    std::snprintf(info->name, sizeof info->name, "%s", chip_name());
+  });
+}
+
+dh_status start(void*, int32_t card) {
+  return guarded([&] {
+    std::lock_guard lock(cards_mutex);
+    if (!initialized) initialize();
+    check(runtime->aclrtSetDevice(card), "aclrtSetDevice");
+    current_card = card;
+    check(runtime->aclrtGetCurrentContext(&cards[card].context), "aclrtGetCurrentContext");
+  });
+}
+
+// A failure here has nobody to tell, and must not keep the rest from being released.
+void shutdown(void*) {
+  std::lock_guard lock(cards_mutex);
+  for (int32_t card = 0; card < kMaxCards; ++card) {
+    if (!cards[card].context) continue;
+    runtime->aclrtSetCurrentContext(cards[card].context);
+    for (acl::Stream stream : cards[card].streams) runtime->aclrtDestroyStream(stream);
+    runtime->aclrtResetDevice(card);
+  }
+  if (initialized) runtime->aclFinalize();
+}
+
+dh_status stream_create(void*, int32_t card, dh_stream* stream) {
+  return on_card(card, [&] {
+    check(runtime->aclrtCreateStream(stream), "aclrtCreateStream");
+    std::lock_guard lock(cards_mutex);
+    cards[card].streams.push_back(*stream);
+  });
+}
+
+dh_status stream_synchronize(void*, int32_t card, dh_stream stream) {
+  return on_card(card,
+                 [&] { check(runtime->aclrtSynchronizeStream(stream), "aclrtSynchronizeStream"); });
+}
+
+dh_status stream_query(void*, int32_t card, dh_stream stream) {
+  acl::StreamStatus progress{};
+  dh_status status = on_card(
+      card, [&] { check(runtime->aclrtStreamQuery(stream, &progress), "aclrtStreamQuery"); });
+  return status == DH_OK && progress != acl::StreamStatus::kComplete ? DH_NOT_READY : status;
+}
+
+dh_status stream_wait(void*, int32_t card, dh_stream stream, dh_event event) {
+  return on_card(
+      card, [&] { check(runtime->aclrtStreamWaitEvent(stream, event), "aclrtStreamWaitEvent"); });
+}
+
+dh_status event_create(void*, int32_t card, int32_t timing, dh_event* event) {
+  uint32_t flags = acl::kEventSync | (timing ? acl::kEventTimeLine : 0);
+  return on_card(card, [&] {
+    check(runtime->aclrtCreateEventExWithFlag(event, flags), "aclrtCreateEventExWithFlag");
+  });
+}
+
+void event_destroy(void*, int32_t card, dh_event event) {
+  on_card(card, [&] { check(runtime->aclrtDestroyEvent(event), "aclrtDestroyEvent"); });
+}
+
+dh_status event_record(void*, int32_t card, dh_event event, dh_stream stream) {
+  return on_card(card,
+                 [&] { check(runtime->aclrtRecordEvent(event, stream), "aclrtRecordEvent"); });
+}
+
+dh_status event_synchronize(void*, int32_t card, dh_event event) {
+  return on_card(card,
+                 [&] { check(runtime->aclrtSynchronizeEvent(event), "aclrtSynchronizeEvent"); });
+}
+
+dh_status event_query(void*, int32_t card, dh_event event) {
+  acl::EventStatus progress{};
+  dh_status status = on_card(card, [&] {
+    check(runtime->aclrtQueryEventStatus(event, &progress), "aclrtQueryEventStatus");
+  });
+  return status == DH_OK && progress != acl::EventStatus::kComplete ? DH_NOT_READY : status;
+}
+
+dh_status event_elapsed(void*, int32_t card, dh_event start, dh_event end, double* milliseconds) {
+  return on_card(card, [&] {
+    float elapsed = 0;
+    check(runtime->aclrtEventElapsedTime(&elapsed, start, end), "aclrtEventElapsedTime");
+    *milliseconds = elapsed;
+  });
+}
+
+}  // namespace
+
+void use_card(int32_t card) {
+  if (card == current_card) [[likely]] {
+    return;
+  }
+  check(runtime->aclrtSetCurrentContext(cards[card].context), "aclrtSetCurrentContext");
+  current_card = card;
+}
+
+bool is_target_chip() { return target_chip; }
+
+NPU_EXPORT const dh_device_api devicehub_npu_device = {
+    .table = {sizeof(dh_device_api), DH_ABI_VERSION, nullptr, message},
+    .count = count,
+    .describe = describe,
+    .start = start,
+    .shutdown = shutdown,
+    .stream_create = stream_create,
+    .stream_synchronize = stream_synchronize,
+    .stream_query = stream_query,
+    .stream_wait = stream_wait,
+    .event_create = event_create,
+    .event_destroy = event_destroy,
+    .event_record = event_record,
+    .event_synchronize = event_synchronize,
+    .event_query = event_query,
+    .event_elapsed = event_elapsed,
+};
+
+// Returns null, or why the driver shows no card.
+NPU_EXPORT const char* devicehub_npu_count(int32_t* result) {
+  return count(nullptr, result) == DH_OK ? nullptr : message();
+}
+
+}  // namespace npu

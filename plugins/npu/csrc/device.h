@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+
+#include "errors.h"
+
+namespace npu {
+
+// CANN's current device belongs to the thread; the core's interface has none.
+void use_card(int32_t card);
+
+template <class Body>
+dh_status on_card(int32_t card, Body&& body) noexcept {
+  return guarded([&] {
+    use_card(card);
+    body();
+  });
+}
+
+// Whether the chip is an Atlas A2 or A3, whose limits the operator tables state. Known once a card
+// has started.
+bool is_target_chip();
+
+}  // namespace npu

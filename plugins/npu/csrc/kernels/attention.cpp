@@ -1,0 +1,185 @@
+// Scaled dot-product attention on CANN's flash attention, in the layout [batch, heads, length,
+// size].
+#include <cmath>
+#include <limits>
+
+#include "kernel.h"
+
+namespace npu {
+namespace {
+
+const auto FlashAttentionScore =
+    aclnn<In, In, In, In, Aux, Aux, Aux, Ints, Ints, Ints, Double, Double, Int, Int, Int, Text, Int,
+          Int, Int, AuxOut, AuxOut, AuxOut, Out>("FlashAttentionScoreV2", kCoreFloats, 4);
+const auto FlashAttentionScoreGrad =
+    aclnn<In, In, In, In, In, Aux, Aux, Aux, Aux, Aux, Aux, In, Ints, Ints, Ints, Double, Double,
+          Int, Int, Int, Text, Int, Int, Int, Out, Out, Out, Out>("FlashAttentionScoreGradV2",
+                                                                  kCoreFloats, 4);
+
+constexpr int64_t kMaxHeads = 256;
+constexpr int64_t kMaxHeadSize = 768;
+constexpr int64_t kAllTokens = std::numeric_limits<int32_t>::max();
+// A causal mask of this size stands for one of any length.
+constexpr int64_t kCompressedMaskSize = 2048;
+// CANN repeats each row's softmax maximum and sum to fill 32 bytes.
+constexpr int64_t kStatisticsWidth = 8;
+
+enum SparseMode { kExplicitMask = 0, kTopLeftCausal = 2 };
+enum InnerPrecise { kRowsAttend = 0, kRowsMayBeMasked = 2 };
+enum BiasOrder { kScaleThenAdd = 0, kAddThenScale = 1 };
+
+// torch's causal flag and additive mask, as CANN takes them.
+struct Masking {
+  Tensor bias;
+  Tensor discard;  // true where a key is left out
+  int64_t next_tokens = kAllTokens;
+  int sparse_mode = kExplicitMask;
+  int inner_precise = kRowsAttend;
+  int bias_order = kAddThenScale;
+};
+
+Tensor causal_mask(Plan& plan, int64_t rows, int64_t columns) {
+  Tensor mask = plan.scratch(DH_BOOL, {rows, columns});
+  plan.call(Triu, {plan.full(DH_BOOL, {rows, columns}, true), 1, mask});
+  return mask;
+}
+
+Masking masking_for(Plan& plan, const Tensor& query, const Tensor& key, bool causal,
+                    const Tensor& additive) {
+  int64_t rows = query.sizes[2], columns = key.sizes[2];
+  Masking result;
+  if (causal) result.next_tokens = 0;
+  if (additive) {
+    // The bias has to be finite, and to spell out every head.
+    Tensor given = additive;
+    while (given.rank() < 4) given = given.unsqueezed(0);
+    int64_t batch = given.sizes[0] == 1 ? 1 : query.sizes[0];
+    bool per_head = given.sizes[1] != 1;
+    Dims sizes{per_head ? query.sizes[0] : batch, per_head ? query.sizes[1] : 1, rows, columns};
+    result.discard = plan.scratch(DH_BOOL, sizes);
+    constexpr double kMasked = -std::numeric_limits<double>::infinity();
+    plan.call(EqScalar, {given.expanded(sizes), kMasked, result.discard});
+    result.bias = plan.scratch(query.dtype, {sizes[0], query.sizes[1], rows, columns});
+    plan.call(SWhere, {result.discard, 0.0, plan.as(query.dtype, given).expanded(result.bias.sizes),
+                       result.bias});
+    if (causal) {
+      plan.call(LogicalOr, {result.discard, causal_mask(plan, rows, columns), result.discard});
+    }
+    result.inner_precise = kRowsMayBeMasked;
+    result.bias_order = kScaleThenAdd;
+  } else if (causal && rows * columns > kCompressedMaskSize * kCompressedMaskSize) {
+    result.discard = causal_mask(plan, kCompressedMaskSize, kCompressedMaskSize);
+    result.sparse_mode = kTopLeftCausal;
+  } else if (causal) {
+    result.discard = causal_mask(plan, rows, columns);
+  }
+  return result;
+}
+
+void check_limits(const Tensor& query, const Tensor& key, double dropout) {
+  decline_if(dropout != 0, "dropout is not part of this kernel");
+  decline_if(query.numel() == 0 || key.numel() == 0, "a sequence is empty");
+  decline_if(!query.is(FlashAttentionScore->dtypes), "flash attention does not take this dtype");
+  decline_if(query.sizes[1] > kMaxHeads || query.sizes[3] > kMaxHeadSize,
+             "flash attention takes at most 256 heads of size 768");
+}
+
+double scale_for(const Tensor& query, Value scale) {
+  return scale.real(1 / std::sqrt(static_cast<double>(query.sizes[3])));
+}
+
+Dims statistics_sizes(const Tensor& query) {
+  return {query.sizes[0], query.sizes[1], query.sizes[2], kStatisticsWidth};
+}
+
+void attention(Plan& plan, const Tensor& query, const Tensor& key, Value value, double dropout,
+               bool causal, const Tensor& mask, Value scale) {
+  check_limits(query, key, dropout);
+  Masking masking = masking_for(plan, query, key, causal, mask);
+  Tensor max = plan.scratch(DH_FLOAT32, statistics_sizes(query)), sum = plan.scratch_like(max);
+  plan.call(FlashAttentionScore, {query,
+                                  key,
+                                  value,
+                                  masking.bias,
+                                  {},
+                                  {},
+                                  masking.discard,
+                                  {},
+                                  {},
+                                  {},
+                                  scale_for(query, scale),
+                                  1.0,
+                                  kAllTokens,
+                                  masking.next_tokens,
+                                  query.sizes[1],
+                                  "BNSD",
+                                  masking.inner_precise,
+                                  masking.sparse_mode,
+                                  masking.bias_order,
+                                  max,
+                                  sum,
+                                  plan.scratch(query.dtype, {0}),
+                                  plan.out()});
+
+  Tensor logsumexp = plan.out(1);
+  plan.call(Log, {sum.selected(-1, 0), logsumexp});
+  plan.call(Add, {logsumexp, max.selected(-1, 0), 1, logsumexp});
+  if (masking.inner_precise == kRowsMayBeMasked) {
+    Dims rows = masking.discard.sizes;
+    rows.erase(3);
+    Tensor unattended = plan.scratch(DH_BOOL, rows);
+    plan.call(All, {masking.discard, Dims{3}, false, unattended});
+    plan.call(InplaceMaskedFillScalar, {logsumexp, unattended, 0});
+  }
+}
+
+// CANN recomputes the weights as exp(score - max) / sum, so a logsumexp and a 1 serve for the pair.
+void attention_backward(Plan& plan, Value grad_output, const Tensor& query, const Tensor& key,
+                        Value value, Value output, const Tensor& logsumexp, double dropout,
+                        bool causal, const Tensor& mask, Value scale) {
+  check_limits(query, key, dropout);
+  Masking masking = masking_for(plan, query, key, causal, mask);
+  Tensor max = plan.scratch(DH_FLOAT32, statistics_sizes(query));
+  plan.copy(max, logsumexp.unsqueezed(-1));
+  Tensor sum = plan.full(DH_FLOAT32, max.sizes, 1);
+  Tensor nothing = plan.scratch(query.dtype, {0});
+  plan.call(FlashAttentionScoreGrad, {query,
+                                      key,
+                                      value,
+                                      grad_output,
+                                      masking.bias,
+                                      {},
+                                      {},
+                                      masking.discard,
+                                      max,
+                                      sum,
+                                      {},
+                                      output,
+                                      {},
+                                      {},
+                                      {},
+                                      scale_for(query, scale),
+                                      1.0,
+                                      kAllTokens,
+                                      masking.next_tokens,
+                                      query.sizes[1],
+                                      "BNSD",
+                                      masking.inner_precise,
+                                      masking.sparse_mode,
+                                      masking.bias_order,
+                                      plan.out(),
+                                      plan.out(1),
+                                      plan.out(2),
+                                      nothing});
+}
+
+const Kernels kernels{
+    {"aten::_scaled_dot_product_flash_attention_for_cpu",
+     "query key value dropout_p is_causal attn_mask scale", kStrided, attention},
+    {"aten::_scaled_dot_product_flash_attention_for_cpu_backward",
+     "grad_out query key value out logsumexp dropout_p is_causal attn_mask scale", kStrided,
+     attention_backward},
+};
+
+}  // namespace
+}  // namespace npu

@@ -1,0 +1,183 @@
+// Gathering and scattering by indices and masks.
+#include "kernel.h"
+
+namespace npu {
+namespace {
+
+const auto Index = aclnn<In, AuxList, Out>("Index", kReals);
+const auto IndexPutImpl = aclnn<Ref, AuxList, In, Flag, Flag>("IndexPutImpl", kReals);
+const auto IndexAdd = aclnn<In, Int, Aux, In, Scalar, Out>("IndexAdd", kReals);
+const auto InplaceIndexFill =
+    aclnn<Ref, Int, Aux, Scalar>("InplaceIndexFill", kCoreFloats | kIndices | kBool);
+const auto Scatter = aclnn<In, Int, Aux, In, Int, Out>("Scatter", kAll);
+const auto ScatterValue = aclnn<In, Int, Aux, Scalar, Int, Out>("ScatterValue", kAll);
+const auto ScatterAdd = aclnn<In, Int, Aux, In, Out>("ScatterAdd", kAll);
+const auto SearchSorted =
+    aclnn<In, In, Flag, Flag, Aux, AuxOut>("SearchSorted", kIeeeFloats | kIntegers);
+
+bool is_mask(const Tensor& index) { return index && index.is(kBool | kU8); }
+
+// CANN marks a dimension that is taken whole by an empty tensor.
+std::vector<Tensor> index_list(Plan& plan, const Tensor& self, Value indices) {
+  std::vector<Tensor> list;
+  size_t needed = 0;
+  for (int position = 0; position < indices.size(); ++position) {
+    Tensor index = indices[position].tensor();
+    decline_if(is_mask(index), "a mask has to become indices first");
+    list.push_back(index ? index : plan.scratch(self.dtype, {0}));
+    if (index) needed = list.size();
+  }
+  list.resize(needed);
+  return list;
+}
+
+void index(Plan& plan, const Tensor& self, Value indices) {
+  plan.call(Index, {self, index_list(plan, self, indices), plan.out()});
+}
+
+void fill_where(Plan& plan, const Tensor& out, const Tensor& self, const Tensor& mask,
+                Value value) {
+  decline_if(mask.dtype != DH_BOOL, "the mask is not bool");
+  mask.expanded(out.sizes);
+  if (value.is_number() && self.is(InplaceMaskedFillScalar->dtypes) && out.is_same_view(self)) {
+    return plan.call(InplaceMaskedFillScalar, {out, mask, value});
+  }
+  Tensor filler = value.is_number() ? plan.full(out.dtype, {}, value)
+                                    : plan.as(out.dtype, value.tensor().reshaped({}));
+  plan.call(SWhere, {mask, filler, self, out});
+}
+
+void masked_fill(Plan& plan, const Tensor& self, const Tensor& mask, Value value) {
+  decline_if(value.is_tensor() && value.tensor().rank() != 0, "the value has dimensions");
+  fill_where(plan, self, self, mask, value);
+}
+
+// The one index of `x[..., mask]`, shaped to broadcast over x; otherwise absent.
+Tensor sole_mask(const Tensor& self, Value indices) {
+  Tensor mask;
+  int first = 0;
+  for (int position = 0; position < indices.size(); ++position) {
+    if (indices[position].is_none()) continue;
+    if (mask) return {};
+    mask = indices[position].tensor();
+    first = position;
+  }
+  if (!mask || mask.dtype != DH_BOOL || first + mask.rank() > self.rank()) return {};
+  for (int dim = 0; dim < mask.rank(); ++dim) {
+    if (mask.sizes[dim] != self.sizes[first + dim]) return {};
+  }
+  while (first + mask.rank() < self.rank()) mask = mask.unsqueezed(-1);
+  return mask;
+}
+
+void index_put(Plan& plan, const Tensor& self, Value indices, Value values, bool accumulate,
+               bool unsafe) {
+  bool one_value = values.is_number() || values.tensor().numel() == 1;
+  if (Tensor mask = sole_mask(self, indices); mask && one_value && !accumulate) {
+    return fill_where(plan, self, self, mask, values);
+  }
+  std::vector<Tensor> list = index_list(plan, self, indices);
+  for (int position = 0; position < indices.size(); ++position) {
+    if (Tensor index = indices[position].tensor(); index && index.numel() == 0) return;
+  }
+  plan.call(IndexPutImpl, {self, list, values, accumulate, unsafe});
+}
+
+void index_add(Plan& plan, const Tensor& self, Value dim, const Tensor& index, const Tensor& source,
+               Value alpha) {
+  Tensor out = plan.out().at_least_1d();
+  plan.copy(out, self.at_least_1d());
+  if (source.numel() == 0) return;
+  plan.call(IndexAdd, {out, dim, index.at_least_1d(), source.at_least_1d(), alpha, out});
+}
+
+void index_fill(Plan& plan, const Tensor& self, Value dim, const Tensor& index, Value value) {
+  if (index.numel() == 0) return;
+  plan.call(InplaceIndexFill, {self.at_least_1d(), dim, index.at_least_1d(), value});
+}
+
+// An operator whose third argument is an index leaves `self` as it is when that is empty.
+template <void (*kScatter)(Plan&)>
+void unless_empty(Plan& plan, const Tensor& self, Value, const Tensor& index) {
+  index.numel() == 0 ? plan.copy(plan.out(), self) : kScatter(plan);
+}
+
+void scatter(Plan& plan) {
+  std::string_view reduce = plan.argument_count() > 4 ? plan.argument(4).text() : "";
+  int mode = reduce.empty() ? 0 : reduce == "add" ? 1 : 2;
+  plan.call_listed(plan.kernel.aclnn, {plan.argument(0), plan.argument(1), plan.argument(2),
+                                       plan.argument(3), mode, plan.out()});
+}
+
+void search(Plan& plan, const Tensor& sorted, Value values, bool right, const Tensor& sorter) {
+  Tensor out = plan.out();
+  // A number is compared in a dtype that holds both it and the sequence.
+  dh_dtype dtype = sorted.dtype;
+  if (values.is_tensor()) {
+    decline_if(values.tensor().dtype != dtype, "the dtypes differ");
+  } else if (sorted.is(kIntegers)) {
+    dtype = values.raw().kind == DH_REAL ? DH_FLOAT64 : DH_INT64;
+  }
+  plan.call(SearchSorted,
+            {plan.as(dtype, sorted), values, out.dtype == DH_INT32, right, sorter, out});
+}
+
+void searchsorted(Plan& plan, const Tensor& sorted, Value values, Value, bool right,
+                  std::string_view side, const Tensor& sorter) {
+  search(plan, sorted, values, right || side == "right", sorter);
+}
+
+void bucketize(Plan& plan, Value values, const Tensor& boundaries, Value, bool right) {
+  search(plan, boundaries, values, right, {});
+}
+
+void embedding_backward(Plan& plan, const Tensor& grad_output) {
+  grad_output.numel() == 0 ? plan.fill(plan.out(), 0) : in_schema_order(plan);
+}
+
+constexpr const char* kSearchArguments = "sorted_sequence self out_int32 right side sorter";
+
+const Kernels kernels{
+    {"aten::index.Tensor", "self indices", kStrided, index},
+    {"aten::index_select", "self dim index", kStrided,
+     aclnn<In, Int, Aux, Out>("IndexSelect", kAll | kWideUnsigned)},
+    {"aten::gather", "self dim index sparse_grad", kStrided,
+     aclnn<In, Int, Aux, Out>("Gather", kReals | kWideUnsigned)},
+    {"aten::take", "self index", kStrided, aclnn<In, Aux, Out>("Take", kAll | kWideUnsigned)},
+    {"aten::embedding", "weight indices padding_idx scale_grad_by_freq sparse", kStrided,
+     aclnn<In, Aux, Out>("Embedding", kAll, 2)},
+    {"aten::embedding_dense_backward",
+     "grad_output indices num_weights padding_idx scale_grad_by_freq", kStrided, embedding_backward,
+     aclnn<In, Aux, Unsigned, Unsigned, Flag, Out>("EmbeddingDenseBackward", kCoreFloats)},
+    {"aten::embedding_renorm_", "self indices max_norm norm_type", kStrided,
+     aclnn<Ref, Aux, Double, Double>("EmbeddingRenorm", kCoreFloats, 2)},
+
+    {"aten::_index_put_impl_", "self indices values accumulate unsafe",
+     kStrided | DH_TAKES_HOST_SCALARS, index_put},
+    {"aten::index_add", "self dim index source alpha", kInPlace, index_add},
+    {"aten::index_copy", "self dim index source", kInPlace, unless_empty<in_schema_order>,
+     aclnn<In, Int, Aux, In, Out>("IndexCopy", kAll)},
+    {"aten::index_fill_.int_Scalar", "self dim index value", kStrided, index_fill},
+    {"aten::put_", "self index source accumulate", kStrided,
+     aclnn<Ref, Aux, In, Flag>("InplacePut", kAll)},
+    {"aten::scatter.src", "self dim index src", kInPlace, unless_empty<scatter>, Scatter},
+    {"aten::scatter.reduce", "self dim index src reduce", kInPlace, unless_empty<scatter>, Scatter},
+    {"aten::scatter.value", "self dim index value", kInPlace, unless_empty<scatter>, ScatterValue},
+    {"aten::scatter.value_reduce", "self dim index value reduce", kInPlace, unless_empty<scatter>,
+     ScatterValue},
+    {"aten::scatter_add", "self dim index src", kContiguous | DH_TAKES_IN_PLACE,
+     unless_empty<in_schema_order>, ScatterAdd},
+
+    {"aten::masked_fill_.Scalar", "self mask value", kPointwise, masked_fill},
+    {"aten::masked_fill_.Tensor", "self mask value", kPointwiseWithNumbers, masked_fill},
+    {"aten::masked_scatter_", "self mask source", kStrided,
+     aclnn<Ref, Aux, In>("InplaceMaskedScatter", kReals)},
+
+    {"aten::searchsorted.Tensor", kSearchArguments, kStrided, searchsorted},
+    {"aten::searchsorted.Scalar", kSearchArguments, kStrided, searchsorted},
+    {"aten::bucketize.Tensor", "self boundaries out_int32 right", kStrided, bucketize},
+    {"aten::bucketize.Scalar", "self boundaries out_int32 right", kStrided, bucketize},
+};
+
+}  // namespace
+}  // namespace npu

@@ -1,0 +1,170 @@
+// Convolution, pooling and grid sampling.
+#include "kernel.h"
+
+namespace npu {
+namespace {
+
+const auto Convolution = aclnn<In, In, In, Ints, Ints, Ints, Flag, Ints, Int, Out, ConvolutionMath>(
+    "Convolution", kCoreFloats, 5);
+const auto ConvolutionBackward =
+    aclnn<In, In, In, Ints, Ints, Ints, Ints, Flag, Ints, Int32, Flags, ConvolutionMath, Out, Out,
+          Out>("ConvolutionBackward", kCoreFloats, 5);
+
+// torch lets one number stand for every spatial dimension.
+Dims per_dimension(Dims values, const Tensor& weight) {
+  while (!values.empty() && values.size() < weight.rank() - 2) values.push_back(values[0]);
+  return values;
+}
+
+Dims output_padding_for(bool transposed, const Dims& given, const Tensor& weight) {
+  return per_dimension(transposed ? given : Dims{0}, weight);
+}
+
+void convolution(Plan& plan, const Tensor& input, const Tensor& weight, Value bias,
+                 const Dims& stride, const Dims& padding, const Dims& dilation, bool transposed,
+                 const Dims& output_padding, Value groups) {
+  plan.call(Convolution,
+            {input, weight, bias, per_dimension(stride, weight), per_dimension(padding, weight),
+             per_dimension(dilation, weight), transposed,
+             output_padding_for(transposed, output_padding, weight), groups, plan.out()});
+}
+
+void convolution_backward(Plan& plan, const Tensor& grad_output, const Tensor& input,
+                          const Tensor& weight, Value, const Dims& stride, const Dims& padding,
+                          const Dims& dilation, bool transposed, const Dims& output_padding,
+                          Value groups, Value mask) {
+  if (grad_output.numel() == 0) {
+    for (int index = 0; index < 3; ++index) {
+      if (Tensor out = plan.out(index)) plan.fill(out, 0);
+    }
+    return;
+  }
+  // CANN wants all three outputs, whatever the mask says.
+  auto out = [&](int index, const Dims& sizes) {
+    return mask[index].integer() ? plan.out(index) : plan.scratch(input.dtype, sizes);
+  };
+  Dims bias_sizes{grad_output.sizes[1]};
+  plan.call(ConvolutionBackward,
+            {grad_output, input, weight, bias_sizes, per_dimension(stride, weight),
+             per_dimension(padding, weight), per_dimension(dilation, weight), transposed,
+             output_padding_for(transposed, output_padding, weight), groups, mask,
+             out(0, input.sizes), out(1, weight.sizes), out(2, bias_sizes)});
+}
+
+// CANN's pooling indices are int32, and its gradients want a batch dimension.
+Tensor batched(Plan& plan, const Tensor& tensor) {
+  return tensor.rank() < plan.kernel.aclnn->max_rank ? tensor.unsqueezed(0) : tensor;
+}
+
+void max_pool(Plan& plan, const Tensor& self, Value kernel, Value stride, Value padding,
+              Value dilation, Value ceil_mode) {
+  Tensor indices = plan.staged(DH_INT32, plan.out(1));
+  plan.call_listed(plan.kernel.aclnn,
+                   {batched(plan, self), kernel, stride.size() ? stride : kernel, padding, dilation,
+                    ceil_mode, batched(plan, plan.out()), batched(plan, indices)});
+  plan.copy(plan.out(1), indices);
+}
+
+void max_pool_backward(Plan& plan, const Tensor& grad_output, const Tensor& self, Value kernel,
+                       Value stride, Value padding, Value dilation, Value ceil_mode,
+                       const Tensor& indices) {
+  plan.call_listed(plan.kernel.aclnn, {batched(plan, grad_output), batched(plan, self),
+                                       batched(plan, plan.as(DH_INT32, indices)), kernel,
+                                       stride.size() ? stride : kernel, padding, dilation,
+                                       ceil_mode, batched(plan, plan.out())});
+}
+
+void adaptive_max_pool3d(Plan& plan, Value self, Value output_size) {
+  Tensor indices = plan.staged(DH_INT32, plan.out(1));
+  plan.call_listed(plan.kernel.aclnn, {self, output_size, plan.out(), indices});
+  plan.copy(plan.out(1), indices);
+}
+
+void adaptive_max_pool_backward(Plan& plan, Value grad_output, Value self, const Tensor& indices) {
+  plan.call_listed(plan.kernel.aclnn, {grad_output, self, plan.as(DH_INT32, indices), plan.out()});
+}
+
+void grid_sampler_backward(Plan& plan, Value grad_output, const Tensor& input, const Tensor& grid,
+                           Value interpolation, Value padding, Value align_corners) {
+  auto out = [&](int index, const Tensor& like) {
+    return plan.output(index).is_none() ? plan.scratch_like(like) : plan.out(index);
+  };
+  plan.call_listed(plan.kernel.aclnn, {grad_output, input, grid, interpolation, padding,
+                                       align_corners, Dims{1, 1}, out(0, input), out(1, grid)});
+}
+
+constexpr const char* kMaxPool = "self kernel_size stride padding dilation ceil_mode";
+constexpr const char* kMaxPoolBackward =
+    "grad_output self kernel_size stride padding dilation ceil_mode indices";
+constexpr const char* kAvgPool =
+    "self kernel_size stride padding ceil_mode count_include_pad divisor_override";
+constexpr const char* kAvgPoolBackward =
+    "grad_output self kernel_size stride padding ceil_mode count_include_pad divisor_override";
+constexpr const char* kGridSampler = "input grid interpolation_mode padding_mode align_corners";
+constexpr const char* kGridSamplerBackward =
+    "grad_output input grid interpolation_mode padding_mode align_corners output_mask";
+
+const Kernels kernels{
+    {"aten::convolution",
+     "input weight bias stride padding dilation transposed output_padding groups", kStrided,
+     convolution},
+    {"aten::convolution_backward",
+     "grad_output input weight bias_sizes stride padding dilation transposed output_padding groups "
+     "output_mask",
+     kContiguous, convolution_backward},
+
+    {"aten::max_pool2d_with_indices", kMaxPool, kStrided, max_pool,
+     aclnn<In, Ints, Ints, Ints, Ints, Flag, Out, AuxOut>("MaxPool2dWithIndices", kCoreFloats, 4)},
+    {"aten::max_pool3d_with_indices", kMaxPool, kStrided, max_pool,
+     aclnn<In, Ints, Ints, Ints, Ints, Flag, Out, AuxOut>("MaxPool3dWithArgmax", kCoreFloats, 5)},
+    {"aten::max_pool2d_with_indices_backward", kMaxPoolBackward, kStrided, max_pool_backward,
+     aclnn<In, In, Aux, Ints, Ints, Ints, Ints, Flag, Out>("MaxPool2dWithIndicesBackward",
+                                                           kCoreFloats, 4)},
+    {"aten::max_pool3d_with_indices_backward", kMaxPoolBackward, kStrided, max_pool_backward,
+     aclnn<In, In, Aux, Ints, Ints, Ints, Ints, Flag, Out>("MaxPool3dWithArgmaxBackward",
+                                                           kCoreFloats, 5)},
+    {"aten::max_unpool2d", "self indices output_size", kStrided,
+     aclnn<In, Aux, Ints, Out>("MaxUnpool2d", kIeeeFloats | kIntegers, 4)},
+    {"aten::max_unpool3d", "self indices output_size stride padding", kStrided,
+     aclnn<In, Aux, Ints, Ints, Ints, Out>("MaxUnpool3d", kIeeeFloats | kIntegers, 5)},
+
+    {"aten::avg_pool2d", kAvgPool, kStrided,
+     aclnn<In, Ints, Ints, Ints, Flag, Flag, Int, ExactMath, Out>("AvgPool2d", kCoreFloats, 4)},
+    {"aten::avg_pool3d", kAvgPool, kStrided,
+     aclnn<In, Ints, Ints, Ints, Flag, Flag, Int, Out>("AvgPool3d", kCoreFloats, 5)},
+    {"aten::avg_pool2d_backward", kAvgPoolBackward, kStrided,
+     aclnn<In, In, Ints, Ints, Ints, Flag, Flag, Int, ExactMath, Out>("AvgPool2dBackward",
+                                                                      kCoreFloats, 4)},
+    {"aten::avg_pool3d_backward", kAvgPoolBackward, kStrided,
+     aclnn<In, In, Ints, Ints, Ints, Flag, Flag, Int, Out>("AvgPool3dBackward", kCoreFloats, 5)},
+
+    {"aten::_adaptive_avg_pool2d", "self output_size", kStrided,
+     aclnn<In, Ints, Out>("AdaptiveAvgPool2d", kCoreFloats, 4)},
+    {"aten::_adaptive_avg_pool3d", "self output_size", kStrided,
+     aclnn<In, Ints, Out>("AdaptiveAvgPool3d", kCoreFloats, 5)},
+    {"aten::_adaptive_avg_pool2d_backward", "grad_output self", kStrided,
+     aclnn<In, In, Out>("AdaptiveAvgPool2dBackward", kCoreFloats, 4)},
+    {"aten::_adaptive_avg_pool3d_backward", "grad_output self", kStrided,
+     aclnn<In, In, Out>("AdaptiveAvgPool3dBackward", kCoreFloats, 5)},
+    {"aten::adaptive_max_pool2d", "self output_size", kStrided,
+     aclnn<In, Ints, Out, AuxOut>("AdaptiveMaxPool2d", kFloats, 4)},
+    {"aten::adaptive_max_pool3d", "self output_size", kStrided, adaptive_max_pool3d,
+     aclnn<In, Ints, Out, AuxOut>("AdaptiveMaxPool3d", kCoreFloats, 5)},
+    {"aten::adaptive_max_pool2d_backward", "grad_output self indices", kStrided,
+     aclnn<In, In, Aux, Out>("AdaptiveMaxPool2dBackward", kCoreFloats, 4)},
+    {"aten::adaptive_max_pool3d_backward", "grad_output self indices", kStrided,
+     adaptive_max_pool_backward,
+     aclnn<In, In, Aux, Out>("AdaptiveMaxPool3dBackward", kCoreFloats, 5)},
+
+    {"aten::grid_sampler_2d", kGridSampler, kStrided,
+     aclnn<In, In, Int, Int, Flag, Out>("GridSampler2D", kFloats, 4)},
+    {"aten::grid_sampler_3d", kGridSampler, kStrided,
+     aclnn<In, In, Int, Int, Flag, Out>("GridSampler3D", kFloats, 5)},
+    {"aten::grid_sampler_2d_backward", kGridSamplerBackward, kStrided, grid_sampler_backward,
+     aclnn<In, In, In, Int, Int, Flag, Flags, Out, Out>("GridSampler2DBackward", kFloats, 4)},
+    {"aten::grid_sampler_3d_backward", kGridSamplerBackward, kStrided, grid_sampler_backward,
+     aclnn<In, In, In, Int, Int, Flag, Flags, Out, Out>("GridSampler3DBackward", kFloats, 5)},
+};
+
+}  // namespace
+}  // namespace npu

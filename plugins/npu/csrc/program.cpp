@@ -1,0 +1,314 @@
+#include "program.h"
+
+#include <algorithm>
+#include <memory>
+
+#include "cann.h"
+#include "device.h"
+#include "export.h"
+
+namespace npu {
+namespace {
+
+// What torch_npu adds to the generator's offset for one operator on an A2, whatever its size.
+constexpr uint64_t kRandomIncrement = 12;
+
+// CANN's cubeMathType: the precision that the matrix unit may use for float32.
+enum class CubeMath : int8_t { kKeepDtype = 0, kHf32 = 3 };
+
+// The defaults are torch_npu's. CANN documents no exact float32 convolution.
+std::atomic<CubeMath> matmul_math{CubeMath::kKeepDtype};
+std::atomic<CubeMath> convolution_math{CubeMath::kHf32};
+std::atomic<uint32_t> math_epoch{0};
+
+template <class Handle>
+Handle* made(Handle* handle, const char* call) {
+  if (!handle) stop_for_cann(DH_FAILED, 0, call);
+  return handle;
+}
+
+acl::Format format_by_rank(int rank) {
+  switch (rank) {
+    case 3:
+      return acl::Format::kNcl;
+    case 4:
+      return acl::Format::kNchw;
+    case 5:
+      return acl::Format::kNcdhw;
+    default:
+      return acl::Format::kNd;
+  }
+}
+
+acl::Tensor* describe_tensor(const Tensor& tensor, void* address) {
+  acl::Format format =
+      tensor.format == acl::Format::kUndefined ? format_by_rank(tensor.rank()) : tensor.format;
+  int64_t extent = tensor.offset + 1;
+  for (int dim = 0; dim < tensor.rank(); ++dim) {
+    extent += (tensor.sizes[dim] - 1) * tensor.strides[dim];
+  }
+  if (tensor.numel() == 0) extent = tensor.offset;
+  std::span<const int64_t> storage_sizes(&extent, 1);
+  if (const dh_packing* packing = tensor.packing) {
+    format = acl::Format(packing->format);
+    storage_sizes = {packing->storage_sizes, size_t(packing->storage_rank)};
+  }
+  return made(opbase->aclCreateTensor(tensor.sizes.begin(), tensor.rank(), facts(tensor.dtype).acl,
+                                      tensor.strides.begin(), tensor.offset, format,
+                                      storage_sizes.data(), storage_sizes.size(), address),
+              "aclCreateTensor");
+}
+
+acl::Scalar* describe_scalar(dh_value number) {
+  bool flag = number.integer != 0;
+  void* data = number.kind == DH_BOOLEAN ? static_cast<void*>(&flag) : &number.integer;
+  acl::DataType type = number.kind == DH_BOOLEAN   ? acl::DataType::kBool
+                       : number.kind == DH_INTEGER ? acl::DataType::kInt64
+                       : number.kind == DH_REAL    ? acl::DataType::kDouble
+                                                   : acl::DataType::kComplex128;
+  return made(opbase->aclCreateScalar(data, type), "aclCreateScalar");
+}
+
+// A list owns its members, but only once it exists.
+template <class Member, class Make, class Create>
+void* describe_list(uint32_t count, Make make, Create create,
+                    acl::Status (*destroy)(const Member*)) {
+  std::vector<const Member*> members;
+  members.reserve(count);
+  try {
+    for (uint32_t index = 0; index < count; ++index) members.push_back(make(index));
+    return made(create(members.data(), count), "creating a list");
+  } catch (...) {
+    for (const Member* member : members) destroy(member);
+    throw;
+  }
+}
+
+void destroy_descriptor(Parameter parameter, void* handle) {
+  if (is_tensor(parameter)) {
+    opbase->aclDestroyTensor(static_cast<acl::Tensor*>(handle));
+  } else if (is_list(parameter)) {
+    opbase->aclDestroyTensorList(static_cast<acl::TensorList*>(handle));
+  } else if (parameter == Scalar) {
+    opbase->aclDestroyScalar(static_cast<acl::Scalar*>(handle));
+  } else if (parameter == Scalars) {
+    opbase->aclDestroyScalarList(static_cast<acl::ScalarList*>(handle));
+  } else if (parameter == Flags) {
+    opbase->aclDestroyBoolArray(static_cast<acl::BoolArray*>(handle));
+  } else {
+    opbase->aclDestroyIntArray(static_cast<acl::IntArray*>(handle));
+  }
+}
+
+void* address_in(void* const* addresses, int32_t slot) {
+  return slot < 0 ? nullptr : addresses[slot];
+}
+
+}  // namespace
+
+void Program::reset(const dh_call& call) {
+  steps_.clear();
+  bindings_.clear();
+  words_.clear();
+  extents_.clear();
+  numbers_.clear();
+  integers_.clear();
+  allocations_.clear();
+  shrinks_.clear();
+  scratch_size_ = 0;
+  slot_count_ = call.slot_count;
+  flag_slot_ = Tensor::kAbsent;
+  reused_ = call.reused;
+}
+
+void Program::run(dh_launch& launch) {
+  use_card(launch.card);
+  if (uint32_t epoch = math_epoch.load(std::memory_order_acquire); epoch != math_epoch_) {
+    release_descriptors();
+    math_epoch_ = epoch;
+  }
+  try {
+    run_steps(launch);
+  } catch (...) {
+    release_descriptors();
+    throw;
+  }
+}
+
+void Program::run_steps(dh_launch& launch) {
+  void* const* addresses = allocations_.empty() ? launch.addresses : allocate(launch);
+
+  // Every step passes phase one before the first is launched, so a refusal has no side effect.
+  uint64_t workspace_size = 0;
+  for (Step& step : steps_) {
+    if (step.kept) [[likely]] {
+      rebind(step, addresses);
+    } else {
+      describe(step, addresses, launch);
+      run_phase_one(step);
+    }
+    workspace_size = std::max(workspace_size, step.workspace_size);
+  }
+  void* workspace = nullptr;
+  if (workspace_size) check_core(launch.scratch(&launch, workspace_size, &workspace));
+
+  bool all_kept = true;
+  for (Step& step : steps_) {
+    acl::Executor* executor = step.executor;
+    if (!step.kept) step.executor = nullptr;  // its launch frees it
+    all_kept &= step.kept;
+    check(step.functions.launch(step.workspace_size ? workspace : nullptr, step.workspace_size,
+                                executor, launch.stream),
+          step.op->name());
+  }
+  if (!shrinks_.empty() || flag_slot_ != Tensor::kAbsent) read_results(launch, addresses);
+  if (all_kept) return;
+  for (Step& step : steps_) {
+    if (!step.kept) release(step);
+  }
+}
+
+void* const* Program::allocate(dh_launch& launch) {
+  addresses_.assign(launch.addresses, launch.addresses + slot_count_);
+  void* scratch = nullptr;
+  if (scratch_size_) check_core(launch.scratch(&launch, scratch_size_, &scratch));
+  for (const Allocation& allocation : allocations_) {
+    void* address = static_cast<char*>(scratch) + allocation.scratch_offset;
+    if (allocation.output >= 0) {
+      check_core(launch.output(&launch, allocation.output, allocation.dtype,
+                               allocation.sizes.size(), allocation.sizes.begin(), &address));
+    }
+    addresses_.push_back(address);
+  }
+  return addresses_.data();
+}
+
+void Program::rebind(const Step& step, void* const* addresses) {
+  for (uint32_t index = step.first_binding; index < step.end_binding; ++index) {
+    Binding& binding = bindings_[index];
+    void* address = address_in(addresses, binding.tensor.slot);
+    if (address == binding.address) continue;
+    check(opbase->aclSetTensorAddr(step.executor, binding.flat_index, binding.handle, address),
+          "aclSetTensorAddr");
+    binding.address = address;
+  }
+}
+
+void Program::describe(Step& step, void* const* addresses, dh_launch& launch) {
+  uint64_t seed = 0, offset = 0;
+  uint32_t index = step.first_word;
+  step.described = true;
+  for (Parameter parameter : step.op->prototype.parameters) {
+    Word& word = words_[index];
+    if (is_descriptor(parameter)) {
+      word.handle = describe_parameter(parameter, extents_[index], addresses);
+    } else if (parameter == MatmulMath || parameter == ConvolutionMath) {
+      word.integer = int64_t((parameter == MatmulMath ? matmul_math : convolution_math).load());
+    } else if (parameter == Seed || parameter == UnsignedSeed) {
+      check_core(launch.random(&launch, kRandomIncrement, &seed, &offset));
+      word.integer = seed;
+    } else if (parameter == Offset || parameter == UnsignedOffset) {
+      word.integer = offset;
+    }
+    ++index;
+  }
+}
+
+void* Program::describe_parameter(Parameter parameter, Extent extent, void* const* addresses) {
+  if (extent.absent) return nullptr;
+  auto tensor = [&](uint32_t index) {
+    Binding& binding = bindings_[extent.first + index];
+    binding.address = address_in(addresses, binding.tensor.slot);
+    return binding.handle = describe_tensor(binding.tensor, binding.address);
+  };
+  auto scalar = [&](uint32_t index) { return describe_scalar(numbers_[extent.first + index]); };
+
+  if (is_tensor(parameter)) return tensor(0);
+  if (parameter == Scalar) return scalar(0);
+  if (is_list(parameter)) {
+    return describe_list(extent.count, tensor, opbase->aclCreateTensorList,
+                         opbase->aclDestroyTensor);
+  }
+  if (parameter == Scalars) {
+    return describe_list(extent.count, scalar, opbase->aclCreateScalarList,
+                         opbase->aclDestroyScalar);
+  }
+  const int64_t* integers = integers_.data() + extent.first;
+  if (parameter == Flags) {
+    bool flags[kMaxRank];
+    std::copy_n(integers, extent.count, flags);
+    return made(opbase->aclCreateBoolArray(flags, extent.count), "aclCreateBoolArray");
+  }
+  return made(opbase->aclCreateIntArray(integers, extent.count), "aclCreateIntArray");
+}
+
+void Program::run_phase_one(Step& step) {
+  bool keep = reused_ && step.repeatable && shrinks_.empty();
+  bool bypass_cache = keep && opbase->InitPTACacheThreadLocal && opbase->UnInitPTACacheThreadLocal;
+  acl::Executor* executor = nullptr;
+  step.workspace_size = 0;
+  if (bypass_cache) opbase->InitPTACacheThreadLocal();
+  acl::Status code = step.op->prototype.invoke(step.functions.phase_one, &words_[step.first_word],
+                                               &step.workspace_size, &executor);
+  if (code == acl::kSuccess && executor && keep) {
+    step.kept = step.repeatable = opbase->aclSetAclOpExecutorRepeatable(executor) == acl::kSuccess;
+    if (!step.kept) forget_cann_message();
+  }
+  if (bypass_cache) opbase->UnInitPTACacheThreadLocal();
+
+  if (code != acl::kSuccess) {
+    bool refused = code == acl::kParameterRefused || !is_target_chip();
+    stop_for_cann(refused ? DH_DECLINED : DH_FAILED, code, step.op->name(), "GetWorkspaceSize");
+  }
+  // A format cast answers so for a pair that it does not know.
+  if (!executor) stop(DH_DECLINED, "%s made no executor", step.op->name());
+  step.executor = executor;
+}
+
+void Program::read_results(dh_launch& launch, void* const* addresses) {
+  check(runtime->aclrtSynchronizeStream(launch.stream), "aclrtSynchronizeStream");
+  for (auto [output, index] : shrinks_) {
+    const Binding& binding = bindings_[index];
+    int64_t* sizes = nullptr;
+    uint64_t rank = 0;
+    check(opbase->aclGetViewShape(binding.handle, &sizes, &rank), "aclGetViewShape");
+    std::unique_ptr<int64_t[]> owner(sizes);
+    void* address = nullptr;
+    check_core(launch.output(&launch, output, binding.tensor.dtype, rank, sizes, &address));
+  }
+  if (flag_slot_ != Tensor::kAbsent) {
+    uint8_t flag = 0;
+    check(runtime->aclrtMemcpy(&flag, 1, addresses[flag_slot_], 1, acl::CopyKind::kDeviceToHost),
+          "aclrtMemcpy");
+    dh_value result{.kind = DH_BOOLEAN, .integer = flag != 0};
+    launch.result(&launch, &result);
+  }
+}
+
+void Program::release(Step& step) {
+  if (!step.described) return;
+  if (step.executor && opbase->aclDestroyAclOpExecutor(step.executor) != acl::kSuccess) {
+    forget_cann_message();
+  }
+  Word* word = &words_[step.first_word];
+  for (Parameter parameter : step.op->prototype.parameters) {
+    if (is_descriptor(parameter) && word->handle) {
+      destroy_descriptor(parameter, std::exchange(word->handle, nullptr));
+    }
+    ++word;
+  }
+  step.executor = nullptr;
+  step.kept = step.described = false;
+}
+
+void Program::release_descriptors() {
+  for (Step& step : steps_) release(step);
+}
+
+NPU_EXPORT void devicehub_npu_allow_hf32(bool in_matmul, bool in_convolution) {
+  matmul_math = in_matmul ? CubeMath::kHf32 : CubeMath::kKeepDtype;
+  convolution_math = in_convolution ? CubeMath::kHf32 : CubeMath::kKeepDtype;
+  ++math_epoch;
+}
+
+}  // namespace npu
