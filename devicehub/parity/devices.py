@@ -1,0 +1,86 @@
+"""What parity needs to know of a device, whether a plugin, torch or another package provides it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from devicehub import activation, registry
+from devicehub.parity.report import ParityError
+
+if TYPE_CHECKING:
+    import torch
+
+#: Before a name, asks for torch's own device of that name although a plugin has it too.
+NOT_A_PLUGIN = "torch:"
+
+FAMILIES = {
+    "matmul": re.compile(
+        r"aten::(_?(add|badd|addb|b)?mm_?|_addmm_activation|(add)?mv_?|matmul\w*|linear\w*"
+        r"|_scaled_dot_product\w+|_native_multi_head_attention|_transformer_encoder_layer_fwd)"
+    ),
+    "conv": re.compile(r"aten::\w*conv(olution|_transpose|_depthwise|\dd)\w*"),
+}
+#: Mantissa bits by the values of torch's ``fp32_precision`` settings.
+BITS = {"tf32": 10, "bf16": 7}
+
+
+def device_type(name: str) -> str:
+    return name.removeprefix(NOT_A_PLUGIN).partition(":")[0]
+
+
+def open_device(name: str) -> torch.device:
+    """Activate the plugin of that name, or find the device in torch."""
+    if not name.startswith(NOT_A_PLUGIN) and device_type(name) in registry.installed():
+        activation.use(device_type(name))
+    import torch
+
+    try:
+        device = torch.device(name.removeprefix(NOT_A_PLUGIN))
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ParityError(
+            f"Cannot use the device {name!r}: {str(error).splitlines()[0]}. "
+            f"The installed plugins are {', '.join(registry.installed())}."
+        ) from error
+    return device
+
+
+def is_plugin(device: torch.device) -> bool:
+    plugin = activation.active()
+    return bool(plugin and plugin.name == device.type)
+
+
+@functools.cache
+def label(device: torch.device) -> str:
+    plugin = activation.active()
+    emulated = plugin and is_plugin(device) and plugin.status.emulated
+    return f"{device.type} (emulated)" if emulated else device.type
+
+
+def declared_precision(device: torch.device) -> Mapping[str, int]:
+    plugin = activation.active()
+    return plugin.conformance.precision if plugin and is_plugin(device) else {}
+
+
+@functools.cache
+def _family(operator: str) -> str | None:
+    return next((name for name, pattern in FAMILIES.items() if pattern.fullmatch(operator)), None)
+
+
+def switched_bits(device: torch.device, operator: str) -> int | None:
+    """The mantissa bits that torch's switches, as they stand now, leave to float32 inputs."""
+    import torch
+
+    if (family := _family(operator)) is None:
+        return None
+    if device.type == "cuda":
+        backend = torch.backends.cuda if family == "matmul" else torch.backends.cudnn
+        return BITS.get(getattr(backend, family).fp32_precision)
+    if device.type in ("cpu", "xpu"):
+        return BITS.get(getattr(torch.backends.mkldnn, family).fp32_precision)
+    switches = getattr(getattr(torch, device.type, None), family, None)
+    reduced = any(getattr(switches, name, False) for name in ("allow_tf32", "allow_hf32"))
+    return BITS["tf32"] if reduced else None

@@ -1,0 +1,226 @@
+"""The recording: a zip file of one JSON manifest and raw tensor data, with no code in it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import zipfile
+from collections.abc import Iterator
+from dataclasses import asdict, astuple
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from devicehub.parity import operators
+from devicehub.parity.calls import Call, Memory, Placeholder, View, convert, dtype_name
+from devicehub.parity.report import Line, ParityError, Report, Site
+from devicehub.parity.shrinking import crop
+from devicehub.reference import is_plain
+
+FORMAT = "devicehub parity recording"
+VERSION = 1
+MANIFEST = "manifest.json"
+DEFAULT_LIMIT = 190_000_000
+SMALLEST_LIMIT = 100_000
+CALLS_PER_SIGNATURE = 3
+#: One call may take this part of the room that is left, so that the last operators find some too.
+SHARE = 1 / 24
+CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+#: An entry's headers in a zip file take less than this.
+ENTRY_BYTES = 256
+
+
+class Recorder:
+    """Writes beside the target and renames at the end, so an older recording survives a crash."""
+
+    def __init__(self, path: str | os.PathLike[str], limit: int, report: Report) -> None:
+        if limit < SMALLEST_LIMIT:
+            raise ParityError(f"A recording needs at least {SMALLEST_LIMIT} bytes, not {limit}.")
+        self._path, self._report, self._limit = Path(path), report, limit
+        self._partial = self._path.with_name(f"{self._path.name}.{os.getpid()}.partial")
+        if self._path.is_dir():
+            raise ParityError(f"Cannot record to {path}: it is a folder.")
+        try:
+            self._zip = zipfile.ZipFile(self._partial, "w")
+        except OSError as error:
+            raise ParityError(f"Cannot record to {path}: {error.strerror}.") from error
+        self._room = limit - 4 * ENTRY_BYTES
+        self._calls: list[dict[str, Any]] = []
+        self._stored: set[str] = set()
+        self._cropped = self._left_out = 0
+
+    def __enter__(self) -> Recorder:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        header = {"format": FORMAT, "version": VERSION, "torch": torch.__version__}
+        with self._zip:
+            manifest = {**header, "device": self._report.device, "calls": self._calls}
+            self._zip.writestr(MANIFEST, json.dumps(manifest))
+        if not self._calls:
+            self._partial.unlink()
+            self._report.notes.append(f"No call was recorded, so {self._path} was not written.")
+            return
+        self._partial.replace(self._path)
+        self._report.notes.append(
+            f"Recorded {len(self._calls)} calls in {self._path} "
+            f"({self._path.stat().st_size / 1e6:.1f} MB). {self._cropped} were cropped to fit the "
+            f"limit, and {self._left_out} signatures could not be kept."
+        )
+
+    def offer(self, call: Call, site: Site, repeats: int) -> None:
+        share = int(self._room * SHARE)
+        spare = self._room > self._limit / 2 and call.size < share / 8
+        if repeats > 1 and not (repeats <= CALLS_PER_SIGNATURE and spare):
+            return
+        random = call.operator.is_random(call.args, call.kwargs)
+        if random and call.operator.name != "aten::native_dropout":
+            return
+        kept = crop(call, share) if all(is_plain(m.data) for m in call.memories) else None
+        if kept is None or not self._write(kept, site):
+            self._left_out += repeats == 1
+        elif kept is not call:
+            self._cropped += 1
+
+    def _write(self, call: Call, site: Site) -> bool:
+        data = [memory.data.view(torch.uint8).numpy() for memory in call.memories]
+        names = [hashlib.sha256(each).hexdigest()[:32] for each in data]
+        try:
+            entry = {
+                "op": call.operator.name,
+                "args": convert(call.args, _encode),
+                "kwargs": convert(call.kwargs, _encode),
+                "memories": [
+                    [name, dtype_name(memory.data.dtype), memory.on_host, memory.packing]
+                    for name, memory in zip(names, call.memories, strict=True)
+                ],
+                "site": asdict(site),
+            }
+        except TypeError:
+            return False
+        new = {n: d for n, d in zip(names, data, strict=True) if n not in self._stored}
+        size = len(json.dumps(entry)) + 2 + sum(d.nbytes + ENTRY_BYTES for d in new.values())
+        if size > self._room:
+            return False
+        for name, each in new.items():
+            self._zip.writestr(name, each.data)
+        self._room -= size
+        self._stored |= new.keys()
+        self._calls.append(entry)
+        return True
+
+
+def _encode(value: Any) -> Any:
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, View):
+        return {"tensor": astuple(value)}
+    if isinstance(value, complex):
+        return {"complex": [value.real, value.imag]}
+    if isinstance(value, CONSTANTS):
+        return {"torch": str(value).removeprefix("torch.")}
+    if value is Placeholder.DEVICE or isinstance(value, torch.device):
+        return {"device": "tested" if value is Placeholder.DEVICE else "cpu"}
+    raise TypeError(f"{type(value).__name__} cannot be recorded")
+
+
+def _constant(name: str) -> Any:
+    constant = vars(torch).get(name)
+    if not isinstance(constant, CONSTANTS):
+        raise ValueError(f"torch has no dtype or layout {name!r}")
+    return constant
+
+
+def _integers(values: Any) -> tuple[int, ...]:
+    return tuple(map(int, values))
+
+
+def _decode(value: Any) -> Any:
+    match value:
+        case list():
+            return [_decode(item) for item in value]
+        case {"tensor": [memory, shape, strides, offset, conjugate, negative]} if memory >= 0:
+            flags = bool(conjugate), bool(negative)
+            return View(int(memory), _integers(shape), _integers(strides), int(offset), *flags)
+        case {"complex": [real, imaginary]}:
+            return complex(real, imaginary)
+        case {"torch": name}:
+            return _constant(name)
+        case {"device": which}:
+            return Placeholder.DEVICE if which == "tested" else torch.device("cpu")
+        case dict():
+            raise ValueError(f"{value} is no argument")
+    return value
+
+
+class Recording:
+    """A recording opened for reading. Whatever is wrong with it is a ``ParityError``."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = path
+        try:
+            self._zip = zipfile.ZipFile(path)
+            manifest = json.loads(self._read(MANIFEST))
+            ours = manifest["format"] == FORMAT
+        except OSError as error:
+            raise ParityError(f"Cannot read {path}: {error.strerror}.") from error
+        except zipfile.BadZipFile as error:
+            raise ParityError(f"{path} is truncated, damaged or not a parity recording.") from error
+        except (KeyError, ValueError, TypeError, RuntimeError):
+            ours = False
+        if not ours:
+            raise ParityError(f"{path} is not a parity recording: make one with --record.")
+        if manifest.get("version") != VERSION:
+            raise ParityError(
+                f"{path} has format version {manifest.get('version')}, and this devicehub reads "
+                f"version {VERSION}: record and replay with the same devicehub."
+            )
+        self._manifest = manifest
+        self.device, self.torch = str(manifest.get("device")), str(manifest.get("torch"))
+
+    def close(self) -> None:
+        self._zip.close()
+
+    def _read(self, name: str) -> bytes:
+        # Nothing is compressed, so nothing can unpack to more than the file's size.
+        if self._zip.getinfo(name).compress_type != zipfile.ZIP_STORED:
+            raise ValueError(f"{name} is compressed")
+        return self._zip.read(name)
+
+    def calls(self) -> Iterator[tuple[str, Call | None, Site]]:
+        """Each operator's name, its call unless this process lacks the operator, and its site."""
+        try:
+            for entry in self._manifest["calls"]:
+                yield str(entry["op"]), self._call(entry), _site(entry["site"])
+        except Exception as error:
+            raise ParityError(f"{self._path} is damaged: {error}") from error
+
+    def _call(self, entry: dict[str, Any]) -> Call | None:
+        operator = operators.find(entry["op"])
+        if operator is None or not entry["kwargs"].keys() <= set(operator.parameters):
+            return None
+        if not operator.computes or operator.collective or not operator.dispatched:
+            raise ValueError(f"{operator.name} is not a computation, and is never recorded")
+        memories = []
+        for name, dtype, on_host, packing in entry["memories"]:
+            raw, dtype = bytearray(self._read(name)), _constant(dtype)
+            data = torch.frombuffer(raw, dtype=dtype) if raw else torch.empty(0, dtype=dtype)
+            packing = packing and (int(packing[0]), _integers(packing[1]))
+            memories.append(Memory(data.cpu(), bool(on_host), packing or None))
+        kwargs = {name: _decode(value) for name, value in entry["kwargs"].items()}
+        call = Call(operator, _decode(list(entry["args"])), kwargs, memories)
+        if len({view.memory for _, view in call.views()}) != len(memories):
+            raise ValueError("a call has data that none of its tensors uses")
+        # Refuses a tensor that reaches outside its data.
+        call.arguments([memory.data for memory in memories], torch.device("cpu"))
+        return call
+
+
+def _site(fields: dict[str, Any]) -> Site:
+    line, library_line = (
+        Line(str(each["file"]), int(each["number"]), str(each["source"])) if each else None
+        for each in (fields["line"], fields["library_line"])
+    )
+    return Site(line, library_line, str(fields["module"]), str(fields["phase"]))

@@ -1,0 +1,170 @@
+"""``watch()``: a dispatch mode that copies each call off the device and has it examined."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from devicehub import routing
+from devicehub.parity import devices
+from devicehub.parity.calls import Outcome, capture, leaves, unobserved
+from devicehub.parity.examiner import Examiner, dispatch_key
+from devicehub.parity.journal import Journal
+from devicehub.parity.operators import Operator, describe
+from devicehub.parity.recording import DEFAULT_LIMIT, Recorder
+from devicehub.parity.report import Report
+from devicehub.parity.sites import Locator
+from devicehub.reference import is_plain
+
+MOST_SIGNATURES = 1 << 16
+
+
+@contextlib.contextmanager
+def watch(
+    device: torch.device | str | None = None,
+    *,
+    sample: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    precision: Mapping[str, int] | None = None,
+    record: str | os.PathLike[str] | None = None,
+    record_limit: int = DEFAULT_LIMIT,
+    journal: Journal | None = None,
+) -> Iterator[Report]:
+    """Check each call that the block makes on ``device``: by default, on any but the CPU.
+
+    ``sample`` checks only the 1st, 8th, 64th... call of each signature. ``rtol`` and ``atol``
+    replace the automatic judgement. ``precision`` maps operators to the mantissa bits that the
+    device keeps of float32 inputs. ``record`` names a file for ``replay``, of at most
+    ``record_limit`` bytes. ``journal`` also notes the run's course, for a comparison end to end.
+    The report is complete when the block ends.
+    """
+    examiner = Examiner(rtol, atol, precision)
+    locator = Locator(journal.note_module if journal else None)
+    watched = None if device is None else devices.device_type(str(device))
+    with contextlib.ExitStack() as stack:
+        stack.callback(examiner.write_scripts)
+        recorder = None
+        if record is not None:
+            recorder = stack.enter_context(Recorder(record, record_limit, examiner.report))
+        stack.enter_context(locator.following_modules())
+        stack.enter_context(_Watcher(watched, sample, examiner, locator, recorder, journal))
+        yield examiner.report
+
+
+class _Watcher(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(
+        self,
+        watched: str | None,
+        sample: bool,
+        examiner: Examiner,
+        locator: Locator,
+        recorder: Recorder | None,
+        journal: Journal | None,
+    ) -> None:
+        super().__init__()
+        self._watched, self._sample, self._examiner = watched, sample, examiner
+        self._locator, self._recorder, self._journal = locator, recorder, journal
+        self._seen: Counter[int] = Counter()
+        self._process = os.getpid()
+        # Autograd runs each card's part of the backward pass on a thread of its own.
+        self._lock = threading.RLock()
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if any(kind is not torch.Tensor for kind in types):
+            return NotImplemented  # The subclass goes first, and its own calls come back here.
+        if os.getpid() != self._process:
+            return func(*args, **kwargs)
+        examiner, report = self._examiner, self._examiner.report
+        site = self._locator.locate(args)
+        if not isinstance(func, torch._ops.OpOverload):
+            examiner.remark(report.unchecked, func.name(), "it takes a function", site)
+            return func(*args, **kwargs)
+
+        operator = describe(func)
+        values = list(leaves((args, *kwargs.values())))
+        device = self._device_of(values)
+        key = dispatch_key(device.type) if device else "CPU"
+        if operator.composite and not operator.has_kernel(key):
+            # Autograd would have taken it apart, but inference mode skips autograd.
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if not operator.computes:
+            return func(*args, **kwargs)
+        if self._journal:
+            self._journal.note_call(operator, args, kwargs, values, site)
+        if device is None:
+            return func(*args, **kwargs)
+
+        obstacle = _obstacle(operator, values)
+        repeats = self._repeats(operator, values) if self._sample or self._recorder else 1
+        due = not self._sample or (repeats.bit_count() == 1 and repeats.bit_length() % 3 == 1)
+        if due and not obstacle:
+            with unobserved():
+                call, live = capture(operator, args, kwargs, device)
+        routing.last_route()
+        result = func(*args, **kwargs)
+        with self._lock:
+            route = examiner.count(operator, device, site)
+            if obstacle:
+                examiner.remark(report.unchecked, operator.name, obstacle, site)
+            elif due:
+                with unobserved():
+                    outcome = Outcome.fetch(call, live, args, kwargs, result)
+                    examiner.examine(call, outcome, device, site, route)
+                    if self._recorder:
+                        self._recorder.offer(call, site, repeats)
+            if self._journal:
+                self._journal.note_checks(examiner)
+        return result
+
+    def _device_of(self, values: list[Any]) -> torch.device | None:
+        """The watched device, if the call has to do with it."""
+        places = [v.device if isinstance(v, torch.Tensor) else v for v in values]
+        places = [place for place in places if isinstance(place, torch.device)]
+        kinds = [place.type for place in places]
+        if "meta" in kinds:
+            return None
+        for place, kind in zip(places, kinds, strict=True):
+            if kind == self._watched or (self._watched is None and kind != "cpu"):
+                return place
+        return None
+
+    def _repeats(self, operator: Operator, values: list[Any]) -> int:
+        if len(self._seen) >= MOST_SIGNATURES:
+            self._seen.clear()
+        signature = hash((operator.name, *map(_trait, values)))
+        self._seen[signature] += 1
+        return self._seen[signature]
+
+
+def _trait(value: Any) -> Hashable:
+    """What a kernel may branch on. Floats are left out, since optimizers change them each step."""
+    if isinstance(value, torch.Tensor):
+        if not is_plain(value):
+            return value.dtype, value.layout
+        return value.dtype, value.shape, value.stride(), bool(value.storage_offset()), value.is_cpu
+    return value if isinstance(value, int | str | torch.dtype) else type(value)
+
+
+def _obstacle(operator: Operator, values: list[Any]) -> str | None:
+    if operator.collective:
+        return "it involves other processes"
+    for value in values:
+        if isinstance(value, torch.ScriptObject):
+            return "it takes an object that cannot be copied"
+        if isinstance(value, torch.Tensor) and (value._is_zerotensor() or value.is_mkldnn):
+            return "it takes a tensor that has no storage"
+    return None

@@ -1,0 +1,115 @@
+"""Runs a job in a process of its own: torch has room for one plugin, and libraries notice it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.machinery
+import json
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+
+import devicehub
+from devicehub import activation
+from devicehub.parity import devices
+from devicehub.parity.report import ParityError, Report
+
+if TYPE_CHECKING:
+    from devicehub.parity.jobs import Job
+    from devicehub.parity.journal import Journal
+
+# The worker takes over its parent's import path before it imports anything of ours.
+START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from devicehub.parity.workers import main; main(*sys.argv[2:])"
+)
+
+
+def run_in_worker(
+    job: Job, device: str, options: Mapping[str, Any], absent: str = ""
+) -> tuple[Report, Journal]:
+    """``absent`` names a device that the job may ask for, and is to get the CPU for."""
+    environment = {k: v for k, v in os.environ.items() if k != "DEVICEHUB_DEVICE"}
+    if device == "cpu":
+        environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    plugin = activation.active()
+    offered = str(plugin.hooks.devicehub_packages()) if plugin else None
+    path = json.dumps([os.fspath(entry) for entry in sys.path if entry != offered])
+    with tempfile.TemporaryDirectory(prefix="devicehub-parity-") as folder:
+        try:
+            with _unimportable_modules_by_value(), Path(folder, "job").open("wb") as file:
+                cloudpickle.dump((job, dict(options)), file)
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+            raise ParityError(f"The work cannot be sent to another process: {error}") from error
+        worker = subprocess.run(
+            [sys.executable, "-c", START, path, folder, device, absent],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+        )
+        if worker.returncode:
+            last_words = "\n".join(worker.stderr.strip().splitlines()[-6:])
+            raise ParityError(
+                f"The run on {device} failed with status {worker.returncode}:\n{last_words}"
+            )
+        report, journal = pickle.loads(Path(folder, "outcome").read_bytes())
+    return report, journal
+
+
+@contextlib.contextmanager
+def _unimportable_modules_by_value() -> Iterator[None]:
+    """A module that was loaded straight from a file, as pytest may, cannot be sent by name."""
+    from devicehub.parity.sites import owner
+
+    def importable(name: str, file: str) -> bool:
+        path: Any = None
+        for part in name.split("."):
+            spec = importlib.machinery.PathFinder.find_spec(part, path)
+            if spec is None:
+                return False
+            path = list(spec.submodule_search_locations or ())
+        return bool(spec and spec.origin == file)
+
+    modules = {
+        module
+        for name, module in list(sys.modules.items())
+        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
+        and os.path.isabs(file)
+        and module.__name__ == name != "__main__"
+        and owner(file) == "user"
+        and not importable(name, file)
+    }
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def main(folder: str, device: str, absent: str) -> None:
+    try:
+        target = devices.open_device(device)
+    except (ParityError, devicehub.ActivationError) as error:
+        sys.exit(str(error))
+    from devicehub.parity.absence import cpu_in_place_of
+    from devicehub.parity.journal import Journal
+
+    journal = Journal(devices.label(target))
+    with cpu_in_place_of(absent) if target.type == "cpu" else contextlib.nullcontext():
+        job, options = pickle.loads(Path(folder, "job").read_bytes())
+        report = job.run(target, options, journal)
+    if job.failure:
+        raise job.failure
+    Path(folder, "outcome").write_bytes(pickle.dumps((report, journal)))
