@@ -199,3 +199,10 @@ class Conformance:
     precision: Mapping[str, int] = field(default_factory=dict)
     #: The file of expected failures, each with its cause.
     expected_failures: Path | None = None
+
+
+def forget_plans() -> None:
+    """Make every kernel prepare afresh. Call it after changing a setting that kernels read."""
+    from devicehub import _bridge
+
+    _bridge.forget_plans()

@@ -1,0 +1,11 @@
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+Python_add_library(_bridge MODULE WITH_SOABI ${sources})
+target_include_directories(_bridge PRIVATE .)
+target_include_directories(_bridge SYSTEM PRIVATE "${TORCH_ROOT}/include/torch/csrc/api/include")
+# pybind11 is torch's own copy, since the two exchange objects and exceptions.
+target_link_libraries(_bridge PRIVATE devicehub_abi torch_cpu_library torch_python)
+# GCC takes the inline buffer of every c10::SmallVector for an uninitialised read.
+target_compile_options(_bridge PRIVATE -fno-plt $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+set_target_properties(_bridge PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CORE_PACKAGE}")

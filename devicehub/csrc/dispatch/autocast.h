@@ -1,0 +1,8 @@
+// Autocast with CUDA's cast rules.
+#pragma once
+
+namespace devicehub {
+
+void install_autocast();
+
+}  // namespace devicehub

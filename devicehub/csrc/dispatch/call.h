@@ -1,0 +1,67 @@
+// One call's arguments, where they lie on the dispatcher's stack.
+#pragma once
+
+#include "dispatch/operator.h"
+
+namespace devicehub {
+
+using Tensors = c10::SmallVector<at::Tensor, 3>;
+
+// Visits the defined tensors in a value, which may be a list.
+template <class Visit>
+void for_each_tensor(const c10::IValue& value, Visit&& visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) {
+      if (item.isTensor() && item.toTensor().defined()) visit(item.toTensor());
+    }
+  }
+}
+
+struct Call {
+  Call(Operator& op, Stack& stack);
+
+  c10::ArrayRef<c10::IValue> arguments() const {
+    return torch::jit::last(stack, op.argument_count);
+  }
+  c10::ArrayRef<c10::IValue> inputs() const { return arguments().slice(0, op.input_count); }
+  c10::IValue& argument(size_t index) const {
+    return stack[stack.size() - op.argument_count + index];
+  }
+
+  // Positions in `tensors` of those that receive the results.
+  c10::SmallVector<int, 4> destinations() const;
+
+  // Raises unless all tensors are on one card, but for what torch lets stay on the CPU.
+  void check_devices() const;
+
+  std::optional<at::Generator> generator() const;
+
+  // As in "aten::mm(float32[2, 3], float32[3, 4])".
+  std::string describe() const;
+
+  // Replaces the arguments with the returns: destinations as themselves, the rest from `results`.
+  void finish(Tensors& results, c10::IValue number = {});
+
+  // As `finish`, but first copies the results into the destinations, if the operator has any.
+  void deliver(Tensors& results, c10::IValue number = {});
+
+  struct Item {
+    const at::Tensor* tensor;
+    size_t argument;
+  };
+
+  Operator& op;
+  Stack& stack;
+  c10::SmallVector<Item, 8> tensors;
+  int card = -1;
+};
+
+// Resizes an `out=` tensor as torch does, warning included.
+void resize_destination(const at::Tensor& destination, const Spec& result);
+
+// The tensors in a kernel's returns, in order, undefined ones included.
+Tensors tensors_in(c10::ArrayRef<c10::IValue> returns);
+
+}  // namespace devicehub

@@ -1,0 +1,224 @@
+#include "dispatch/fallback.h"
+
+#include <ATen/ops/copy_sparse_to_sparse.h>
+#include <c10/core/CPUAllocator.h>
+
+#include "dispatch/decompose.h"
+#include "dispatch/routes.h"
+#include "runtime/generator.h"
+#include "tensors/copy.h"
+#include "tensors/formats.h"
+#include "tensors/storage.h"
+
+namespace devicehub {
+namespace {
+
+bool is_dense(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested();
+}
+
+bool has_memory(const at::Tensor& tensor) {
+  return tensor.is_privateuseone() && is_dense(tensor) && !tensor._is_zerotensor();
+}
+
+template <class Convert>
+c10::IValue map_tensors(const c10::IValue& value, Convert&& convert) {
+  if (value.isTensor()) return value.toTensor().defined() ? convert(value.toTensor()) : value;
+  if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
+  c10::impl::GenericList list(value.toList().elementType());
+  list.reserve(value.toListRef().size());
+  for (const c10::IValue& item : value.toListRef()) list.push_back(map_tensors(item, convert));
+  return list;
+}
+
+// Leaves out the repeats of an expanded tensor, which `copy` refuses to write.
+at::Tensor distinct_elements(const at::Tensor& tensor, c10::IntArrayRef strides) {
+  at::Tensor distinct = tensor;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (strides[dim] == 0 && tensor.size(dim) > 1) distinct = distinct.narrow(dim, 0, 1);
+  }
+  return distinct;
+}
+
+// A call as the CPU sees it. Tensors that share a storage on the device share one here, so that
+// aliasing and overlap behave as they do on the CPU.
+class HostCall {
+ public:
+  HostCall(Call& call, bool alias) : call_(call), alias_(alias) {
+    if (alias) Stream::current(call.card).synchronize();
+    for (const Call::Item& item : call.tensors) {
+      if (has_memory(*item.tensor)) cover(*item.tensor);
+    }
+    for (Mirror& mirror : mirrors_) fill(mirror);
+    const auto& declared = call.op.schema().arguments();
+    stack_.reserve(declared.size());
+    for (size_t i = 0; i < declared.size(); ++i)
+      stack_.push_back(to_host(call.arguments()[i], declared[i]));
+  }
+
+  void run() {
+    if (call_.op.sparse) {
+      call_.op.handle.callBoxed(stack_);
+    } else {
+      call_.op.handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack_);
+    }
+  }
+
+  void finish() {
+    const Operator& op = call_.op;
+    for (size_t i = 0; i < host_tensors_.size(); ++i) {
+      if (op.writes(call_.tensors[i].argument))
+        write_back(*call_.tensors[i].tensor, host_tensors_[i]);
+    }
+    for (size_t i = 0; i < stack_.size(); ++i) {
+      stack_[i] =
+          op.returned[i] >= 0
+              ? call_.argument(op.returned[i])
+              : map_tensors(stack_[i], [this](const at::Tensor& host) { return to_device(host); });
+    }
+    torch::jit::drop(call_.stack, op.argument_count);
+    std::move(stack_.begin(), stack_.end(), std::back_inserter(call_.stack));
+  }
+
+ private:
+  struct Mirror {
+    const c10::Storage* device;
+    size_t begin = SIZE_MAX;  // the bytes of it that the call can reach
+    size_t end = 0;
+    c10::Storage host;
+    bool aliased = false;
+  };
+
+  Mirror& mirror_of(const at::Tensor& tensor) {
+    const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+    for (auto mirror = mirrors_.rbegin(); mirror != mirrors_.rend(); ++mirror) {
+      if (mirror->device->is_alias_of(storage)) return *mirror;
+    }
+    return mirrors_.emplace_back(Mirror{&storage});
+  }
+
+  void cover(const at::Tensor& tensor) {
+    constexpr size_t kAlignment = 64;
+    check_within_storage(tensor);
+    Mirror& mirror = mirror_of(tensor);
+    const size_t begin = tensor.storage_offset() * tensor.itemsize();
+    mirror.begin = std::min(mirror.begin, begin / kAlignment * kAlignment);
+    if (tensor.numel() > 0) mirror.end = std::max(mirror.end, begin + span_bytes(tensor));
+  }
+
+  void fill(Mirror& mirror) {
+    mirror.aliased = alias_ && !packed_layout(*mirror.device);
+    c10::DataPtr memory;
+    size_t bytes = 0;
+    if (mirror.aliased) {
+      mirror.begin = 0;
+      bytes = mirror.device->nbytes();
+      memory = {mirror.device->data_ptr().get(), c10::DeviceType::CPU};
+    } else {
+      bytes = mirror.end - std::min(mirror.begin, mirror.end);
+      memory = c10::GetCPUAllocator()->allocate(bytes);
+      const c10::Storage base = unpacked(*mirror.device);
+      copy_bytes(memory.get(), static_cast<const char*>(base.data()) + mirror.begin, bytes,
+                 DH_TO_HOST, Stream::current(call_.card), true);
+    }
+    mirror.host =
+        c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), bytes,
+                                              std::move(memory), c10::GetCPUAllocator(), true);
+  }
+
+  at::Tensor to_host(const at::Tensor& tensor) {
+    if (tensor.is_cpu()) return tensor;
+    if (!has_memory(tensor)) return tensor.cpu();
+    // Some kernels ask whether two arguments are the very same tensor.
+    for (size_t i = 0; i < std::min<size_t>(host_tensors_.size(), 8); ++i) {
+      if (call_.tensors[i].tensor->is_same(tensor)) return host_tensors_[i];
+    }
+    const Mirror& mirror = mirror_of(tensor);
+    return rebased(tensor, mirror.host, tensor.storage_offset() - mirror.begin / tensor.itemsize());
+  }
+
+  c10::IValue to_host(const c10::IValue& value, const c10::Argument& declared) {
+    if (value.isDevice()) return c10::Device(c10::DeviceType::CPU);
+    if (value.isGenerator() || (value.isNone() && declared.name() == "generator")) {
+      return cpu_generator_for(draw(call_.generator(), call_.card, 1));
+    }
+    return map_tensors(value, [this](const at::Tensor& tensor) {
+      return host_tensors_.emplace_back(to_host(tensor));
+    });
+  }
+
+  void write_back(const at::Tensor& device, const at::Tensor& host) {
+    if (device.is_sparse()) {
+      at::copy_sparse_to_sparse_(const_cast<at::Tensor&>(device), to_device(host));
+    } else if (!is_dense(device)) {
+      const at::Tensor result = to_device(host);
+      device.resize_as_sparse_(result).copy_(result);
+    } else {
+      const bool in_place = host.storage().data() == device.storage().data();
+      if (device.sizes() != host.sizes() || device.strides() != host.strides()) {
+        restride(device, host.sizes(), host.strides());
+      }
+      if (!in_place)
+        copy(distinct_elements(device, host.strides()), distinct_elements(host, host.strides()));
+    }
+  }
+
+  at::Tensor to_device(const at::Tensor& host) {
+    TORCH_CHECK_NOT_IMPLEMENTED(!host.is_quantized() && !host.is_mkldnn() && !host.is_nested(),
+                                call_.op.name, " makes a kind of tensor that cannot live on ",
+                                backend.name, ": move its arguments to the CPU.");
+    if (!is_dense(host) || host._is_zerotensor()) return host.to(device_of(call_.card));
+    for (const Mirror& mirror : mirrors_) {
+      if (host.storage().is_alias_of(mirror.host)) {
+        return rebased(host, *mirror.device,
+                       host.storage_offset() + mirror.begin / host.itemsize());
+      }
+    }
+    const c10::Storage& storage = host.storage();
+    if (backend.cpu_kernels && host.use_count() == 1 && storage.use_count() == 1 &&
+        storage.allocator() == c10::GetCPUAllocator()) {
+      const size_t bytes = storage.nbytes();
+      return rebased(
+          host,
+          storage_over(adopt(call_.card, std::move(storage.mutable_data_ptr()), bytes), bytes),
+          host.storage_offset());
+    }
+    const size_t bytes = span_bytes(host);
+    c10::DataPtr memory = allocate(call_.card, bytes);
+    copy_bytes(memory.get(), host.const_data_ptr(), bytes, DH_TO_DEVICE,
+               Stream::current(call_.card), true);
+    return rebased(host, storage_over(std::move(memory), bytes), 0);
+  }
+
+  const InsideKernel inside_;
+  Call& call_;
+  const bool alias_;
+  c10::SmallVector<Mirror, 4> mirrors_;
+  c10::SmallVector<at::Tensor, 8> host_tensors_;  // one for each of the call's tensors
+  Stack stack_;
+};
+
+}  // namespace
+
+void run_cpu_kernel(Call& call) {
+  call.check_devices();
+  HostCall host(call, true);
+  host.run();
+  count_route(call.op, Route::kNative);
+  host.finish();
+}
+
+void fall_back(Call& call, const std::string& reason) {
+  abandon_trial(call.op, reason);
+  TORCH_CHECK_NOT_IMPLEMENTED(call.op.runs_on_cpu, call.op.name, " cannot run on ", backend.name,
+                              ": ", reason, ", and it has no CPU kernel either.");
+  // The CPU goes first, on copies if the fallback is forbidden, so that an invalid call is
+  // reported as what it is and nothing has changed when either error is raised.
+  HostCall host(call,
+                backend.allocator.host_addressable && fallback_policy() != FallbackPolicy::kError);
+  host.run();
+  note_fallback(call.op, reason);
+  host.finish();
+}
+
+}  // namespace devicehub

@@ -1,0 +1,45 @@
+// A plugin's kernel, prepared for one call: the C ABI's view of the arguments, and the launch.
+#pragma once
+
+#include <memory_resource>
+
+#include "dispatch/call.h"
+
+namespace devicehub {
+
+class KernelCall {
+ public:
+  KernelCall(const Kernel& kernel, const Operator& op, int card, bool reused);
+  KernelCall(const KernelCall&) = delete;
+  ~KernelCall();
+
+  // What these return lives as long as the object.
+  dh_value* new_values(size_t count);
+  dh_value tensor_value(const Spec& spec, int64_t offset, int slot, int storage,
+                        const dh_packing* packing);
+  dh_value plain_value(const c10::IValue& value, const c10::Argument& declared);
+  static dh_value list_value(const dh_value* items, size_t count);
+  static dh_value number_value(const at::Scalar& number);
+
+  // Both give false, and leave the reason in `refusal`, where the kernel declines.
+  bool prepare(const Call& call, c10::ArrayRef<dh_value> arguments, c10::ArrayRef<dh_value> outputs,
+               int slot_count);
+  bool run(const Call& call, void* const* addresses, Tensors& made, c10::IValue& number);
+
+  const Kernel& kernel;
+  std::string refusal;
+
+ private:
+  template <class Item>
+  const Item* keep(const Item* items, size_t count);
+  bool settle(dh_status status, const Call& call);
+
+  alignas(std::max_align_t) std::byte first_block_[768];
+  std::pmr::monotonic_buffer_resource memory_{first_block_, sizeof first_block_};
+  dh_call description_;
+  void* plan_ = nullptr;
+  bool prepared_ = false;
+  bool has_run_ = false;
+};
+
+}  // namespace devicehub

@@ -1,0 +1,131 @@
+#include "dispatch/registration.h"
+
+#include <torch/library.h>
+
+#include "dispatch/attention.h"
+#include "dispatch/dispatch.h"
+#include "dispatch/operator.h"
+#include "dispatch/sparse.h"
+#include "runtime/backend.h"
+
+namespace devicehub {
+namespace {
+
+using c10::DispatchKey;
+
+struct Pending {
+  std::vector<std::pair<c10::OperatorHandle, Kernel>> kernels;
+  std::vector<c10::OperatorHandle> decomposed;
+} pending;
+
+bool has_kernels = false;
+
+struct BoxedKernel final : c10::OperatorKernel {
+  explicit BoxedKernel(Operator& op) : op(op) {}
+  void operator()(const c10::OperatorHandle&, c10::DispatchKeySet, Stack* stack) {
+    dispatch(op, *stack);
+  }
+  Operator& op;
+};
+
+template <bool kSparse>
+void catch_all(const c10::OperatorHandle& handle, Stack* stack) {
+  dispatch(operator_for(handle, kSparse), *stack);
+}
+
+torch::Library& new_library(const std::string& name_space, DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
+}
+
+// Its gradient comes from the operators that it is made of, so a kernel would cut autograd off.
+bool is_only_implicit(const c10::OperatorHandle& handle) {
+  return handle.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
+         !handle.hasKernelForDispatchKey(DispatchKey::Autograd);
+}
+
+void claim(const c10::OperatorHandle& handle) {
+  if (handle.hasKernelForDispatchKey(DispatchKey::PrivateUse1) || is_only_implicit(handle)) return;
+  Operator& op = operator_for(handle);
+  if (op.name == "devicehub::repack") return;
+  static auto& libraries = *new std::unordered_map<std::string, torch::Library*>;
+  const std::string name_space = op.name.substr(0, op.name.find(':'));
+  torch::Library*& library = libraries[name_space];
+  if (!library) library = &new_library(name_space, DispatchKey::PrivateUse1);
+  library->impl(op.name.c_str(),
+                torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(op)));
+}
+
+void claim_with_variants(const c10::OperatorHandle& handle) {
+  claim(handle);
+  for (const auto& variant : variants_of(handle)) claim(variant);
+}
+
+c10::OperatorHandle checked_handle(const std::string& name) {
+  // Plugins see only its first argument; `out` is there so that the core can plan it like any call.
+  [[maybe_unused]] static auto& own =
+      (new torch::Library(torch::Library::FRAGMENT, "devicehub", std::nullopt, __FILE__, __LINE__))
+          ->def("repack(Tensor self, *, Tensor(a!) out) -> Tensor(a!)");
+  const auto handle = find_handle(name);
+  TORCH_CHECK(handle, "this torch has no operator ", name,
+              "; names look like aten::add.Tensor or aten::relu");
+  TORCH_CHECK(!is_only_implicit(*handle), name,
+              " is made of other operators, which give it its gradient; write kernels for those");
+  return *handle;
+}
+
+std::string input_names(const c10::FunctionSchema& schema) {
+  std::string names;
+  for (const c10::Argument& argument : schema.arguments()) {
+    if (!argument.is_out()) names += (names.empty() ? "" : " ") + argument.name();
+  }
+  return names;
+}
+
+}  // namespace
+
+void add_kernels(const dh_kernel_api& api, const std::vector<std::string>& disabled) {
+  for (const dh_kernel* entry : c10::ArrayRef(api.kernels, api.count)) {
+    TORCH_CHECK(entry->size >= sizeof(dh_kernel) && entry->op && entry->prepare && entry->run,
+                "a dh_kernel lacks its size, op, prepare or run");
+    if (std::find(disabled.begin(), disabled.end(), entry->op) != disabled.end()) continue;
+    const c10::OperatorHandle handle = checked_handle(entry->op);
+    TORCH_CHECK(!entry->arguments || input_names(handle.schema()) == entry->arguments,
+                "the kernel for ", entry->op, " was written for the arguments (", entry->arguments,
+                "), but this torch has ", handle.schema(), "; update the kernel");
+    pending.kernels.emplace_back(handle, Kernel{api.table, entry});
+  }
+}
+
+void add_decomposed_operator(const std::string& name) {
+  pending.decomposed.push_back(checked_handle(name));
+}
+
+void forget_kernels() { pending = {}; }
+
+bool plugin_has_kernels() { return has_kernels; }
+
+void install_operators() {
+  has_kernels = !pending.kernels.empty() || !pending.decomposed.empty();
+  for (const auto& [handle, kernel] : pending.kernels) {
+    operator_for(handle).kernels.push_back(kernel);
+    claim_with_variants(handle);
+  }
+  for (const auto& handle : pending.decomposed) claim_with_variants(handle);
+
+  // By name, since a composite kernel would win over the catch-all and split the call.
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const auto& name : dispatcher.getAllOpNames()) {
+    if (!name.name.starts_with("aten::")) continue;
+    const auto handle = dispatcher.findSchema(name);
+    if (handle && handle->hasKernelForDispatchKey(DispatchKey::CPU)) claim(*handle);
+  }
+  for (const char* name : kCpuOnlyComposites) claim(find_handle(name).value());
+  new_library("_", DispatchKey::PrivateUse1)
+      .fallback(torch::CppFunction::makeFromBoxedFunction<catch_all<false>>());
+
+  install_sparse_operators(
+      [] { return torch::CppFunction::makeFromBoxedFunction<catch_all<true>>(); });
+  install_attention_choice();
+}
+
+}  // namespace devicehub

@@ -1,0 +1,82 @@
+#include "dispatch/sparse.h"
+
+#include <set>
+
+#include "dispatch/operator.h"
+
+namespace devicehub {
+namespace {
+
+using c10::DispatchKey;
+using Names = std::set<std::string_view>;
+
+// torch's CPU kernels for these only call other operators on the parts. The rest read memory
+// themselves, and would crash on a device's.
+const Names kSafeInAnyLayout = {"_nnz",       "_to_dense", "clone",
+                                "copy",       "dense_dim", "empty",
+                                "empty_like", "is_pinned", "resize_as_sparse",
+                                "sparse_dim", "values",    "zero",
+                                "abs",        "angle",     "asin",
+                                "asinh",      "atan",      "atanh",
+                                "ceil",       "deg2rad",   "erf",
+                                "erfinv",     "expm1",     "floor",
+                                "frac",       "isinf",     "isnan",
+                                "isneginf",   "isposinf",  "log1p",
+                                "nan_to_num", "neg",       "rad2deg",
+                                "relu",       "round",     "sgn",
+                                "sign",       "signbit",   "sin",
+                                "sinh",       "sqrt",      "tan",
+                                "tanh",       "trunc"};
+const Names kSafeInCoo = {"_coalesced",
+                          "_dimI",
+                          "_dimV",
+                          "_indices",
+                          "_sparse_coo_tensor_with_dims",
+                          "_sparse_coo_tensor_with_dims_and_tensors",
+                          "_values",
+                          "copy_sparse_to_sparse",
+                          "div",
+                          "indices",
+                          "is_coalesced",
+                          "pow",
+                          "sparse_resize",
+                          "sparse_resize_and_clear",
+                          "unsqueeze",
+                          "view_as_complex",
+                          "view_as_real",
+                          "zeros"};
+const Names kSafeInCompressed = {"_conj_physical", "ccol_indices", "col_indices",
+                                 "conj_physical",  "crow_indices", "fill",
+                                 "normal",         "resize",       "row_indices"};
+
+template <DispatchKey kCpuKey>
+void borrow(const c10::OperatorHandle& handle, Stack* stack) {
+  handle.callBoxedForDispatchKey(kCpuKey, *stack);
+}
+
+template <DispatchKey kCpuKey>
+void install(DispatchKey key, const Names& safe, torch::CppFunction (*boxed_kernel)()) {
+  auto& library = *new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const auto& name : dispatcher.getAllOpNames()) {
+    if (!name.name.starts_with("aten::")) continue;
+    const auto handle = dispatcher.findSchema(name);
+    if (!handle || !handle->hasKernelForDispatchKey(kCpuKey)) continue;
+    std::string_view bare = std::string_view(name.name).substr(6);
+    if (bare.ends_with('_')) bare.remove_suffix(1);
+    const bool borrowed = kSafeInAnyLayout.contains(bare) || safe.contains(bare);
+    library.impl(
+        c10::toString(name).c_str(),
+        borrowed ? torch::CppFunction::makeFromBoxedFunction<borrow<kCpuKey>>() : boxed_kernel());
+  }
+}
+
+}  // namespace
+
+void install_sparse_operators(torch::CppFunction (*boxed_kernel)()) {
+  install<DispatchKey::SparseCPU>(DispatchKey::SparsePrivateUse1, kSafeInCoo, boxed_kernel);
+  install<DispatchKey::SparseCsrCPU>(DispatchKey::SparseCsrPrivateUse1, kSafeInCompressed,
+                                     boxed_kernel);
+}
+
+}  // namespace devicehub

@@ -1,0 +1,93 @@
+#include "python/decompositions.h"
+
+#include <torch/csrc/Layout.h>
+#include <torch/csrc/utils/tensor_memoryformats.h>
+
+#include "dispatch/decompose.h"
+#include "python/convert.h"
+
+namespace torch::jit {
+// From torch/csrc/jit/python/pybind_utils.h, which takes longer to compile than the rest of this
+// file.
+TORCH_PYTHON_API c10::IValue toIValue(pybind11::handle object, const c10::TypePtr& type,
+                                      std::optional<int32_t> length);
+TORCH_PYTHON_API pybind11::object toPyObject(c10::IValue value);
+}  // namespace torch::jit
+
+namespace devicehub {
+namespace {
+
+py::object& find_function = *new py::object;
+auto& functions = *new std::unordered_map<const Operator*, py::object>;  // the GIL guards it
+
+py::object function_for(const Operator& op) {
+  if (!functions.contains(&op)) {
+    py::object function = find_function(op.name, op.sparse);
+    functions.emplace(&op, std::move(function));
+  }
+  return functions.at(&op);
+}
+
+py::object argument_to_python(const c10::IValue& value, const c10::Argument& declared) {
+  c10::TypePtr type = declared.real_type();
+  if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+  if (value.isNone()) return py::none();
+  switch (type->kind()) {
+    case c10::TypeKind::ScalarTypeType:
+      return to_python(value.toScalarType());
+    case c10::TypeKind::LayoutType:
+      return py::reinterpret_borrow<py::object>(
+          reinterpret_cast<PyObject*>(torch::getTHPLayout(value.toLayout())));
+    case c10::TypeKind::MemoryFormatType:
+      return py::reinterpret_borrow<py::object>(
+          torch::utils::getTHPMemoryFormat(value.toMemoryFormat()));
+    default:
+      return torch::jit::toPyObject(value);
+  }
+}
+
+bool run(const Operator& op, Stack& stack) {
+  const py::gil_scoped_acquire gil;
+  py::list positional;
+  py::dict keywords;
+  for (size_t i = 0; i < stack.size(); ++i) {
+    const c10::Argument& declared = op.schema().arguments()[i];
+    if (declared.kwarg_only()) {
+      keywords[declared.name().c_str()] = argument_to_python(stack[i], declared);
+    } else {
+      positional.append(argument_to_python(stack[i], declared));
+    }
+  }
+  const py::object result = function_for(op)(*positional, **keywords);
+  if (result.ptr() == Py_NotImplemented) return false;
+  stack.clear();
+  if (!op.destinations.empty()) return true;
+  const auto& returns = op.schema().returns();
+  for (size_t i = 0; i < returns.size(); ++i) {
+    const py::object item = returns.size() == 1 ? result : py::object(result[py::int_(i)]);
+    stack.push_back(torch::jit::toIValue(item, returns[i].type(), std::nullopt));
+  }
+  return true;
+}
+
+}  // namespace
+
+void use_python_decompositions(py::object find) {
+  find_function = std::move(find);
+  set_decompositions({
+      .has =
+          [](const Operator& op) {
+            const py::gil_scoped_acquire gil;
+            return !function_for(op).is_none();
+          },
+      .run = run,
+      .is_interrupt =
+          [](const std::exception& error) {
+            const auto* raised = dynamic_cast<const py::error_already_set*>(&error);
+            const py::gil_scoped_acquire gil;
+            return raised && !raised->matches(PyExc_Exception);
+          },
+  });
+}
+
+}  // namespace devicehub

@@ -1,0 +1,118 @@
+// devicehub._bridge: what the Python half of the core calls. Its types are in _bridge.pyi.
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "dispatch/plan_cache.h"
+#include "dispatch/routes.h"
+#include "python/convert.h"
+#include "python/decompositions.h"
+#include "python/lifetime.h"
+#include "python/python_plugin.h"
+#include "runtime/generator.h"
+#include "tensors/formats.h"
+
+namespace devicehub {
+namespace {
+
+using ReleaseGil = py::call_guard<py::gil_scoped_release>;
+
+void bind_activation(py::module_& module) {
+  module.def("device_table", device_table);
+  module.def("allocator_table", allocator_table);
+  module.def("storage_table", storage_table);
+  module.def("kernel_table", kernel_table);
+  module.def("bind", [](std::string name, uintptr_t device, uintptr_t allocator, uintptr_t storage,
+                        std::vector<uintptr_t> kernels, std::vector<std::string> decomposed,
+                        std::vector<std::string> disabled, bool cpu_kernels) {
+    bind_plugin({name, device, allocator, storage, kernels, decomposed, disabled, cpu_kernels});
+  });
+  module.def("install", [](py::object find_decomposition) {
+    use_python_decompositions(std::move(find_decomposition));
+    install();
+  });
+  module.def("prepare_for_exit", prepare_for_exit);
+}
+
+void bind_cards(py::module_& module) {
+  module.def("card_count", card_count);
+  module.def("current_card", [] { return thread_state.card; });
+  module.def("describe", [](int card) {
+    const dh_card_info info = describe(card);
+    return py::make_tuple(std::string(info.name), info.total_memory);
+  });
+  module.def("start", [] { resolve_card(-1); });
+  module.def("started", any_card_started);
+  module.def("forked", [] { return backend.forked.load(); });
+  module.def("memory_info", [](int card) {
+    const MemoryInfo memory = memory_info(card);
+    return std::pair(memory.free, memory.total);
+  });
+  module.def("set_memory_limit", set_memory_limit);
+  module.def("default_generator", [](int card) {
+    check_card(card);
+    return default_generator(card);
+  });
+  // Counting the cards would load the driver, in programs that only ever seed.
+  module.def("seed_all", [](uint64_t seed) {
+    for (int card = 0; card < kMaxCards; ++card) {
+      at::Generator generator = default_generator(card);
+      const std::lock_guard lock(generator.mutex());
+      generator.set_current_seed(seed);
+    }
+  });
+}
+
+void bind_routes(py::module_& module) {
+  module.def("set_fallback_policy", [](const std::string& policy, FallbackReport report) {
+    set_fallback_policy(policy == "error"  ? FallbackPolicy::kError
+                        : policy == "warn" ? FallbackPolicy::kWarn
+                                           : FallbackPolicy::kAllow,
+                        std::move(report));
+  });
+  module.def("route_totals", [] {
+    std::map<std::string, std::pair<std::array<uint64_t, 3>, std::string>> totals;
+    for (const Operator* op : known_operators()) {
+      for (size_t route = 0; route < op->counts.size(); ++route) {
+        if (const uint64_t count = op->counts[route]) totals[op->name].first[route] += count;
+      }
+      if (op->counts[static_cast<int>(Route::kFallback)])
+        totals[op->name].second = last_fallback_reason(*op);
+    }
+    return totals;
+  });
+  module.def("take_worst_route", []() -> std::optional<std::pair<int, std::string>> {
+    const int route = std::exchange(thread_state.worst_route, -1);
+    if (route < 0) return std::nullopt;
+    return std::pair(
+        route, route == static_cast<int>(Route::kFallback) ? last_fallback_reason_on_thread() : "");
+  });
+  module.def("forget_plans", PlanCache::invalidate_all);
+  module.def("plan_count", [] { return PlanCache::of_this_thread().size(); });
+}
+
+void bind_formats(py::module_& module) {
+  module.def("packing", [](const at::Tensor& tensor) -> py::object {
+    const dh_packing* packing =
+        tensor.has_storage() ? packing_of(tensor.storage().data_ptr()) : nullptr;
+    if (!packing) return py::none();
+    return py::make_tuple(packing->format, to_python(packing->dtype),
+                          to_python(packing->sizes, packing->rank),
+                          to_python(packing->storage_sizes, packing->storage_rank));
+  });
+  module.def("cast_format", cast_format, ReleaseGil());
+  module.def("convert_storage", convert_storage, ReleaseGil());
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_bridge, module) {
+  bind_activation(module);
+  bind_cards(module);
+  bind_routes(module);
+  bind_formats(module);
+  bind_launch(module);
+}
+
+}  // namespace devicehub

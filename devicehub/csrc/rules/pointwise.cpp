@@ -1,0 +1,48 @@
+// The pointwise operators that are not structured.
+#include "rules/rules.h"
+
+namespace devicehub {
+namespace {
+
+bool is_real_number(at::ScalarType dtype) {
+  return dtype != at::kBool && !c10::isComplexType(dtype);
+}
+
+Results like_real_input(const Inputs& in) {
+  require(is_real_number(in.dtype(0)));
+  return Specs{broadcast_spec(in, in.dtype(0))};
+}
+
+Results like_floating_input(const Inputs& in) {
+  require(c10::isFloatingType(in.dtype(0)));
+  return like_real_input(in);
+}
+
+Results promoted_pair(const Inputs& in) {
+  const at::ScalarType dtype = promoted_dtype(in, {0, 1});
+  require(is_real_number(dtype));
+  return Specs{broadcast_spec(in, dtype)};
+}
+
+const Rules kRules{
+    {"relu hardtanh", like_real_input},
+    {"hardswish logit", like_floating_input},
+    {"hardswish_backward hardtanh_backward mish_backward _prelu_kernel floor_divide "
+     "remainder.Scalar_Tensor",
+     promoted_pair},
+    {"isnan logical_not logical_and logical_or logical_xor",
+     [](const Inputs& in) -> Results { return Specs{broadcast_spec(in, at::kBool)}; }},
+    {"abs",
+     [](const Inputs& in) -> Results {
+       require(in.dtype(0) != at::kBool);
+       return Specs{broadcast_spec(in, c10::toRealValueType(in.dtype(0)))};
+     }},
+    {"where.self",
+     [](const Inputs& in) -> Results {
+       require(in.dtype(0) == at::kBool);
+       return Specs{broadcast_spec(in, promoted_dtype(in, {1, 2}))};
+     }},
+};
+
+}  // namespace
+}  // namespace devicehub

@@ -1,0 +1,57 @@
+#include "rules/rules.h"
+
+#include <ATen/native/TypeProperties.h>
+
+#include <sstream>
+
+namespace at {
+// From ATen/ExpandUtils.h, which brings in every operator's header.
+TORCH_API DimVector infer_size_dimvector(IntArrayRef a, IntArrayRef b);
+}  // namespace at
+
+namespace devicehub {
+namespace {
+
+std::unordered_map<std::string, Rule>& all_rules() {
+  static auto& rules = *new std::unordered_map<std::string, Rule>;
+  return rules;
+}
+
+}  // namespace
+
+Rules::Rules(std::initializer_list<std::pair<const char*, Rule>> rules) {
+  for (const auto& [names, rule] : rules) {
+    std::istringstream words(names);
+    for (std::string name; words >> name;) all_rules()["aten::" + name] = rule;
+  }
+}
+
+Rule find_rule(const std::string& op) {
+  const auto found = all_rules().find(op);
+  return found == all_rules().end() ? nullptr : found->second;
+}
+
+Spec broadcast_spec(const Inputs& inputs, at::ScalarType dtype) {
+  c10::DimVector shape;
+  const auto is_tensor = [&](size_t i) { return inputs[i].isTensor() && inputs.given(i); };
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (is_tensor(i)) shape = at::infer_size_dimvector(shape, inputs.tensor(i).sizes());
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (is_tensor(i) && inputs.tensor(i).sizes() == shape)
+      return dense_like(inputs.tensor(i), dtype);
+  }
+  return contiguous_spec(shape, dtype);
+}
+
+at::ScalarType promoted_dtype(const Inputs& inputs, std::initializer_list<size_t> positions) {
+  at::native::ResultTypeState state;
+  for (size_t i : positions) {
+    state = inputs[i].isTensor()
+                ? at::native::update_result_type_state(inputs.tensor(i), state)
+                : at::native::update_result_type_state(inputs[i].toScalar(), state);
+  }
+  return at::native::result_type(state);
+}
+
+}  // namespace devicehub

@@ -1,0 +1,73 @@
+#include "runtime/block_pool.h"
+
+namespace devicehub {
+
+Block* BlockPool::take_best_fit(size_t size) {
+  auto found = free_.lower_bound(size);
+  if (found == free_.end()) {
+    merge_recent();
+    found = free_.lower_bound(size);
+    if (found == free_.end()) return nullptr;
+  }
+  Block* block = *found;
+  free_.erase(found);
+  return split(block, size);
+}
+
+Block* BlockPool::take_from_new_segment(char* address, size_t segment_size, Stream stream,
+                                        size_t size) {
+  return split(new Block{address, segment_size, stream, this}, size);
+}
+
+Block* BlockPool::split(Block* block, size_t size) {
+  block->free = false;
+  const size_t rest = block->size - size;
+  // A large pool serves no small request, so a small remainder would be of no use there.
+  if (rest > (size <= kLargestSmallBlock ? 0 : kLargestSmallBlock)) {
+    auto* tail =
+        new Block{block->address + size, rest, block->stream, this, block, block->next, true};
+    if (tail->next) tail->next->previous = tail;
+    block->next = tail;
+    block->size = size;
+    free_.insert(tail);
+  }
+  return block;
+}
+
+void BlockPool::merge(Block* block) {
+  const auto absorb_next = [](Block* first) {
+    std::unique_ptr<Block> second(first->next);
+    first->size += second->size;
+    first->next = second->next;
+    if (first->next) first->next->previous = first;
+  };
+  if (block->next && block->next->free) {
+    free_.erase(block->next);
+    absorb_next(block);
+  }
+  if (block->previous && block->previous->free) {
+    block = block->previous;
+    free_.erase(block);
+    absorb_next(block);
+  }
+  block->free = true;
+  free_.insert(block);
+}
+
+void BlockPool::merge_recent() {
+  for (auto& blocks : recent_) {
+    for (Block* block : blocks) merge(block);
+    blocks.clear();
+  }
+}
+
+void BlockPool::take_unused_segments(std::vector<std::unique_ptr<Block>>& segments) {
+  merge_recent();
+  std::erase_if(free_, [&](Block* block) {
+    const bool whole = !block->previous && !block->next;
+    if (whole) segments.emplace_back(block);
+    return whole;
+  });
+}
+
+}  // namespace devicehub

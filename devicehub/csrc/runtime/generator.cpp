@@ -1,0 +1,104 @@
+#include "runtime/generator.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+
+#include "runtime/backend.h"
+
+namespace devicehub {
+namespace {
+
+constexpr uint64_t kOffsetStep = 4;
+
+class DeviceGenerator final : public c10::GeneratorImpl {
+ public:
+  DeviceGenerator(int card, RandomState state)
+      : GeneratorImpl(device_of(card), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
+        state_(state) {}
+
+  void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
+  uint64_t current_seed() const override { return state_.seed; }
+  uint64_t get_offset() const override { return state_.offset; }
+
+  void set_offset(uint64_t offset) override {
+    TORCH_CHECK(offset % kOffsetStep == 0, "A generator's offset must be a multiple of 4.");
+    state_.offset = offset;
+  }
+
+  uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom(true));
+    return state_.seed;
+  }
+
+  void set_state(const c10::TensorImpl& bytes) override {
+    at::detail::check_rng_state(bytes);
+    TORCH_CHECK(bytes.numel() == sizeof state_, "The state of a ", backend.name, " generator has ",
+                sizeof state_, " bytes, not ", bytes.numel(), ": it is from another device.");
+    RandomState state{};
+    std::memcpy(&state, bytes.data(), sizeof state);
+    set_offset(state.offset);
+    state_.seed = state.seed;
+  }
+
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    at::TensorBase bytes = at::detail::empty_cpu({sizeof state_}, at::kByte);
+    std::memcpy(bytes.mutable_data_ptr(), &state_, sizeof state_);
+    return bytes.getIntrusivePtr();
+  }
+
+ private:
+  GeneratorImpl* clone_impl() const override {
+    return new DeviceGenerator(device_.index(), state_);
+  }
+
+  RandomState state_;
+};
+
+uint64_t split_mix(uint64_t& state) {
+  uint64_t z = state += 0x9e3779b97f4a7c15;
+  z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9;
+  z = (z ^ (z >> 27)) * 0x94d049bb133111eb;
+  return z ^ (z >> 31);
+}
+
+}  // namespace
+
+at::Generator new_generator(int card) {
+  return at::make_generator<DeviceGenerator>(card, RandomState{c10::default_rng_seed_val, 0});
+}
+
+const at::Generator& default_generator(int card) {
+  static const auto& generators = *[] {
+    auto* all = new std::vector<at::Generator>;
+    for (int card = 0; card < kMaxCards; ++card) all->emplace_back(new_generator(card)).seed();
+    return all;
+  }();
+  return generators.at(card);
+}
+
+RandomState draw(const std::optional<at::Generator>& generator, int card, uint64_t increment) {
+  at::Generator chosen = generator && generator->defined() ? *generator : default_generator(card);
+  TORCH_CHECK(chosen.device().type() == kDeviceType, "Expected a '", backend.name,
+              "' device type for generator but found '", chosen.device().type(),
+              "': use torch.Generator(device='", backend.name, "').");
+  std::lock_guard lock(chosen.mutex());
+  const RandomState state{chosen.current_seed(), chosen.get_offset()};
+  chosen.set_offset(state.offset + (increment + kOffsetStep - 1) / kOffsetStep * kOffsetStep);
+  return state;
+}
+
+// Fills the whole engine: seeding keeps only 32 bits, so calls would soon repeat each other.
+at::Generator cpu_generator_for(RandomState state) {
+  uint64_t mixed = split_mix(state.seed) ^ state.offset;
+  mixed = split_mix(mixed);
+  at::Generator generator = at::detail::createCPUGenerator(mixed);
+  auto* cpu = generator.get<at::CPUGeneratorImpl>();
+  at::mt19937 engine = cpu->engine();
+  at::mt19937_data_pod data = engine.data();
+  for (uint32_t& word : data.state_) word = static_cast<uint32_t>(split_mix(mixed));
+  engine.set_data(data);
+  cpu->set_engine(engine);
+  return generator;
+}
+
+}  // namespace devicehub

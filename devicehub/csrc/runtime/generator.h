@@ -1,0 +1,22 @@
+// A counter-based generator: its whole state is a seed and an offset.
+#pragma once
+
+#include <ATen/core/Generator.h>
+
+namespace devicehub {
+
+struct RandomState {
+  uint64_t seed;
+  uint64_t offset;
+};
+
+at::Generator new_generator(int card);
+const at::Generator& default_generator(int card);
+
+// Returns the state of `generator`, or of the card's default, and advances it.
+RandomState draw(const std::optional<at::Generator>& generator, int card, uint64_t increment);
+
+// A generator for a CPU kernel that runs in the device's place.
+at::Generator cpu_generator_for(RandomState state);
+
+}  // namespace devicehub

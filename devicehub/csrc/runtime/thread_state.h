@@ -1,0 +1,22 @@
+// All that the per-operator path keeps per thread, together, so that one lookup finds it.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/backend.h"
+
+namespace devicehub {
+
+struct Operator;
+
+struct ThreadState {
+  int card = 0;
+  std::array<uint8_t, kMaxCards> stream{};  // the current one of each card
+  // Set while only shapes are worked out: tensors get no memory and kernels do not run.
+  const Operator* probing = nullptr;
+  int worst_route = -1;
+};
+
+inline constinit thread_local ThreadState thread_state;
+
+}  // namespace devicehub

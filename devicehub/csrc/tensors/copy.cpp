@@ -1,0 +1,231 @@
+#include "tensors/copy.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <torch/library.h>
+
+#include "dispatch/dispatch.h"
+#include "dispatch/shapes.h"
+#include "runtime/pinned.h"
+#include "tensors/formats.h"
+#include "tensors/storage.h"
+
+namespace devicehub {
+namespace {
+
+char* first_element(const at::Tensor& tensor) {
+  return storage_address(tensor) + tensor.storage_offset() * tensor.itemsize();
+}
+
+Stream stream_of(const at::Tensor& tensor) {
+  return Stream::current(resolve_card(tensor.get_device()));
+}
+
+bool same_bits(const at::Tensor& a, const at::Tensor& b) {
+  return a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg();
+}
+
+// Whether moving `to.nbytes()` bytes is the whole copy.
+bool bytes_suffice(const at::Tensor& to, const at::Tensor& from) {
+  return to.dtype() == from.dtype() && same_bits(to, from) && to.sizes() == from.sizes() &&
+         to.is_non_overlapping_and_dense() && same_layout(to.sizes(), to.strides(), from.strides());
+}
+
+at::Tensor without_bits(const at::Tensor& tensor) {
+  return tensor_on(tensor.storage(), tensor.dtype(), tensor.sizes(), tensor.strides(),
+                   tensor.storage_offset());
+}
+
+// Host memory laid out like `tensor`, gaps included.
+at::Tensor host_twin(const at::Tensor& tensor) {
+  const auto memory =
+      at::detail::empty_strided_cpu(tensor.sizes(), tensor.strides(), tensor.scalar_type());
+  return rebased(tensor, memory.storage(), 0);
+}
+
+at::Tensor download_span(const at::Tensor& from) {
+  at::Tensor host = host_twin(from);
+  copy_bytes(first_element(host), first_element(from), span_bytes(from), DH_TO_HOST,
+             stream_of(from), true);
+  return host;
+}
+
+// A copy of a tensor with gaps into one without, if the plugin has a kernel for it.
+at::Tensor compacted(const at::Tensor& from) {
+  if (span_bytes(from) <= from.nbytes()) return from;
+  at::Tensor dense = new_tensor(dense_like(from, from.scalar_type()), from.get_device());
+  if (!try_copy_kernel(dense, without_bits(from))) return from;
+  dense._set_conj(from.is_conj());
+  dense._set_neg(from.is_neg());
+  return dense;
+}
+
+void download(const at::Tensor& to, const at::Tensor& source, bool non_blocking) {
+  const at::Tensor from = compacted(source);
+  if (!bytes_suffice(to, from)) {
+    to.copy_(download_span(from));
+    return;
+  }
+  const Stream stream = stream_of(from);
+  // Through mutable_data_ptr, so that a copy-on-write tensor is made its own first.
+  void* host = to.mutable_data_ptr();
+  copy_bytes(host, first_element(from), to.nbytes(), DH_TO_HOST, stream,
+             !(non_blocking && hold_pinned(host, stream)));
+}
+
+void upload(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
+  const Stream stream = stream_of(to);
+  if (bytes_suffice(to, from)) {
+    const void* host = from.const_data_ptr();
+    copy_bytes(first_element(to), host, to.nbytes(), DH_TO_DEVICE, stream,
+               !(non_blocking && hold_pinned(host, stream)));
+    return;
+  }
+  if (!to.is_non_overlapping_and_dense() && !to.is_conj() && !to.is_neg()) {
+    const at::Tensor dense = new_tensor(dense_like(to, to.scalar_type()), stream.card);
+    upload(dense, from, non_blocking);
+    if (try_copy_kernel(to, dense)) return;
+  }
+  // What lies in the gaps has to be carried along.
+  const at::Tensor host = to.is_non_overlapping_and_dense() ? host_twin(to) : download_span(to);
+  host.copy_(from);
+  copy_bytes(first_element(to), first_element(host), span_bytes(to), DH_TO_DEVICE, stream, true);
+}
+
+void copy_on_card(const at::Tensor& to, const at::Tensor& from) {
+  if (bytes_suffice(to, from) && !backend.cpu_kernels) {
+    copy_bytes(first_element(to), first_element(from), to.nbytes(), DH_ON_DEVICE, stream_of(to),
+               false);
+  } else if (backend.cpu_kernels ||
+             !(to.is_conj() || to.is_neg() || from.is_conj() || from.is_neg())) {
+    run_copy(to, from);
+  } else {
+    const at::Tensor plain = without_bits(to);
+    copy(plain, without_bits(from));
+    if (to.is_conj() != from.is_conj() && to.is_complex()) plain.conj_physical_();
+    if (to.is_neg() != from.is_neg()) plain.neg_();
+  }
+}
+
+void copy_between_cards(const at::Tensor& to, const at::Tensor& source) {
+  const auto& api = backend.allocator;
+  const at::Tensor from = compacted(source);
+  if (api.copy_between_cards) {
+    const Spec spec = spec_of(from);
+    const at::Tensor arrived = bytes_suffice(to, from)
+                                   ? to
+                                   : rebased(from, new_tensor(spec, to.get_device()).storage(), 0);
+    stream_of(from).synchronize();
+    stream_of(to).synchronize();
+    const dh_status status =
+        api.copy_between_cards(api.table.context, to.get_device(), first_element(arrived),
+                               from.get_device(), first_element(from), span_bytes(from));
+    if (status != DH_DECLINED) {
+      check(status, api.table, "a copy between cards");
+      if (!arrived.is_same(to)) copy_on_card(to, arrived);
+      return;
+    }
+  }
+  upload(to, download_span(from), false);
+}
+
+bool is_packed(const at::Tensor& tensor) {
+  return tensor.is_privateuseone() && packed_layout(tensor.storage());
+}
+
+bool covers_storage(const at::Tensor& tensor) {
+  return tensor.is_non_overlapping_and_dense() && tensor.nbytes() == tensor.storage().nbytes();
+}
+
+void copy_packed(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
+  if (is_packed(to) != is_packed(from) && to.device() == from.device() && bytes_suffice(to, from) &&
+      covers_storage(to) && covers_storage(from)) {
+    repack(to.storage(), from.storage());
+  } else if (is_packed(from)) {
+    copy(to, rebased(from, unpacked(from.storage()), from.storage_offset()), non_blocking);
+  } else {
+    const size_t bytes = to.storage().nbytes();
+    const c10::Storage base = covers_storage(to)
+                                  ? storage_over(allocate(to.get_device(), bytes), bytes)
+                                  : unpacked(to.storage());
+    copy(rebased(to, base, to.storage_offset()), from, non_blocking);
+    repack(to.storage(), base);
+  }
+}
+
+void check_copy(const at::Tensor& to, const at::Tensor& from) {
+  TORCH_CHECK(!to._is_zerotensor(),
+              "ZeroTensors are immutable. Please materialize the tensor using `.clone()`.");
+  TORCH_CHECK_NOT_IMPLEMENTED(!from.is_meta(), "Cannot copy out of meta tensor; no data!");
+  if (to.sizes() != from.sizes()) from.expand(to.sizes());  // raises unless it broadcasts
+  at::assert_no_internal_overlap(to);
+  at::assert_no_partial_overlap(to, from);
+  for (const at::Tensor* tensor : {&to, &from}) {
+    if (tensor->is_privateuseone()) check_within_storage(*tensor);
+  }
+}
+
+at::Tensor& copy_operator(at::Tensor& self, const at::Tensor& source, bool non_blocking) {
+  copy(self, source, non_blocking);
+  return self;
+}
+
+at::Scalar read_scalar(const at::Tensor& self) {
+  TORCH_CHECK(self.numel() > 0, "a Tensor with 0 elements cannot be converted to Scalar");
+  const at::Tensor from = self.numel() == 1 ? self : self.as_strided({}, {});
+  const at::Tensor host = at::detail::empty_cpu(from.sizes(), from.scalar_type());
+  copy(host, from);
+  return host.item();
+}
+
+}  // namespace
+
+void copy_bytes(void* to, const void* from, size_t bytes, dh_direction direction, Stream stream,
+                bool blocking) {
+  if (bytes == 0) return;
+  const auto& api = backend.allocator;
+  if (api.host_addressable && !backend.asynchronous()) {
+    std::memmove(to, from, bytes);
+    return;
+  }
+  check(api.copy(api.table.context, stream.card, to, from, bytes, direction, stream.handle(),
+                 blocking),
+        api.table, "a copy");
+}
+
+void copy(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
+  if (to.is_same(from) || to.is_meta()) return;
+  check_copy(to, from);
+  if (thread_state.probing) {
+    if (!to.is_privateuseone()) throw ShapeDependsOnData();
+    return;
+  }
+  if (to.numel() == 0) return;
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  if (from._is_zerotensor()) {
+    to.zero_();
+  } else if (is_packed(to) || is_packed(from)) {
+    copy_packed(to, from, non_blocking);
+  } else if (to.device() == from.device()) {
+    if (first_element(to) != first_element(from) || !bytes_suffice(to, from))
+      copy_on_card(to, from);
+  } else if (to.is_cpu()) {
+    download(to, from, non_blocking);
+  } else if (from.is_cpu()) {
+    upload(to, from, non_blocking);
+  } else if (to.is_privateuseone() && from.is_privateuseone()) {
+    copy_between_cards(to, from);
+  } else {
+    to.copy_(from.cpu());  // another kind of accelerator
+  }
+}
+
+void install_copy_operators() {
+  auto& library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1,
+                                      __FILE__, __LINE__);
+  library.impl("copy_", TORCH_FN(copy_operator));
+  library.impl("_local_scalar_dense", TORCH_FN(read_scalar));
+}
+
+}  // namespace devicehub

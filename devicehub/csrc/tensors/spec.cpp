@@ -1,0 +1,52 @@
+#include "tensors/spec.h"
+
+#include <ATen/EmptyTensor.h>
+#include <c10/util/strides.h>
+
+namespace at {
+// From ATen/ExpandUtils.h, which brings in every operator's header.
+TORCH_API std::vector<int64_t> infer_dense_strides(IntArrayRef sizes, IntArrayRef strides);
+}  // namespace at
+
+namespace devicehub {
+
+bool Spec::contiguous() const {
+  return empty() || same_layout(sizes, strides, c10::contiguous_strides(sizes));
+}
+
+Spec spec_of(const at::TensorBase& tensor) {
+  if (!tensor.defined()) return {};
+  return {tensor.scalar_type(), c10::DimVector(tensor.sizes()), c10::DimVector(tensor.strides())};
+}
+
+Spec contiguous_spec(c10::IntArrayRef sizes, at::ScalarType dtype, at::MemoryFormat format) {
+  Spec spec{dtype, c10::DimVector(sizes), c10::contiguous_strides(sizes)};
+  if (format == at::MemoryFormat::ChannelsLast) {
+    spec.strides = c10::DimVector(c10::get_channels_last_strides_2d(sizes));
+  } else if (format == at::MemoryFormat::ChannelsLast3d) {
+    spec.strides = c10::DimVector(c10::get_channels_last_strides_3d(sizes));
+  }
+  return spec;
+}
+
+Spec dense_like(const at::TensorBase& tensor, at::ScalarType dtype) {
+  Spec spec = spec_of(tensor);
+  spec.dtype = dtype;
+  if (!tensor.is_non_overlapping_and_dense()) {
+    spec.strides = c10::DimVector(at::infer_dense_strides(tensor.sizes(), tensor.strides()));
+  }
+  return spec;
+}
+
+bool same_layout(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::IntArrayRef other_strides) {
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    if (sizes[i] > 1 && strides[i] != other_strides[i]) return false;
+  }
+  return true;
+}
+
+size_t span_bytes(const at::TensorBase& tensor) {
+  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
+}
+
+}  // namespace devicehub

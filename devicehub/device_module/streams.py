@@ -1,0 +1,66 @@
+"""Streams and events."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+from devicehub.device_module.cards import DeviceLike, card_device, card_index, device_type
+
+__all__ = ["Event", "Stream", "current_stream", "default_stream", "set_stream", "stream"]
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device: DeviceLike = None, priority: int = 0, **identity: Any) -> Stream:
+        if identity:
+            return super().__new__(cls, **identity)
+        return super().__new__(cls, device=card_device(device), priority=priority)  # type: ignore[call-arg]
+
+
+class Event(torch.Event):
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> Event:
+        if interprocess:
+            raise NotImplementedError("Events cannot be shared between processes.")
+        return super().__new__(cls, device_type(), enable_timing=enable_timing)  # type: ignore[call-arg]
+
+
+def _with_id(card: int, stream_id: int | None = None) -> Stream:
+    current = torch.accelerator.current_stream(card)
+    return Stream(
+        stream_id=current.stream_id if stream_id is None else stream_id,
+        device_index=card,
+        device_type=current.device_type,
+    )
+
+
+def current_stream(device: DeviceLike = None) -> Stream:
+    return _with_id(card_index(device))
+
+
+def default_stream(device: DeviceLike = None) -> Stream:
+    return _with_id(card_index(device), 0)
+
+
+def set_stream(stream: torch.Stream | None) -> None:
+    if stream is not None:
+        torch.accelerator.set_stream(stream)
+
+
+def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[Any]:
+    """A context in which the stream, and its card, are the current ones."""
+    return contextlib.nullcontext() if stream is None else _using(stream)
+
+
+@contextlib.contextmanager
+def _using(chosen: torch.Stream) -> Any:
+    before = current_stream(chosen.device), current_stream()
+    set_stream(chosen)
+    try:
+        yield
+    finally:
+        for earlier in before:
+            set_stream(earlier)

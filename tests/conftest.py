@@ -1,0 +1,65 @@
+"""A test that takes ``device`` runs once on each bundled plugin, in that plugin's own process.
+
+``@pytest.mark.devices("npu")`` names other plugins; a module in ``tests/plugins`` is one too. The
+process that pytest starts never activates a device. For a fresh interpreter, see ``processes``.
+"""
+
+import pytest
+from workers import Workers, serve
+
+import devicehub
+
+BUNDLED = ("cpu_ref", "npu")
+WORKERS = pytest.StashKey[Workers]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--serve-tests", nargs=3, help="(internal) plugin and two file descriptors")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "devices(*names): the plugins that the test runs on")
+    config.stash[WORKERS] = Workers(config)
+
+
+def pytest_unconfigure(config):
+    config.stash[WORKERS].close()
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("devices")
+        metafunc.parametrize("device", marker.args if marker else BUNDLED, indirect=True)
+
+
+@pytest.fixture
+def device(request):
+    """The active device. A fallback is an error unless the test calls ``use`` to allow it."""
+    return devicehub.use(request.param, fallback="error")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection(session):
+    if address := session.config.getoption("--serve-tests"):
+        devicehub.use(address[0])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session):
+    if address := session.config.getoption("--serve-tests"):
+        serve(session, *address[1:])
+        return True
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item, nextitem):
+    if "device" not in getattr(item, "fixturenames", ()):
+        return None
+    item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+    for report in item.config.stash[WORKERS].run(item, item.callspec.params["device"]):
+        item.ihook.pytest_runtest_logreport(report=report)
+    item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+    # What a test in this process set up was kept on the assumption that this one would use it.
+    item.session._setupstate.teardown_exact(nextitem)
+    return True

@@ -1,0 +1,90 @@
+"""Runs tests in one long-lived pytest process for each plugin, since a process can have only one."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+
+import pytest
+from _pytest.runner import runtestprotocol
+from processes import environment_with_test_plugins
+
+TIMEOUT_SECONDS = 600
+
+
+class Worker:
+    def __init__(self, config, plugin):
+        requests, self.requests = Pipe(duplex=False)
+        self.reports, reports = Pipe(duplex=False)
+        descriptors = [requests.fileno(), reports.fileno()]
+        self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        command = [sys.executable, "-m", "pytest", *config.args, "-p", "no:cacheprovider"]
+        self.process = subprocess.Popen(
+            [
+                *command,
+                f"--tb={config.option.tbstyle}",
+                "--serve-tests",
+                plugin,
+                *map(str, descriptors),
+            ],
+            cwd=config.invocation_params.dir,
+            env=environment_with_test_plugins(),
+            pass_fds=descriptors,
+            stdout=self.log,
+            stderr=subprocess.STDOUT,
+        )
+        requests.close()
+        reports.close()
+
+    def run(self, nodeid):
+        self.requests.send(nodeid)
+        if not self.reports.poll(TIMEOUT_SECONDS):
+            self.process.kill()
+        return self.reports.recv()
+
+    def close(self):
+        """Returns what went wrong, if the process did not end well."""
+        self.requests.close()
+        status = self.process.wait()
+        self.log.seek(0)
+        with self.log:
+            return status and f"The test process ended with status {status}:\n{self.log.read()}"
+
+
+class Workers:
+    def __init__(self, config):
+        self.config = config
+        self.running = {}
+
+    def run(self, item, plugin):
+        if plugin not in self.running:
+            self.running[plugin] = Worker(self.config, plugin)
+        try:
+            reports = self.running[plugin].run(item.nodeid)
+        except (EOFError, BrokenPipeError):
+            cause = self.running.pop(plugin).close()
+            return [pytest.TestReport(item.nodeid, item.location, {}, "failed", cause, "call")]
+        restore = self.config.hook.pytest_report_from_serializable
+        return [restore(config=self.config, data=report) for report in reports]
+
+    def close(self):
+        problems = [problem for worker in self.running.values() if (problem := worker.close())]
+        assert not problems, "\n".join(problems)
+
+
+def serve(session, requests, reports):
+    for descriptor in (requests, reports):
+        os.set_inheritable(int(descriptor), False)
+    requests, reports = Connection(int(requests)), Connection(int(reports))
+    config, items = session.config, {item.nodeid: item for item in session.items}
+    while True:
+        try:
+            nodeid = requests.recv()
+        except EOFError:
+            return
+        done = runtestprotocol(items[nodeid], log=False)
+        reports.send(
+            [config.hook.pytest_report_to_serializable(config=config, report=r) for r in done]
+        )
