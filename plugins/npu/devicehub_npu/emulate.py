@@ -1,0 +1,101 @@
+"""`devicehub emulate`: run a command with the emulator in CANN's place. Imports no torch."""
+
+import argparse
+import os
+import re
+import sys
+from pathlib import Path
+
+SETTINGS_VARIABLE = "DEVICEHUB_EMULATOR"
+
+_ROOT = Path(__file__).resolve().parent / "emulated_cann"
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+
+
+def installation() -> Path:
+    """The root of the emulated CANN, which has its libraries in lib64/."""
+    if not (_ROOT / "lib64" / "libascendcl.so").is_file():
+        raise RuntimeError(
+            "This devicehub was built without the CANN emulator: "
+            "install it again without -DDEVICEHUB_EMULATOR=OFF in CMAKE_ARGS."
+        )
+    return _ROOT
+
+
+def is_in_place() -> bool:
+    """Whether this process runs under `devicehub emulate`."""
+    return os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)[0] == str(_ROOT / "lib64")
+
+
+def environment(**settings: object) -> dict[str, str]:
+    """This process's environment, for a child that is to find the emulator as its CANN.
+
+    The settings are those of `devicehub emulate`, and follow any that are set already.
+    """
+    variables = dict(os.environ)
+    # Through these, torch_npu would mix a real installation's operators with our runtime.
+    for name in ("ASCEND_HOME_PATH", "ASCEND_OPP_PATH", "ASCEND_CUSTOM_OPP_PATH"):
+        variables.pop(name, None)
+    search = [str(installation() / "lib64"), variables.get("LD_LIBRARY_PATH")]
+    variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, search))
+    given = [
+        f"{name}={value}".replace(",", ",,")
+        for name, value in settings.items()
+        if value is not None
+    ]
+    variables[SETTINGS_VARIABLE] = ",".join(
+        filter(None, [variables.get(SETTINGS_VARIABLE), *given])
+    )
+    return variables
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", text.lower())
+    size = int(float(match[1]) * _UNITS[match[2]]) if match else 0
+    if not 0 < size <= 64 * _UNITS["t"]:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size up to 64T, such as 512M or 32G")
+    return size
+
+
+def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "run any command with the emulator in CANN's place"
+    parser = commands.add_parser("emulate", help=summary, description=summary)
+    parser.add_argument(
+        "--cards", type=int, choices=range(17), metavar="N", help="0 to 16 (default: 2)"
+    )
+    parser.add_argument("--memory", type=_size, metavar="SIZE", help="of each card (default: 32G)")
+    parser.add_argument(
+        "--kernels",
+        choices=["real", "null", "costed"],
+        help="null computes nothing; costed also spends a card's host time (default: real)",
+    )
+    parser.add_argument(
+        "--cann", choices=["8.5", "9.0", "9.1"], help="the release to pose as (default: 9.1)"
+    )
+    parser.add_argument(
+        "--trace", type=Path, metavar="FILE", help="write a JSON line for each CANN call"
+    )
+    parser.add_argument("program", nargs="+", metavar="COMMAND", help="put -- before it")
+    parser.set_defaults(main=main)
+
+
+def main(args: argparse.Namespace) -> int:
+    """Becomes the command, so that its signals and exit status are the caller's."""
+    try:
+        variables = environment(
+            cards=args.cards,
+            memory=args.memory,
+            kernels=args.kernels,
+            cann=args.cann,
+            trace=args.trace and args.trace.resolve(),
+        )
+        if args.trace:
+            args.trace.write_bytes(b"")
+    except (OSError, RuntimeError) as error:
+        print(f"devicehub emulate: {error}", file=sys.stderr)
+        return 1
+    try:
+        os.execvpe(args.program[0], args.program, variables)
+    except OSError as error:
+        print(f"devicehub emulate: cannot run {args.program[0]}: {error.strerror}", file=sys.stderr)
+        return 127

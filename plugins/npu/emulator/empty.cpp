@@ -1,0 +1,1 @@
+// For the libraries that torch_npu loads, and whose functions the emulator does not have.

@@ -1,0 +1,49 @@
+// What phase one hands to phase two.
+#pragma once
+
+#include <memory>
+
+#include "nnopbase/operator.h"
+
+namespace emulator {
+
+// One tensor of a call, in argument order.
+struct Binding {
+  // Null in an executor from the cache, which knows only addresses.
+  TensorHandle* descriptor;
+  uint64_t life;
+  void* address;
+  uint16_t parameter, member;
+};
+
+struct Executor : Handle<Executor> {
+  static constexpr const char* kName = "aclOpExecutor";
+  const Operator* op;
+  // Null where nothing will read it: with null kernels and no trace.
+  std::shared_ptr<const Call> call;
+  std::vector<Binding> bindings;
+  bool repeatable;
+
+  static Executor* make(const Operator& op, std::shared_ptr<const Call> call);
+  uint64_t workspace() const { return call ? call->workspace : 0; }
+  bool sizesOutputs() const;
+  void release();
+};
+
+struct ReleaseExecutor {
+  void operator()(Executor* executor) const { executor->release(); }
+};
+using OwnedExecutor = std::unique_ptr<Executor, ReleaseExecutor>;
+
+// Thrown by a rule where CANN's phase one succeeds without making an executor.
+struct NoExecutor {};
+
+void checkAddress(const void* address);
+
+// Keeps a fresh executor's plan if this thread has announced a key for it.
+void offerToCache(const Executor& executor);
+
+// A JSON array of the call's arguments.
+std::string describe(const Call& call);
+
+}  // namespace emulator

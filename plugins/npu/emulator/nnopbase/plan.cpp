@@ -1,0 +1,147 @@
+// Phase one: refuse what an A2 refuses, and copy the arguments out of their descriptors.
+#include <algorithm>
+
+#include "nnopbase/executor.h"
+#include "runtime/memory.h"
+
+namespace emulator {
+namespace {
+
+constexpr int64_t kMostAxes = 8;
+// A card makes strided tensors contiguous in the workspace. Here it is only checked and spoilt.
+constexpr uint64_t kWorkspaceBytes = 1024;
+
+template <class T>
+T& handle(Word word) {
+  return T::get(static_cast<const T*>(word.pointer));
+}
+
+void checkTensor(const TensorHandle& tensor, const Limits& limits, int position, size_t argument) {
+  const Layout& layout = tensor.layout;
+  const auto refuse = [&](const auto&... reason) {
+    fail(kRefused, "argument ", argument, " (", nameOf(layout.dtype), " ", layout.shape, ") ",
+         reason...);
+  };
+  // A tensor of shape [0] stands for an absent one, whatever its dtype.
+  if (position > 0 && layout.rank() == 1 && layout.shape[0] == 0) return;
+  if (!(limits.dtypes[position] & only(layout.dtype))) {
+    refuse("must have a dtype among ", namesOf(limits.dtypes[position]));
+  }
+  const int64_t least = position ? 0 : limits.least_rank;
+  const int64_t most = position ? std::max<int64_t>(kMostAxes, limits.most_rank) : limits.most_rank;
+  if (layout.rank() < least || layout.rank() > most) {
+    refuse("must have ", least, " to ", most, " dimensions");
+  }
+  if (isPrivate(layout.format) && !(limits.private_positions >> position & 1)) {
+    refuse("cannot be in format ", nameOf(layout.format));
+  }
+  if (limits.dense_positions >> position & 1 && !layout.contiguous()) refuse("must be contiguous");
+  if (!settings.computes()) return;
+  const auto negative = [](int64_t number) { return number < 0; };
+  if (layout.offset < 0 || std::ranges::any_of(layout.shape, negative) ||
+      std::ranges::any_of(layout.strides, negative)) {
+    refuse("has a negative size, stride or offset");
+  }
+  if (layout.extent() > product(layout.storage_shape)) {
+    refuse("reaches beyond its storage of ", layout.storage_shape);
+  }
+  if (layout.numel() > 0) checkAddress(tensor.address);
+}
+
+void bindTensors(Executor& executor, const Word* words) {
+  const Operator& op = *executor.op;
+  int position = 0;
+  for (uint16_t i = 0; i < op.parameters.size(); ++i) {
+    const Parameter& parameter = op.parameters[i];
+    const auto bind = [&](TensorHandle& tensor, uint16_t member) {
+      checkTensor(tensor, op.limits, position, i);
+      executor.bindings.push_back({&tensor, tensor.life(), tensor.address, i, member});
+    };
+    if (parameter.kind <= Kind::kString && !words[i].pointer) {
+      require(parameter.optional, kNullPointer, "argument ", i, " is null");
+    } else if (parameter.kind == Kind::kTensor) {
+      bind(handle<TensorHandle>(words[i]), 0);
+    } else if (parameter.kind == Kind::kTensorList) {
+      const auto& members = handle<TensorListHandle>(words[i]).items;
+      for (size_t member = 0; member < members.size(); ++member) {
+        if (members[member] || !parameter.optional)
+          bind(TensorHandle::get(members[member]), member);
+      }
+    }
+    position += parameter.holdsTensors();
+  }
+}
+
+Argument copyArgument(Kind kind, Word word, std::vector<Layout>& tensors) {
+  Argument argument;
+  const auto addTensor = [&](const TensorHandle* tensor) {
+    argument.tensors.push_back(tensor ? tensors.size() : Argument::kAbsent);
+    if (tensor) tensors.push_back(tensor->layout);
+  };
+  if (kind > Kind::kString) {
+    argument.word = word;
+  } else if (!word.pointer) {
+    argument.present = false;
+  } else if (kind == Kind::kTensor) {
+    addTensor(&handle<TensorHandle>(word));
+  } else if (kind == Kind::kTensorList) {
+    std::ranges::for_each(handle<TensorListHandle>(word).items, addTensor);
+  } else if (kind == Kind::kScalar) {
+    argument.numbers = {handle<ScalarHandle>(word).number};
+  } else if (kind == Kind::kScalarList) {
+    for (const ScalarHandle* scalar : handle<ScalarListHandle>(word).items) {
+      argument.numbers.push_back(ScalarHandle::get(scalar).number);
+    }
+  } else if (kind == Kind::kIntArray) {
+    argument.integers = handle<IntArrayHandle>(word).items;
+  } else if (kind == Kind::kBoolArray) {
+    const auto& flags = handle<BoolArrayHandle>(word).items;
+    argument.integers.assign(flags.begin(), flags.end());
+  } else {
+    argument.string = static_cast<const char*>(word.pointer);
+  }
+  return argument;
+}
+
+std::shared_ptr<Call> copyCall(const Operator& op, const Word* words) {
+  auto call = std::make_shared<Call>(Call{&op});
+  call->arguments.reserve(op.parameters.size());
+  for (size_t i = 0; i < op.parameters.size(); ++i) {
+    call->arguments.push_back(copyArgument(op.parameters[i].kind, words[i], call->tensors));
+  }
+  if (settings.computes() && !std::ranges::all_of(call->tensors, &Layout::contiguous)) {
+    call->workspace = kWorkspaceBytes;
+  }
+  return call;
+}
+
+}  // namespace
+
+void checkAddress(const void* address) {
+  require(onDevice(address), kRefused, address, " is not a device address");
+  require(reinterpret_cast<uintptr_t>(address) % 32 == 0, kRefused, address,
+          " is not a multiple of 32: a view's position belongs in its offset");
+}
+
+int plan(const Operator& op, const Word* words, uint64_t* workspace, Executor** result) noexcept {
+  return api(op.phase_one_name, [&] {
+    spend(kPlanCost);
+    require(workspace && result, kNullPointer, "nowhere to put the executor");
+    *workspace = 0;
+    *result = nullptr;
+    OwnedExecutor executor(Executor::make(op, nullptr));
+    bindTensors(*executor, words);
+    if (settings.computes() || tracing()) executor->call = copyCall(op, words);
+    if (tracing()) traceMembers("\"args\":" + describe(*executor->call));
+    try {
+      if (settings.computes() && op.limits.rule) op.limits.rule(*executor->call);
+    } catch (NoExecutor) {
+      return;
+    }
+    offerToCache(*executor);
+    *workspace = executor->workspace();
+    *result = executor.release();
+  });
+}
+
+}  // namespace emulator

@@ -1,0 +1,174 @@
+// Activations, softmax and their gradients.
+#include <ATen/ops/_log_softmax_backward_data.h>
+#include <ATen/ops/_softmax_backward_data.h>
+#include <ATen/ops/celu.h>
+#include <ATen/ops/clamp_min.h>
+#include <ATen/ops/elu.h>
+#include <ATen/ops/elu_backward.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/gelu_backward.h>
+#include <ATen/ops/glu.h>
+#include <ATen/ops/glu_backward.h>
+#include <ATen/ops/hardshrink_backward.h>
+#include <ATen/ops/hardsigmoid.h>
+#include <ATen/ops/hardsigmoid_backward.h>
+#include <ATen/ops/hardswish.h>
+#include <ATen/ops/hardswish_backward.h>
+#include <ATen/ops/hardtanh.h>
+#include <ATen/ops/hardtanh_backward.h>
+#include <ATen/ops/leaky_relu.h>
+#include <ATen/ops/leaky_relu_backward.h>
+#include <ATen/ops/log_sigmoid.h>
+#include <ATen/ops/mish.h>
+#include <ATen/ops/mish_backward.h>
+#include <ATen/ops/selu.h>
+#include <ATen/ops/sigmoid_backward.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/silu_backward.h>
+#include <ATen/ops/softplus.h>
+#include <ATen/ops/softplus_backward.h>
+#include <ATen/ops/softshrink.h>
+#include <ATen/ops/softshrink_backward.h>
+#include <ATen/ops/tanh_backward.h>
+#include <ATen/ops/threshold.h>
+#include <ATen/ops/threshold_backward.h>
+#include <ATen/ops/where.h>
+
+#include "opapi/kernel.h"
+
+namespace emulator {
+namespace {
+
+Text approximation(int64_t mode) {
+  require(mode == 0 || mode == 1, kRefused, "there is no approximation ", mode);
+  return mode ? "tanh" : "none";
+}
+
+constexpr double kSeluAlpha = 1.6732632423543772, kSeluScale = 1.0507009873554805;
+constexpr double kFastGeluSlope = 1.702;
+
+Tensor swishGradient(In grad, In x, Scalar beta) { return at::silu_backward(grad, x * beta); }
+
+}  // namespace
+
+ACLNN_TWINS(Relu, pointwise({FLOATS | INDEX | I8}).inPlace(FLOATS | INDEX | BYTES),
+            [](In x, Out out) { at::clamp_min_out(out, x, 0); });
+ACLNN_TWINS(Threshold, pointwise({FLOATS | INTS}),
+            [](In x, Scalar limit, Scalar value, Out) { return at::threshold(x, limit, value); });
+ACLNN(ThresholdBackward, pointwise({FLOATS | BYTES | I32}),
+      [](In grad, In x, Scalar limit, Out out) {
+        at::threshold_backward_out(out, grad, x, limit);
+      });
+// On a card these two are the tanh approximation, unlike torch's default.
+ACLNN(Gelu, elementwise({FLOATS}), [](In x, Out out) { at::gelu_out(out, x, "tanh"); });
+ACLNN(GeluBackward, elementwise({FLOATS}),
+      [](In grad, In x, Out) { return at::gelu_backward(grad, x, "tanh"); });
+ACLNN(GeluV2, elementwise({FLOATS}),
+      [](In x, int64_t mode, Out out) { at::gelu_out(out, x, approximation(mode)); });
+ACLNN(GeluBackwardV2, elementwise({FLOATS}),
+      [](In grad, In x, Text mode, Out) { return at::gelu_backward(grad, x, mode); });
+ACLNN(FastGelu, elementwise({FLOATS}),
+      [](In x, Out) { return x * (x * kFastGeluSlope).sigmoid(); });
+ACLNN(FastGeluBackward, elementwise({FLOATS}),
+      [](In grad, In x, Out) { return swishGradient(grad, x, kFastGeluSlope); });
+ACLNN(Silu, elementwise({FLOATS}), [](In x, Out out) { at::silu_out(out, x); });
+ACLNN(SiluBackward, elementwise({FLOATS}),
+      [](In grad, In x, Out) { return at::silu_backward(grad, x); });
+ACLNN(Swish, elementwise({FLOATS}),
+      [](In x, OptScalar beta, Out) { return x * (x * beta.value_or(1)).sigmoid(); });
+ACLNN(SwishBackward, elementwise({FLOATS}),
+      [](In grad, In x, OptScalar beta, Out) { return swishGradient(grad, x, beta.value_or(1)); });
+ACLNN_TWINS(Mish, elementwise({FLOATS}), [](In x, Out) { return at::mish(x); });
+ACLNN(MishBackward, elementwise({FLOATS}),
+      [](In grad, In x, Out) { return at::mish_backward(grad, x); });
+ACLNN(SigmoidBackward, elementwise({FLOATS | COMPLEX | F64}),
+      [](In grad, In y, Out) { return at::sigmoid_backward(grad, y); });
+ACLNN(TanhBackward, elementwise({FLOATS | F64}),
+      [](In grad, In y, Out) { return at::tanh_backward(grad, y); });
+ACLNN_TWINS(Elu, elementwise({FLOATS}).inPlace(FLOATS | F64),
+            [](In x, Scalar alpha, Scalar scale, Scalar input_scale, Out) {
+              return at::elu(x, alpha, scale, input_scale);
+            });
+ACLNN(EluBackward, elementwise({FLOATS}),
+      [](In grad, Scalar alpha, Scalar scale, Scalar input_scale, bool is_result, In x, Out) {
+        return at::elu_backward(grad, alpha, scale, input_scale, is_result, x);
+      });
+ACLNN_TWINS(Celu, elementwise({FLOATS}),
+            [](In x, Scalar alpha, Out) { return at::celu(x, alpha); });
+ACLNN_TWINS(Selu, elementwise({FLOATS | I8 | I32}), [](In x, Out) { return at::selu(x); });
+ACLNN(SeluBackward, elementwise({FLOATS | I8 | I32}), [](In grad, In y, Out) {
+  return at::elu_backward(grad, kSeluAlpha, kSeluScale, 1, true, y);
+});
+ACLNN_TWINS(LeakyRelu, elementwise({FLOATS}).inPlace(FLOATS | F64),
+            [](In x, Scalar slope, Out) { return at::leaky_relu(x, slope); });
+ACLNN(LeakyReluBackward, elementwise({FLOATS | F64}),
+      [](In grad, In x, Scalar slope, bool is_result, Out) {
+        return at::leaky_relu_backward(grad, x, slope, is_result);
+      });
+ACLNN_TWINS(Hardtanh, pointwise({REALS}),
+            [](In x, Scalar low, Scalar high, Out) { return at::hardtanh(x, low, high); });
+ACLNN(HardtanhBackward, pointwise({FLOATS}), [](In grad, In x, Scalar low, Scalar high, Out) {
+  return at::hardtanh_backward(grad, x, low, high);
+});
+ACLNN_TWINS(Hardsigmoid, elementwise({FLOATS | I32}), [](In x, Out) { return at::hardsigmoid(x); });
+ACLNN(HardsigmoidBackward, elementwise({FLOATS}),
+      [](In grad, In x, Out) { return at::hardsigmoid_backward(grad, x); });
+ACLNN_TWINS(Hardswish, elementwise({FLOATS}), [](In x, Out) { return at::hardswish(x); });
+// The two differ at -3 and 3, where torch changed its mind in 2.8.
+ACLNN(HardswishBackward, elementwise({FLOATS}), [](In grad, In x, Out) {
+  return at::where(x.abs() == 3, grad * (x / 3 + 0.5), at::hardswish_backward(grad, x));
+});
+ACLNN(HardswishBackwardV2, elementwise({FLOATS}),
+      [](In grad, In x, Out) { return at::hardswish_backward(grad, x); });
+ACLNN(Hardshrink, pointwise({FLOATS}), [](In x, Scalar limit, Out) { return x.hardshrink(limit); });
+ACLNN(HardshrinkBackward, pointwise({FLOATS}),
+      [](In grad, In x, Scalar limit, Out) { return at::hardshrink_backward(grad, x, limit); });
+ACLNN(Softshrink, pointwise({FLOATS}),
+      [](In x, Scalar limit, Out) { return at::softshrink(x, limit); });
+ACLNN(SoftshrinkBackward, pointwise({FLOATS}),
+      [](In grad, In x, Scalar limit, Out) { return at::softshrink_backward(grad, x, limit); });
+ACLNN(Softplus, elementwise({FLOATS}),
+      [](In x, Scalar beta, Scalar limit, Out) { return at::softplus(x, beta, limit); });
+ACLNN(SoftplusBackward, elementwise({FLOATS | F64, REALS | BOOL, FLOATS | F64}),
+      [](In grad, In x, Scalar beta, Scalar limit, Out) {
+        return at::softplus_backward(grad, x, beta, limit);
+      });
+ACLNN(LogSigmoid, elementwise({FLOATS}), [](In x, Out) { return at::log_sigmoid(x); });
+// A card leaves the buffer alone.
+ACLNN(LogSigmoidForward, takes({FLOATS}),
+      [](In x, Out, OptOut) { return std::tuple(at::log_sigmoid(x), Tensor()); });
+ACLNN(LogSigmoidBackward, takes({FLOATS}),
+      [](In grad, In x, Opt, Out) { return grad * (-x).sigmoid(); });
+ACLNN(Glu, takes({FLOATS | F64}), [](In x, int64_t dim, Out) { return at::glu(x, dim); });
+ACLNN(GluBackward, takes({FLOATS | F64}),
+      [](In grad, In x, int64_t dim, Out) { return at::glu_backward(grad, x, dim); });
+
+// The weight is one number, one for each channel, or already shaped to broadcast.
+static Tensor perChannel(In weight, In x) {
+  if (weight.numel() == 1) return weight.reshape({});
+  if (weight.dim() != 1) return weight;
+  Shape shape(x.dim(), 1);
+  shape.at(1) = -1;
+  return weight.reshape(shape);
+}
+
+ACLNN(Prelu, takes({FLOATS}),
+      [](In x, In weight, Out) { return at::where(x > 0, x, x * perChannel(weight, x)); });
+ACLNN(PreluBackward, takes({FLOATS}), [](In grad, In x, In weight, Out, Out grad_weight) {
+  const Tensor slope = perChannel(weight, x), each = (grad * x).masked_fill(x > 0, 0);
+  return std::tuple(at::where(x > 0, grad, grad * slope),
+                    each.sum_to_size(slope.sizes()).reshape_as(grad_weight));
+});
+
+ACLNN(Softmax, takes({FLOATS | F64}).check(sameShape),
+      [](In x, int64_t dim, Out) { return x.softmax(dim); });
+ACLNN(LogSoftmax, takes({FLOATS | F64}).check(sameShape),
+      [](In x, int64_t dim, Out) { return x.log_softmax(dim); });
+ACLNN(SoftmaxBackward, takes({FLOATS}).check(sameShape), [](In grad, In y, int64_t dim, Out) {
+  return at::_softmax_backward_data(grad, y, dim, y.scalar_type());
+});
+ACLNN(LogSoftmaxBackward, takes({FLOATS}).check(sameShape), [](In grad, In y, int64_t dim, Out) {
+  return at::_log_softmax_backward_data(grad, y, dim, y.scalar_type());
+});
+
+}  // namespace emulator

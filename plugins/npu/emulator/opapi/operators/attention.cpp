@@ -1,0 +1,305 @@
+// Flash attention. Its mask is true where attention is forbidden: the opposite of torch's.
+#include <ATen/ops/arange.h>
+#include <ATen/ops/ones.h>
+
+#include "opapi/dropout.h"
+#include "opapi/kernel.h"
+
+namespace emulator {
+namespace {
+
+// The mask that the sparse modes take, whatever the sequences' lengths.
+constexpr int64_t kCompressedMask = 2048;
+// The softmax statistics repeat each number this often.
+constexpr int64_t kCopies = 8;
+// The innerPrecise that makes a row with nothing to attend to zero, and not the mean of the values.
+constexpr int64_t kZeroEmptyRows = 2;
+
+enum SparseMode { kDefault, kWholeMask, kCausalFromStart, kCausalFromEnd, kBand };
+
+struct Options {
+  std::optional<Tensor> bias, dropout, mask;
+  double scale, keep;
+  int64_t before, after, heads;
+  Text layout;
+  int64_t precision, mode;
+  // Where the sequences end, in layout TND.
+  Ints query_ends, key_ends;
+  bool stats_as_input = false;
+  // pseType: 0 adds the bias to the scaled scores, and 1 adds it before they are scaled.
+  int64_t bias_type = 1;
+};
+
+// A view with axes batch, head, position, feature.
+Tensor heads(In x, Text layout, int64_t count) {
+  const bool merged = layout == "BSH" || layout == "SBH";
+  require(x.dim() == (merged || layout == "TND" ? 3 : 4), kRefused, x.sizes().vec(),
+          " is not in layout ", layout);
+  const Tensor split = merged ? x.unflatten(2, {count, -1}) : x;
+  if (layout == "BNSD") return split;
+  if (layout == "BSH" || layout == "BSND") return split.transpose(1, 2);
+  if (layout == "SBH") return split.permute({1, 2, 0, 3});
+  require(layout == "TND", kRefused, "there is no layout ", layout);
+  return split.transpose(0, 1).unsqueeze(0);
+}
+
+// One batch of equally long sequences: all of them, or in layout TND a single one.
+class Part {
+ public:
+  Part(const Options& options, In query, In key, size_t index) : options_(options), index_(index) {
+    const Tensor q = heads(query, options.layout, options.heads);
+    require(q.size(1) == options.heads, kRefused, "the query does not have ", options.heads,
+            " heads");
+    key_heads_ = key.size(-1) / q.size(3);
+    key_heads_ = heads(key, options.layout, key_heads_).size(1);
+    require(options.heads % key_heads_ == 0, kRefused, "the key's heads do not divide the query's");
+  }
+
+  Tensor ofQueries(In x) const {
+    return cut(heads(x, options_.layout, options_.heads), options_.query_ends);
+  }
+  Tensor ofKeys(In x) const {
+    return cut(heads(x, options_.layout, key_heads_), options_.key_ends);
+  }
+  Tensor shared(In x) const {
+    return group() == 1 ? ofKeys(x) : ofKeys(x).repeat_interleave(group(), 1);
+  }
+  Tensor unshared(In gradient) const { return gradient.unflatten(1, {key_heads_, group()}).sum(2); }
+
+  // Unless they follow the input, each sequence of a TND batch has its own block, head by head.
+  Tensor ofStats(In x) const {
+    require(x.size(-1) == kCopies, kRefused, "the softmax statistics must end in an axis of 8");
+    if (options_.layout != "TND") return x;
+    if (options_.stats_as_input) return ofQueries(x);
+    return x.slice(0, start(options_.query_ends, index_), options_.query_ends[index_])
+        .view({1, options_.heads, -1, kCopies});
+  }
+
+  // The scores, and where they are masked.
+  std::pair<Tensor, Tensor> scores(In q, In k) const {
+    Tensor scores = q.matmul(k.mT());
+    scores *= options_.scale;
+    require(options_.bias_type == 0 || options_.bias_type == 1, kUnsupported, "pseType ",
+            options_.bias_type, " is not emulated");
+    if (const auto& bias = options_.bias) {
+      require(
+          bias->dim() == 4 && bias->size(1) == scores.size(1) && bias->size(3) == scores.size(3),
+          kRefused, "a bias of shape ", bias->sizes().vec(), " does not suit scores of shape ",
+          scores.sizes().vec());
+      scores.add_(*bias, options_.bias_type ? options_.scale : 1);
+    }
+    if (!options_.mask) return {scores, {}};
+    const Tensor forbidden = mask(scores.sizes());
+    return {scores.masked_fill_(forbidden, std::numeric_limits<float>::lowest()), forbidden};
+  }
+
+  Tensor withoutEmptyRows(In weights, In forbidden) const {
+    if (!forbidden.defined() || options_.precision != kZeroEmptyRows) return weights;
+    return weights.masked_fill(forbidden.all(-1, true), 0);
+  }
+
+  Tensor dropped(In weights) const {
+    if (options_.keep == 1) return weights;
+    require(options_.dropout.has_value(), kRefused, "keepProb below 1 needs a dropout mask");
+    int64_t skipped = 0;
+    for (size_t i = 0; i < index_; ++i) {
+      skipped += options_.heads * (options_.query_ends[i] - start(options_.query_ends, i)) *
+                 (options_.key_ends[i] - start(options_.key_ends, i));
+    }
+    const Tensor kept = keptBy(*options_.dropout, skipped + weights.numel()).slice(0, skipped);
+    return weights * kept.view_as(weights) * (options_.keep > 0 ? 1 / options_.keep : 0);
+  }
+
+ private:
+  static int64_t start(Ints ends, size_t index) { return index ? ends[index - 1] : 0; }
+  int64_t group() const { return options_.heads / key_heads_; }
+  Tensor cut(In x, Ints ends) const {
+    return ends.empty() ? x : x.slice(2, start(ends, index_), ends.at(index_));
+  }
+
+  Tensor mask(Ints shape) const {
+    const Tensor given = options_.mask->to(at::kBool);
+    const int64_t rows = shape[2], columns = shape[3], mode = options_.mode;
+    require(kDefault <= mode && mode <= kBand, kUnsupported, "sparse mode ", mode,
+            " is not emulated");
+    const Tensor ahead = at::arange(columns, at::kLong) - at::arange(rows, at::kLong).unsqueeze(1) -
+                         (mode >= kCausalFromEnd ? columns - rows : 0);
+    const Tensor outside = (ahead > options_.after) | (-ahead > options_.before);
+    if (mode >= kCausalFromStart) {
+      require(given.numel() == kCompressedMask * kCompressedMask &&
+                  given.size(-1) == kCompressedMask &&
+                  given.view({kCompressedMask, -1})
+                      .slice(0, 0, 2)
+                      .slice(1, 0, 2)
+                      .equal(at::ones({2, 2}, at::kBool).triu(1)),
+              kRefused, "sparse mode ", mode,
+              " takes a 2048 by 2048 mask that is true above the diagonal");
+      return mode == kBand ? outside : ahead > 0;
+    }
+    const Tensor used =
+        options_.layout == "TND" ? given.slice(-2, 0, rows).slice(-1, 0, columns) : given;
+    const bool leading =
+        used.dim() == 2 || (used.dim() == 4 && (used.size(1) == 1 || used.size(0) == shape[0]));
+    require(leading && used.size(-2) == rows && used.size(-1) == columns, kRefused,
+            "a mask of shape ", given.sizes().vec(), " does not suit scores of shape ",
+            shape.vec());
+    return mode == kDefault ? used | outside : used;
+  }
+
+  const Options& options_;
+  size_t index_;
+  int64_t key_heads_;
+};
+
+size_t partCount(const Options& options) {
+  require((options.layout == "TND") == !options.query_ends.empty() &&
+              options.query_ends.size() == options.key_ends.size(),
+          kRefused, "layout TND, and no other, takes the ends of the queries and of the keys");
+  require(options.mask || options.mode == kDefault, kRefused, "sparse mode ", options.mode,
+          " needs a mask");
+  return std::max<size_t>(options.query_ends.size(), 1);
+}
+
+void assign(In to, In value) {
+  require(to.sizes() == value.sizes(), kRefused, "an output has shape ", to.sizes().vec(), ", not ",
+          value.sizes().vec());
+  to.copy_(value);
+}
+
+void forward(const Options& options, In query, In key, In value, In row_max, In row_sum, In out) {
+  for (size_t i = 0; i < partCount(options); ++i) {
+    const Part part(options, query, key, i);
+    const auto [scores, forbidden] = part.scores(part.ofQueries(query), part.shared(key));
+    if (scores.numel() == 0) continue;
+    const Tensor largest = scores.amax(-1, true), sum = scores.sub_(largest).exp_().sum(-1, true);
+    const Tensor weights = part.dropped(part.withoutEmptyRows(scores.div_(sum), forbidden));
+    assign(part.ofQueries(out), weights.matmul(part.shared(value)));
+    if (row_max.defined()) assign(part.ofStats(row_max), largest.expand({-1, -1, -1, kCopies}));
+    if (row_sum.defined()) assign(part.ofStats(row_sum), sum.expand({-1, -1, -1, kCopies}));
+  }
+}
+
+// It relies on the saved statistics and output, as a card does. The bias gets no gradient.
+void backward(const Options& options, In query, In key, In value, In grad, Opt row_max, Opt row_sum,
+              Opt out, In grad_query, In grad_key, In grad_value) {
+  require(row_max && row_sum && out, kRefused, "the gradient needs what the forward pass saved");
+  for (size_t i = 0; i < partCount(options); ++i) {
+    const Part part(options, query, key, i);
+    const Tensor q = part.ofQueries(query), k = part.shared(key), dy = part.ofQueries(grad);
+    const auto [scores, forbidden] = part.scores(q, k);
+    const auto saved = [&](Opt stats) { return part.ofStats(stats->contiguous()).slice(-1, 0, 1); };
+    const Tensor weights =
+        part.withoutEmptyRows(scores.sub_(saved(row_max)).exp_().div_(saved(row_sum)), forbidden);
+    const Tensor along = (dy * part.ofQueries(*out)).sum(-1, true);
+    const Tensor grad_scores =
+        weights * (part.dropped(dy.matmul(part.shared(value).mT())) - along) * options.scale;
+    assign(part.ofQueries(grad_query), grad_scores.matmul(k));
+    assign(part.ofKeys(grad_key), part.unshared(grad_scores.mT().matmul(q)));
+    assign(part.ofKeys(grad_value), part.unshared(part.dropped(weights).mT().matmul(dy)));
+  }
+}
+
+constexpr Dtypes MASK = BOOL | U8;
+constexpr Limits kForward =
+    takes({FLOATS, FLOATS, FLOATS, FLOATS, U8, FLOATS, MASK, F32, F32, FLOATS}).rank(3, 4);
+constexpr Limits kBackward =
+    takes({FLOATS, FLOATS, FLOATS, FLOATS, FLOATS, U8, FLOATS, MASK, F32, F32, FLOATS}).rank(3, 4);
+
+}  // namespace
+
+ACLNN(FlashAttentionScore, kForward,
+      [](In q, In k, In v, Opt bias, Opt dropout, Opt, Opt mask, OptInts, double scale, double keep,
+         int64_t before, int64_t after, int64_t count, Text layout, int64_t precision, int64_t mode,
+         Out row_max, Out row_sum, OptOut, Out out) {
+        forward({bias, dropout, mask, scale, keep, before, after, count, layout, precision, mode},
+                q, k, v, row_max, row_sum, out);
+      });
+ACLNN(FlashAttentionScoreV2, kForward,
+      [](In q, In k, In v, Opt bias, Opt dropout, Opt, Opt mask, OptInts, OptInts, OptInts,
+         double scale, double keep, int64_t before, int64_t after, int64_t count, Text layout,
+         int64_t precision, int64_t mode, int64_t bias_type, Out row_max, Out row_sum, OptOut,
+         Out out) {
+        forward({bias,
+                 dropout,
+                 mask,
+                 scale,
+                 keep,
+                 before,
+                 after,
+                 count,
+                 layout,
+                 precision,
+                 mode,
+                 {},
+                 {},
+                 false,
+                 bias_type},
+                q, k, v, row_max, row_sum, out);
+      });
+ACLNN(FlashAttentionScoreGradV2, kBackward,
+      [](In q, In k, In v, In grad, Opt bias, Opt dropout, Opt, Opt mask, Opt row_max, Opt row_sum,
+         Opt, Opt out, OptInts, OptInts, OptInts, double scale, double keep, int64_t before,
+         int64_t after, int64_t count, Text layout, int64_t precision, int64_t mode,
+         int64_t bias_type, Out dq, Out dk, Out dv, OptOut) {
+        backward({bias,
+                  dropout,
+                  mask,
+                  scale,
+                  keep,
+                  before,
+                  after,
+                  count,
+                  layout,
+                  precision,
+                  mode,
+                  {},
+                  {},
+                  false,
+                  bias_type},
+                 q, k, v, grad, row_max, row_sum, out, dq, dk, dv);
+      });
+ACLNN(FlashAttentionVarLenScore, kForward,
+      [](In q, In k, In v, Opt bias, Opt dropout, Opt, Opt mask, OptInts, Ints query_ends,
+         Ints key_ends, double scale, double keep, int64_t before, int64_t after, int64_t count,
+         Text layout, int64_t precision, int64_t mode, Out row_max, Out row_sum, OptOut, Out out) {
+        forward({bias, dropout, mask, scale, keep, before, after, count, layout, precision, mode,
+                 query_ends, key_ends},
+                q, k, v, row_max, row_sum, out);
+      });
+ACLNN(FlashAttentionVarLenScoreV4, kForward,
+      [](In q, In k, In v, Opt bias, Opt dropout, Opt, Opt mask, OptInts, Ints query_ends,
+         Ints key_ends, double scale, double keep, int64_t before, int64_t after, int64_t count,
+         Text layout, int64_t precision, int64_t mode, Text stats, Out row_max, Out row_sum, OptOut,
+         Out out) {
+        forward({bias, dropout, mask, scale, keep, before, after, count, layout, precision, mode,
+                 query_ends, key_ends, stats == "same_as_input"},
+                q, k, v, row_max, row_sum, out);
+      });
+ACLNN(FlashAttentionScoreGrad, kBackward,
+      [](In q, In k, In v, In grad, Opt bias, Opt dropout, Opt, Opt mask, Opt row_max, Opt row_sum,
+         Opt, Opt out, OptInts, double scale, double keep, int64_t before, int64_t after,
+         int64_t count, Text layout, int64_t precision, int64_t mode, Out dq, Out dk, Out dv,
+         OptOut) {
+        backward({bias, dropout, mask, scale, keep, before, after, count, layout, precision, mode},
+                 q, k, v, grad, row_max, row_sum, out, dq, dk, dv);
+      });
+ACLNN(FlashAttentionUnpaddingScoreGrad, kBackward,
+      [](In q, In k, In v, In grad, Opt bias, Opt dropout, Opt, Opt mask, Opt row_max, Opt row_sum,
+         Opt, Opt out, OptInts, Ints query_ends, Ints key_ends, double scale, double keep,
+         int64_t before, int64_t after, int64_t count, Text layout, int64_t precision, int64_t mode,
+         Out dq, Out dk, Out dv, OptOut) {
+        backward({bias, dropout, mask, scale, keep, before, after, count, layout, precision, mode,
+                  query_ends, key_ends},
+                 q, k, v, grad, row_max, row_sum, out, dq, dk, dv);
+      });
+ACLNN(FlashAttentionUnpaddingScoreGradV4, kBackward,
+      [](In q, In k, In v, In grad, Opt bias, Opt dropout, Opt, Opt mask, Opt row_max, Opt row_sum,
+         Opt, Opt out, OptInts, Ints query_ends, Ints key_ends, double scale, double keep,
+         int64_t before, int64_t after, int64_t count, Text layout, int64_t precision, int64_t mode,
+         Out dq, Out dk, Out dv, OptOut, Text stats) {
+        backward({bias, dropout, mask, scale, keep, before, after, count, layout, precision, mode,
+                  query_ends, key_ends, stats == "same_as_input"},
+                 q, k, v, grad, row_max, row_sum, out, dq, dk, dv);
+      });
+
+}  // namespace emulator

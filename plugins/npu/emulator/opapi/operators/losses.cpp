@@ -1,0 +1,144 @@
+// Losses and their gradients. Reductions are numbered as in torch: none, mean, sum.
+#include <ATen/ops/_ctc_loss.h>
+#include <ATen/ops/_ctc_loss_backward.h>
+#include <ATen/ops/binary_cross_entropy.h>
+#include <ATen/ops/binary_cross_entropy_backward.h>
+#include <ATen/ops/binary_cross_entropy_with_logits.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/kl_div.h>
+#include <ATen/ops/l1_loss.h>
+#include <ATen/ops/mse_loss.h>
+#include <ATen/ops/multilabel_margin_loss_forward.h>
+#include <ATen/ops/nll_loss2d_backward.h>
+#include <ATen/ops/nll_loss2d_forward.h>
+#include <ATen/ops/nll_loss_backward.h>
+#include <ATen/ops/nll_loss_forward.h>
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/smooth_l1_loss.h>
+#include <ATen/ops/soft_margin_loss.h>
+
+#include "opapi/kernel.h"
+
+namespace emulator {
+namespace {
+
+Tensor wide(In target) { return target.to(at::kLong); }
+
+// A reduced loss goes into an output of shape [] or [1].
+Tensor fit(In loss, In out) {
+  return loss.numel() == 1 && out.dim() <= 1 ? loss.reshape_as(out) : loss;
+}
+
+Tensor share(In gradient, int64_t reduction) {
+  return reduction == at::Reduction::Mean ? gradient / gradient.numel() : gradient;
+}
+
+std::tuple<Tensor, Tensor> fit(const std::tuple<Tensor, Tensor>& results, In loss, In total) {
+  return {fit(std::get<0>(results), loss), fit(std::get<1>(results), total)};
+}
+
+}  // namespace
+
+ACLNN(MseLoss, takes({FLOATS}), [](In x, In target, int64_t reduction, Out out) {
+  return fit(at::mse_loss(x, target, reduction), out);
+});
+ACLNN(MseLossBackward, takes({FLOATS}), [](In grad, In x, In target, int64_t reduction, Out) {
+  return share((x - target) * 2 * grad, reduction);
+});
+ACLNN(L1Loss, takes({FLOATS | I64}), [](In x, In target, int64_t reduction, Out out) {
+  return fit(at::l1_loss(x, target, reduction), out);
+});
+ACLNN(L1LossBackward, takes({FLOATS}), [](In grad, In x, In target, int64_t reduction, Out) {
+  return share((x - target).sgn() * grad, reduction);
+});
+ACLNN(SmoothL1Loss, takes({FLOATS}), [](In x, In target, int64_t reduction, float beta, Out out) {
+  return fit(at::smooth_l1_loss(x, target, reduction, beta), out);
+});
+ACLNN(SmoothL1LossBackward, takes({FLOATS}),
+      [](In grad, In x, In target, int64_t reduction, float beta, Out) {
+        const Tensor error = x - target;
+        return share((beta > 0 ? (error / beta).clamp(-1, 1) : error.sign()) * grad, reduction);
+      });
+ACLNN(SoftMarginLoss, takes({FLOATS}), [](In x, In target, int64_t reduction, Out out) {
+  return fit(at::soft_margin_loss(x, target, reduction), out);
+});
+ACLNN(SoftMarginLossBackward, takes({FLOATS}),
+      [](In grad, In x, In target, int64_t reduction, Out) {
+        return share(-target * (-target * x).sigmoid() * grad, reduction);
+      });
+ACLNN(BinaryCrossEntropy, takes({FLOATS}),
+      [](In x, In target, Opt weight, int64_t reduction, Out out) {
+        return fit(at::binary_cross_entropy(x, target, weight, reduction), out);
+      });
+ACLNN(BinaryCrossEntropyBackward, takes({FLOATS}),
+      [](In grad, In x, In target, Opt weight, int64_t reduction, Out) {
+        return at::binary_cross_entropy_backward(grad, x, target, weight, reduction);
+      });
+ACLNN(BinaryCrossEntropyWithLogits, takes({FLOATS}),
+      [](In x, In target, Opt weight, Opt positive, int64_t reduction, Out out) {
+        return fit(at::binary_cross_entropy_with_logits(x, target, weight, positive, reduction),
+                   out);
+      });
+ACLNN(BinaryCrossEntropyWithLogitsBackward, takes({FLOATS}),
+      [](In grad, In x, In target, Opt weight, Opt positive, int64_t reduction, Out) {
+        const Tensor hit = positive ? *positive * target : target;
+        const Tensor slope = ((hit + 1 - target) * x.sigmoid() - hit) * grad;
+        return share(weight ? slope * *weight : slope, reduction);
+      });
+ACLNN(KlDiv, takes({FLOATS}), [](In x, In target, int64_t reduction, bool log_target, Out out) {
+  return fit(at::kl_div(x, target, reduction, log_target), out);
+});
+ACLNN(KlDivBackward, takes({FLOATS}),
+      [](In grad, In x, In target, int64_t reduction, bool log_target, Out) {
+        return share(-(log_target ? target.exp() : target) * grad * at::ones_like(x), reduction)
+            .sum_to_size(x.sizes());
+      });
+ACLNN(KlDivTargetBackward, takes({FLOATS}).since(kCann90),
+      [](In grad, In x, In target, int64_t reduction, bool log_target, Out) {
+        const Tensor slope = log_target ? target.exp() * (target + 1 - x)
+                                        : (target.log() + 1 - x).masked_fill(target == 0, 0);
+        return share(slope * grad, reduction).sum_to_size(target.sizes());
+      });
+
+// The weight is not optional here.
+ACLNN(NLLLoss, takes({FLOATS, INDEX | U8, FLOATS}),
+      [](In x, In target, In weight, int64_t reduction, int64_t ignored, Out out, Out total) {
+        return fit(at::nll_loss_forward(x, wide(target), weight, reduction, ignored), out, total);
+      });
+ACLNN(NLLLoss2d, takes({FLOATS, INDEX | U8, FLOATS}).rank(0, 4),
+      [](In x, In target, In weight, int64_t reduction, int64_t ignored, Out out, Out total) {
+        return fit(at::nll_loss2d_forward(x, wide(target), weight, reduction, ignored), out, total);
+      });
+ACLNN(NLLLossBackward, takes({FLOATS, FLOATS, INDEX | U8, FLOATS}),
+      [](In grad, In x, In target, In weight, int64_t reduction, int64_t ignored, In total, Out) {
+        return at::nll_loss_backward(grad, x, wide(target), weight, reduction, ignored, total);
+      });
+ACLNN(NLLLoss2dBackward, takes({FLOATS, FLOATS, INDEX | U8, FLOATS}),
+      [](In grad, In x, In target, In weight, int64_t reduction, int64_t ignored, In total, Out) {
+        return at::nll_loss2d_backward(grad, x, wide(target), weight, reduction, ignored, total);
+      });
+ACLNN(MultilabelMarginLoss, takes({FLOATS, INDEX, FLOATS}).rank(0, 2),
+      [](In x, In target, int64_t reduction, Out out, Out is_target) {
+        return fit(at::multilabel_margin_loss_forward(x, wide(target), reduction), out, is_target);
+      });
+
+// A card pads the last axis of alpha to a multiple of 8.
+ACLNN(CtcLoss, takes({FLOATS | F64, INDEX | F32 | F16 | BOOL, FLOATS | F64}),
+      [](In log_probs, In targets, Ints input_lengths, Ints target_lengths, int64_t blank,
+         bool zero_infinity, Out, Out) {
+        const auto [loss, alpha] =
+            at::_ctc_loss(log_probs, targets, input_lengths, target_lengths, blank, zero_infinity);
+        return std::tuple(loss, at::constant_pad_nd(alpha, {0, -alpha.size(-1) & 7}));
+      });
+ACLNN(CtcLossBackward, takes({FLOATS | F64, FLOATS | F64, INDEX, FLOATS | F64}),
+      [](In grad, In log_probs, In targets, Ints input_lengths, Ints target_lengths, In loss,
+         In padded, int64_t blank, bool zero_infinity, Out) {
+        const int64_t width = 2 * std::ranges::max(target_lengths) + 1;
+        require(padded.size(-1) == width + (-width & 7), kRefused,
+                "alpha is not padded to a multiple of 8");
+        return at::_ctc_loss_backward(grad, log_probs, targets, input_lengths, target_lengths, loss,
+                                      padded.narrow(-1, 0, width).contiguous(), blank,
+                                      zero_infinity);
+      });
+
+}  // namespace emulator

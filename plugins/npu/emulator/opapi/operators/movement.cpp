@@ -1,0 +1,168 @@
+// Filling, copying, joining and padding.
+#include <ATen/ops/_chunk_cat.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/channel_shuffle.h>
+#include <ATen/ops/col2im.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/eye.h>
+#include <ATen/ops/im2col.h>
+#include <ATen/ops/linspace.h>
+#include <ATen/ops/logspace.h>
+#include <ATen/ops/pad.h>
+#include <ATen/ops/reflection_pad1d.h>
+#include <ATen/ops/reflection_pad1d_backward.h>
+#include <ATen/ops/reflection_pad2d.h>
+#include <ATen/ops/reflection_pad2d_backward.h>
+#include <ATen/ops/reflection_pad3d.h>
+#include <ATen/ops/reflection_pad3d_backward.h>
+#include <ATen/ops/repeat_interleave.h>
+#include <ATen/ops/replication_pad1d.h>
+#include <ATen/ops/replication_pad1d_backward.h>
+#include <ATen/ops/replication_pad2d.h>
+#include <ATen/ops/replication_pad2d_backward.h>
+#include <ATen/ops/replication_pad3d.h>
+#include <ATen/ops/replication_pad3d_backward.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/unfold_backward.h>
+#include <ATen/ops/where.h>
+
+#include "opapi/kernel.h"
+
+namespace emulator {
+namespace {
+
+// The output's length settles what rounding leaves open: whether the end belongs to the range.
+Tensor steps(Scalar start, Scalar end, Scalar step, In out) {
+  const double length = (end.toDouble() - start.toDouble()) / step.toDouble();
+  require(out.dim() == 1 && std::abs(out.numel() - length) < 1.001 + length * 1e-6, kRefused,
+          "the output's length does not suit the range");
+  const bool whole = start.isIntegral(true) && step.isIntegral(true);
+  return at::arange(out.numel(), whole ? at::kLong : at::kDouble)
+      .mul_(step)
+      .add_(start)
+      .to(out.dtype());
+}
+
+template <Tensor (*pad)(In, Ints)>
+Tensor padded(In x, Ints padding, Out) {
+  return pad(x, padding);
+}
+
+template <Tensor (*gradient)(In, In, Ints)>
+Tensor padGradient(In grad, In x, Ints padding, Out) {
+  return gradient(grad, x, padding);
+}
+
+Tensor circular(In x, Ints padding) { return at::pad(x, padding, "circular"); }
+
+}  // namespace
+
+ACLNN(InplaceCopy, pointwise({STANDARD | WIDE_UINTS}), [](InOut x, In source) { x.copy_(source); });
+ACLNN(Cast, moves({STANDARD | WIDE_UINTS}).check(sameShape), [](In x, Dtype dtype, Out out) {
+  require(dtype == out.scalar_type(), kRefused, "the output does not have the dtype asked for");
+  out.copy_(x);
+});
+ACLNN(InplaceZero, moves({STANDARD | U16}), [](InOut x) { x.zero_(); });
+ACLNN(InplaceOne, moves({REALS | U16 | BOOL}), [](InOut x) { x.fill_(1); });
+ACLNN(InplaceFillScalar, moves({STANDARD | WIDE_UINTS}),
+      [](InOut x, Scalar value) { x.fill_(wrap(value).to(x.dtype())); });
+ACLNN(InplaceFillTensor, moves({FLOATS | INTS | WIDE_UINTS | BOOL}),
+      [](InOut x, In value) { x.fill_(value.reshape({}).to(x.dtype())); });
+ACLNN(InplaceFillDiagonal, moves({REALS | BOOL | C64}).rank(0, 2),
+      [](InOut x, Scalar value, bool wraps) {
+        return x.contiguous().fill_diagonal_(value, wraps);
+      });
+ACLNN(Arange, moves({FLOATS | INDEX | F64}),
+      [](Scalar start, Scalar end, Scalar step, Out out) { return steps(start, end, step, out); });
+ACLNN(Range, moves({FLOATS | INDEX | F64}),
+      [](Scalar start, Scalar end, Scalar step, Out out) { return steps(start, end, step, out); });
+ACLNN(Linspace, takes({FLOATS | BYTES | F64 | I16 | I32}),
+      [](Scalar start, Scalar end, int64_t count, Out out) {
+        return at::linspace(start, end, count, out.options());
+      });
+ACLNN(LogSpace, takes({FLOATS}).since(kCann90),
+      [](Scalar start, Scalar end, int64_t count, double base, Out out) {
+        return at::logspace(start, end, count, base, out.options());
+      });
+ACLNN(Eye, moves({FLOATS | INTS | BOOL}).rank(0, 2),
+      [](int64_t rows, int64_t columns, Out out) { return at::eye(rows, columns, out.options()); });
+ACLNN(OneHot, moves({INDEX, INDEX | F32 | F16}).rank(0, 7),
+      [](In x, int32_t classes, In on, In off, int64_t axis, Out) {
+        const Tensor hot = x.unsqueeze(-1) == at::arange(classes, at::kLong);
+        return at::where(hot, on.reshape({}), off.reshape({})).movedim(-1, axis);
+      });
+
+ACLNN(Cat, moves({REALS | BOOL | C64}),
+      [](List parts, int64_t dim, Out out) { at::cat_out(out, parts, dim); });
+ACLNN(Stack, moves({STANDARD | WIDE_UINTS}).rank(0, 7),
+      [](List parts, int64_t dim, Out) { return at::stack(parts, dim); });
+ACLNN(ChunkCat, moves({FLOATS}).since(kCann90), [](List parts, int64_t dim, int64_t chunks, Out) {
+  return at::_chunk_cat(parts, dim, chunks);
+});
+ACLNN(SplitWithSize, moves({STANDARD | WIDE_UINTS}),
+      [](In x, Ints sizes, int64_t dim, OutList) { return x.split_with_sizes(sizes, dim); });
+ACLNN(Flip, moves({STANDARD}).check(sameShape), [](In x, Ints dims, Out) { return x.flip(dims); });
+ACLNN(Roll, moves({FLOATS | INTS | U32 | BOOL}).check(sameShape),
+      [](In x, Ints shifts, Ints dims, Out) { return x.roll(shifts, dims); });
+ACLNN_TWINS(Tril, moves({REALS | WIDE_UINTS | BOOL}).check(sameShape),
+            [](In x, int64_t diagonal, Out) { return x.tril(diagonal); });
+ACLNN_TWINS(Triu, moves({REALS | WIDE_UINTS | BOOL}).check(sameShape),
+            [](In x, int64_t diagonal, Out) { return x.triu(diagonal); });
+ACLNN(Diag, moves({REALS | BOOL | C64}).rank(0, 2),
+      [](In x, int64_t diagonal, Out) { return x.diag(diagonal); });
+ACLNN(ChannelShuffle, moves({INTS | COMPLEX | F32 | F16 | F64 | BOOL, STANDARD}).rank(0, 7),
+      [](In x, int64_t groups, Out) { return at::channel_shuffle(x, groups); });
+ACLNN(Repeat, moves({STANDARD | WIDE_UINTS}),
+      [](In x, Ints repeats, Out) { return x.repeat(repeats); });
+ACLNN(RepeatInterleave, moves({FLOATS | INTS | BOOL, INDEX, FLOATS | INTS | BOOL}),
+      [](In x, In repeats, int64_t, Out) { return x.repeat_interleave(repeats); });
+ACLNN(RepeatInterleaveWithDim, moves({FLOATS | INTS | BOOL, INDEX, FLOATS | INTS | BOOL}),
+      [](In x, In repeats, int64_t dim, int64_t, Out) {
+        return x.repeat_interleave(repeats, dim);
+      });
+ACLNN(RepeatInterleaveInt, moves({FLOATS | INTS | BOOL}),
+      [](In x, int64_t repeats, int64_t, Out) { return x.repeat_interleave(repeats); });
+ACLNN(RepeatInterleaveIntWithDim, moves({FLOATS | INTS | BOOL}),
+      [](In x, int64_t repeats, int64_t dim, int64_t, Out) {
+        return x.repeat_interleave(repeats, dim);
+      });
+ACLNN(RepeatInterleaveTensor, moves({INDEX}).rank(0, 1),
+      [](In repeats, int64_t, Out) { return at::repeat_interleave(repeats); });
+ACLNN(UnfoldGrad, takes({FLOATS}),
+      [](In grad, Ints shape, int64_t dim, int64_t size, int64_t step, Out) {
+        return at::unfold_backward(grad, shape, dim, size, step);
+      });
+ACLNN(Im2col, moves({FLOATS}).rank(0, 4),
+      [](In x, Ints kernel, Ints dilation, Ints padding, Ints stride, Out) {
+        return at::im2col(x, kernel, dilation, padding, stride);
+      });
+ACLNN(Im2colBackward, takes({FLOATS}),
+      [](In grad, Ints size, Ints kernel, Ints dilation, Ints padding, Ints stride, Out) {
+        return at::col2im(grad, size, kernel, dilation, padding, stride);
+      });
+
+ACLNN(ConstantPadNd, moves({STANDARD | WIDE_UINTS}),
+      [](In x, Ints padding, Scalar value, Out) { return at::constant_pad_nd(x, padding, value); });
+ACLNN(CircularPad2d, takes({FLOATS | I8 | I32}).rank(0, 4), padded<circular>);
+ACLNN(CircularPad3d, takes({FLOATS | I8 | I32}).rank(0, 5), padded<circular>);
+ACLNN(ReflectionPad1d, takes({STANDARD}).rank(0, 3), padded<at::reflection_pad1d>);
+ACLNN(ReflectionPad1dBackward, takes({FLOATS | COMPLEX | F64}),
+      padGradient<at::reflection_pad1d_backward>);
+ACLNN(ReflectionPad2d, takes({STANDARD}).rank(0, 4), padded<at::reflection_pad2d>);
+ACLNN(ReflectionPad2dBackward, takes({FLOATS | COMPLEX | F64}),
+      padGradient<at::reflection_pad2d_backward>);
+ACLNN(ReflectionPad3d, takes({STANDARD}).rank(0, 5), padded<at::reflection_pad3d>);
+ACLNN(ReflectionPad3dBackward, takes({FLOATS | COMPLEX | F64}),
+      padGradient<at::reflection_pad3d_backward>);
+ACLNN(ReplicationPad1d, takes({REALS | COMPLEX}).rank(0, 3), padded<at::replication_pad1d>);
+ACLNN(ReplicationPad1dBackward, takes({FLOATS | COMPLEX | F64}),
+      padGradient<at::replication_pad1d_backward>);
+ACLNN(ReplicationPad2d, takes({REALS | COMPLEX}).rank(0, 4), padded<at::replication_pad2d>);
+ACLNN(ReplicationPad2dBackward, takes({FLOATS | COMPLEX | F64}),
+      padGradient<at::replication_pad2d_backward>);
+ACLNN(ReplicationPad3d, takes({REALS | COMPLEX}).rank(0, 5), padded<at::replication_pad3d>);
+ACLNN(ReplicationPad3dBackward, takes({FLOATS | COMPLEX | F64}),
+      padGradient<at::replication_pad3d_backward>);
+
+}  // namespace emulator

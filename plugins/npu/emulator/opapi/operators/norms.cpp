@@ -1,0 +1,144 @@
+// Normalisation layers and their gradients.
+#include <ATen/ops/native_batch_norm.h>
+#include <ATen/ops/native_batch_norm_backward.h>
+#include <ATen/ops/native_group_norm.h>
+#include <ATen/ops/native_group_norm_backward.h>
+#include <ATen/ops/native_layer_norm.h>
+#include <ATen/ops/native_layer_norm_backward.h>
+#include <ATen/ops/var_mean.h>
+
+#include "opapi/kernel.h"
+
+namespace emulator {
+namespace {
+
+Shape lastAxes(In x, int64_t count) {
+  Shape axes(count);
+  std::iota(axes.begin(), axes.end(), x.dim() - count);
+  return axes;
+}
+
+Shape allButChannels(In x) {
+  Shape axes = lastAxes(x, x.dim());
+  axes.erase(axes.begin() + 1);
+  return axes;
+}
+
+Tensor perChannel(In values, In x) {
+  Shape shape(x.dim(), 1);
+  shape[1] = -1;
+  return values.reshape(shape);
+}
+
+Tensor orOnes(Opt weight, Ints shape, In like) {
+  return weight ? weight->contiguous() : like.new_ones(shape);
+}
+
+auto layerNorm(In x, Ints shape, Opt weight, Opt bias, double eps, Out, OptOut, OptOut) {
+  return at::native_layer_norm(x, shape, weight, bias, eps);
+}
+
+std::tuple<Tensor, Tensor> rmsNorm(In x, In gamma, double eps) {
+  const Tensor rstd = (x.square().mean(lastAxes(x, gamma.dim()), true) + eps).rsqrt();
+  return {x * rstd * gamma, rstd};
+}
+
+}  // namespace
+
+ACLNN(LayerNorm, takes({FLOATS}), layerNorm);
+ACLNN(FastLayerNorm, takes({FLOATS}).since(kCann90), layerNorm);
+ACLNN(LayerNormBackward, takes({FLOATS}),
+      [](In grad, In x, Ints shape, In mean, In rstd, Opt weight, Opt, Flags<3> mask, OptOut,
+         OptOut, OptOut) {
+        return at::native_layer_norm_backward(grad, x, shape, mean.contiguous(), rstd.contiguous(),
+                                              orOnes(weight, shape, x), x.new_zeros(shape), mask);
+      });
+ACLNN(GroupNorm, takes({FLOATS}),
+      [](In x, Opt weight, Opt bias, int64_t n, int64_t c, int64_t area, int64_t groups, double eps,
+         Out, Out, Out) {
+        return at::native_group_norm(x.contiguous(), orOnes(weight, c, x),
+                                     bias ? bias->contiguous() : bias, n, c, area, groups, eps);
+      });
+ACLNN(GroupNormBackward, takes({FLOATS}),
+      [](In grad, In x, In mean, In rstd, Opt weight, int64_t n, int64_t c, int64_t area,
+         int64_t groups, Flags<3> mask, OptOut, OptOut, OptOut) {
+        return at::native_group_norm_backward(grad.contiguous(), x.contiguous(), mean.contiguous(),
+                                              rstd.contiguous(), orOnes(weight, c, x), n, c, area,
+                                              groups, mask);
+      });
+
+// What a card saves as "invstd", and reads back for the gradient, is the batch's biased variance.
+// In evaluation it saves nothing.
+ACLNN(BatchNorm, takes({FLOATS}),
+      [](In x, Opt weight, Opt bias, OptInOut running_mean, OptInOut running_var, bool training,
+         double momentum, double eps, Out, OptOut, OptOut) {
+        const auto [y, mean, invstd] = at::native_batch_norm(x, weight, bias, running_mean,
+                                                             running_var, training, momentum, eps);
+        if (!training) return std::tuple(y, Tensor(), Tensor());
+        return std::tuple(y, mean, (invstd.to(at::kDouble).pow(-2) - eps).clamp_min(0));
+      });
+ACLNN(BatchNormBackward, takes({FLOATS}),
+      [](In grad, In x, Opt weight, Opt running_mean, Opt running_var, Opt mean, Opt variance,
+         bool training, double eps, Flags<3> mask, OptOut, OptOut, OptOut) {
+        const Tensor invstd = training ? (variance.value() + eps).rsqrt() : Tensor();
+        return at::native_batch_norm_backward(grad, x, orOnes(weight, x.size(1), x), running_mean,
+                                              running_var, training ? mean : std::nullopt, invstd,
+                                              training, eps, mask);
+      });
+
+// The steps of a batch norm that is synchronised between cards.
+ACLNN(BatchNormStats, takes({F32 | F16, F32}), [](In x, double eps, Out, Out) {
+  const auto [variance, mean] = at::var_mean(x, allButChannels(x), false);
+  return std::tuple(mean, (variance + eps).rsqrt());
+});
+ACLNN(BatchNormElemt, takes({FLOATS}),
+      [](In x, Opt weight, Opt bias, In mean, In invstd, double, Out) {
+        const Tensor y =
+            (x - perChannel(mean, x)) * perChannel(weight ? invstd * *weight : invstd, x);
+        return bias ? y + perChannel(*bias, x) : y;
+      });
+ACLNN(BatchNormGatherStatsWithCounts, takes({FLOATS}),
+      [](In, In means, In invstds, OptInOut running_mean, OptInOut running_var, double momentum,
+         double eps, In counts, Out, Out) {
+        const Tensor total = counts.sum(), share = (counts / total).unsqueeze(1),
+                     mean = (means * share).sum(0);
+        const Tensor variance = ((invstds.pow(-2) - eps + (means - mean).square()) * share).sum(0);
+        if (running_mean.defined()) running_mean.lerp_(mean, momentum);
+        if (running_var.defined()) running_var.lerp_(variance * total / (total - 1), momentum);
+        return std::tuple(mean, (variance + eps).rsqrt());
+      });
+ACLNN(BatchNormReduceBackward, takes({FLOATS}),
+      [](In grad, In x, In mean, In invstd, Opt, bool for_input, bool for_weight, bool for_bias,
+         OptOut, OptOut, OptOut, OptOut) {
+        const Tensor sum = grad.sum(allButChannels(x)),
+                     dot = (grad * (x - perChannel(mean, x))).sum(allButChannels(x)), none;
+        return std::tuple(for_input ? sum : none, for_input ? dot : none,
+                          for_weight ? dot * invstd : none, for_bias ? sum : none);
+      });
+ACLNN(BatchNormElemtBackward,
+      takes({FLOATS, FLOATS, FLOATS, FLOATS, FLOATS, FLOATS, FLOATS, F32 | F16 | I32, FLOATS}),
+      [](In grad, In x, In mean, In invstd, Opt weight, In sum, In dot, In counts, Out) {
+        const Tensor total = counts.sum();
+        const Tensor projection =
+            (x - perChannel(mean, x)) * perChannel(invstd.square() * dot / total, x);
+        return (grad - perChannel(sum / total, x) - projection) *
+               perChannel(weight ? invstd * *weight : invstd, x);
+      });
+
+ACLNN(RmsNorm, takes({FLOATS, FLOATS, FLOATS, F32}),
+      [](In x, In gamma, double eps, Out, Out) { return rmsNorm(x, gamma, eps); });
+ACLNN(AddRmsNorm, takes({FLOATS, FLOATS, FLOATS, FLOATS, F32, FLOATS}),
+      [](In a, In b, In gamma, double eps, Out, Out, Out) {
+        const Tensor x = a + b;
+        return std::tuple_cat(rmsNorm(x, gamma, eps), std::tuple(x));
+      });
+ACLNN(RmsNormGrad, takes({FLOATS, FLOATS, F32, FLOATS, FLOATS, F32}),
+      [](In grad, In x, In saved, In gamma, Out, Out) {
+        Shape shape = x.sizes().vec();
+        std::fill(shape.end() - gamma.dim(), shape.end(), 1);
+        const Tensor rstd = saved.reshape(shape), unit = x * rstd, scaled = grad * gamma;
+        const Tensor along = (scaled * unit).mean(lastAxes(x, gamma.dim()), true);
+        return std::tuple((scaled - unit * along) * rstd, (grad * unit).sum_to_size(gamma.sizes()));
+      });
+
+}  // namespace emulator

@@ -1,0 +1,176 @@
+#include "runtime/device.h"
+
+#include <pthread.h>
+
+#include <array>
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+#include <sstream>
+
+#include "runtime/stream.h"
+
+namespace emulator {
+namespace {
+
+constexpr int64_t kCubeCores = 20, kVectorCores = 40, kL2Bytes = 192 << 20;
+
+auto& devices = *new std::array<Device, kMostCards>;
+std::mutex runtime_mutex;
+std::atomic<bool> initialised = false;
+bool forked = false;
+thread_local Device* current = nullptr;
+
+// CANN takes ascending ids, and stops at the first that names no card.
+int visibleCards() {
+  const char* variable = std::getenv("ASCEND_RT_VISIBLE_DEVICES");
+  if (!variable) return settings.cards;
+  std::istringstream ids(variable);
+  int count = 0;
+  for (int id, last = -1; ids >> id && last < id && id < settings.cards; ids.ignore(), last = id) {
+    ++count;
+  }
+  return count;
+}
+
+void requireOwnProcess() {
+  require(!forked, kNoContext,
+          "this process was forked after its parent had used a card: start it with spawn");
+}
+
+void checkId(int id) {
+  require(0 <= id && id < visibleCards(), kBadDevice, "there is no card ", id, ": ", visibleCards(),
+          " are visible");
+}
+
+}  // namespace
+
+std::unique_lock<std::mutex> lockRuntime() {
+  // The mutex may have been held by a thread that the child does not have.
+  requireOwnProcess();
+  return std::unique_lock(runtime_mutex);
+}
+
+Device& device(int id) {
+  if (id < 0 || id >= kMostCards || devices[id].users == 0) checkId(id);
+  return devices[id];
+}
+
+Device& currentDevice() {
+  requireOwnProcess();
+  require(current && current->default_stream, kNoContext,
+          "this thread has no context: call aclrtSetDevice first");
+  return *current;
+}
+
+ACL_API int aclInit(const char* /*config*/) {
+  return api(__func__, [] {
+    require(settings.problem.empty(), kBadArgument, settings.problem);
+    if (tracing()) traceFile();
+    require(!initialised.exchange(true), kRepeatedInit, "CANN is already initialised");
+  });
+}
+
+ACL_API int aclFinalize() {
+  return api(__func__, [] { initialised = false; });
+}
+
+ACL_API int aclrtGetDeviceCount(uint32_t* count) {
+  return api(__func__, [&] { pointee(count) = visibleCards(); });
+}
+
+ACL_API int aclrtSetDevice(int32_t id) {
+  return api(__func__, [&] {
+    require(initialised, kNoContext, "call aclInit first");
+    const auto lock = lockRuntime();
+    [[maybe_unused]] static const int once =
+        pthread_atfork(nullptr, nullptr, [] { forked = true; });
+    current = &device(id);
+    if (current->users++ > 0) return;
+    current->id = id;
+    current->default_stream = createStream(*current);
+  });
+}
+
+ACL_API int aclrtResetDevice(int32_t id) {
+  return api(__func__, [&] {
+    const auto lock = lockRuntime();
+    Device& card = device(id);
+    if (card.users == 0 || --card.users > 0) return;
+    while (!card.streams.empty()) destroyStream(*card.streams.back());
+    card.default_stream = nullptr;
+    card.peers.reset();
+  });
+}
+
+ACL_API int aclrtGetDevice(int32_t* id) {
+  // Clients ask this to learn whether the thread has a context, so it leaves no error text.
+  if (!current || !current->default_stream) return kNoContext;
+  return api(__func__, [&] { pointee(id) = currentDevice().id; });
+}
+
+ACL_API int aclrtGetCurrentContext(void** context) {
+  return api(__func__, [&] { pointee(context) = &currentDevice(); });
+}
+
+ACL_API int aclrtSetCurrentContext(void* context) {
+  return api(__func__, [&] {
+    Device* card = static_cast<Device*>(context);
+    require(card >= devices.begin() && card < devices.end() && card->default_stream, kNoContext,
+            "this is not a live context");
+    current = card;
+  });
+}
+
+ACL_API int aclrtDeviceCanAccessPeer(int32_t* can, int32_t id, int32_t peer) {
+  return api(__func__, [&] {
+    require(&device(id) != &device(peer), kBadArgument, "a card is not its own peer");
+    pointee(can) = 1;
+  });
+}
+
+ACL_API int aclrtDeviceEnablePeerAccess(int32_t peer, uint32_t flags) {
+  return api(__func__, [&] {
+    const auto lock = lockRuntime();
+    require(flags == 0, kBadArgument, "the flags must be 0");
+    require(&device(peer) != &currentDevice(), kBadArgument, "a card is not its own peer");
+    currentDevice().peers.set(peer);
+  });
+}
+
+ACL_API const char* aclrtGetSocName() { return "Ascend910B3"; }
+
+ACL_API int aclrtGetDeviceInfo(uint32_t id, int attribute, int64_t* value) {
+  return api(__func__, [&] {
+    checkId(id);
+    const std::pair<int, int64_t> known[] = {{101, kCubeCores},
+                                             {102, kCubeCores},
+                                             {201, kVectorCores},
+                                             {301, settings.memory},
+                                             {302, kL2Bytes}};
+    for (const auto& [key, answer] : known) {
+      if (key != attribute) continue;
+      pointee(value) = answer;
+      return;
+    }
+    fail(kUnsupported, "attribute ", attribute, " is not emulated");
+  });
+}
+
+ACL_API int aclGetDeviceCapability(uint32_t id, int capability, int64_t* value) {
+  return api(__func__, [&] {
+    checkId(id);
+    require(0 <= capability && capability < 3, kBadArgument, "no capability ", capability);
+    pointee(value) = std::array{kCubeCores, kVectorCores, kL2Bytes}[capability];
+  });
+}
+
+ACL_API int aclrtDeviceGetUuid(int32_t id, std::array<char, 16>* uuid) {
+  return api(__func__, [&] {
+    checkId(id);
+    pointee(uuid) = {"emulated card"};
+    uuid->back() = static_cast<char>(id);
+  });
+}
+
+}  // namespace emulator

@@ -1,0 +1,32 @@
+// Cards, and the context that ties each thread to one of them.
+#pragma once
+
+#include <bitset>
+#include <mutex>
+#include <vector>
+
+#include "runtime/api.h"
+
+namespace emulator {
+
+constexpr int kMostCards = 16;
+
+struct Stream;
+
+// A card has one context, so this is also what an aclrtContext points to.
+struct Device {
+  int id = 0;
+  int users = 0;
+  uint64_t allocated = 0;
+  std::bitset<kMostCards> peers;
+  Stream* default_stream = nullptr;
+  std::vector<Stream*> streams;
+};
+
+// Guards cards, streams, events and allocations. It is held while queued work runs.
+[[nodiscard]] std::unique_lock<std::mutex> lockRuntime();
+
+Device& device(int id);
+Device& currentDevice();
+
+}  // namespace emulator

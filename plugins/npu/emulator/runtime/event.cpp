@@ -1,0 +1,163 @@
+// Events: the only thing that orders one stream after another.
+#include "runtime/graph.h"
+#include "runtime/stream.h"
+
+namespace emulator {
+namespace {
+
+constexpr uint32_t kSync = 1, kStreamProgress = 2, kTimeLine = 8;
+
+// One recording of an event. A wait binds to the recording, so the event may be recorded again.
+struct Record {
+  std::shared_ptr<Queue> queue;
+  uint64_t position = 0;
+  std::chrono::steady_clock::time_point time;
+  // Set if it was recorded into a graph, where it orders the capture and never happens.
+  std::shared_ptr<Graph> graph;
+  CapturePoint point;
+
+  bool happened() const { return queue->finished >= position; }
+  void await() const { queue->runUntil(position); }
+};
+
+}  // namespace
+
+struct Event : Handle<Event> {
+  static constexpr const char* kName = "event";
+  Device* card;
+  uint32_t flags;
+  bool resettable;
+  std::shared_ptr<Record> record;
+};
+
+namespace {
+
+Status create(const char* call, Event** handle, uint32_t flags, bool resettable) {
+  return api(call, [&] {
+    require(!(flags & ~(kSync | kStreamProgress | kTimeLine)), kUnsupported, "event flags ", flags,
+            " are not emulated");
+    Device& card = currentDevice();
+    pointee(handle) = nullptr;
+    Event& event = *(*handle = Event::create());
+    event.card = &card;
+    event.flags = flags;
+    event.resettable = resettable;
+  });
+}
+
+Event& eventFor(Event* handle, const Stream& stream) {
+  Event& event = Event::get(handle);
+  require(event.card == stream.card, kBadArgument, "the event belongs to card ", event.card->id,
+          ", and the stream to card ", stream.card->id);
+  return event;
+}
+
+// Null for an event that was never recorded, which counts as complete.
+const Record* observe(Event* handle) {
+  const Record* record = Event::get(handle).record.get();
+  require(!record || !record->graph, kEventCaptured, "the event was recorded during a capture");
+  return record;
+}
+
+// Answers first and works afterwards, as aclrtStreamQuery does.
+bool poll(Event* event) {
+  const auto lock = lockRuntime();
+  const Record* record = observe(event);
+  if (!record || record->happened()) return true;
+  record->await();
+  return false;
+}
+
+}  // namespace
+
+ACL_API int aclrtCreateEvent(Event** event) {
+  return create(__func__, event, kSync | kTimeLine, true);
+}
+
+ACL_API int aclrtCreateEventWithFlag(Event** event, uint32_t flags) {
+  return create(__func__, event, flags, true);
+}
+
+ACL_API int aclrtCreateEventExWithFlag(Event** event, uint32_t flags) {
+  return create(__func__, event, flags, false);
+}
+
+ACL_API int aclrtDestroyEvent(Event* event) {
+  return api(__func__, [&] {
+    const auto lock = lockRuntime();
+    Event::get(event).record = nullptr;
+    event->destroy();
+  });
+}
+
+ACL_API int aclrtRecordEvent(Event* handle, Stream* stream_handle) {
+  return api(__func__, [&] {
+    const auto lock = lockRuntime();
+    Stream& stream = currentStream(stream_handle);
+    Event& event = eventFor(handle, stream);
+    const auto record = event.record = std::make_shared<Record>();
+    if ((record->graph = stream.capture)) {
+      record->point = capturePoint(stream);
+      return;
+    }
+    enqueue(stream, "aclrtRecordEvent", [=] { record->time = std::chrono::steady_clock::now(); });
+    record->queue = stream.queue;
+    record->position = stream.queue->enqueued;
+  });
+}
+
+ACL_API int aclrtResetEvent(Event* handle, Stream* stream) {
+  return api(__func__, [&] {
+    const auto lock = lockRuntime();
+    Event& event = eventFor(handle, currentStream(stream));
+    require(event.resettable, kUnsupported, "an event of the Ex kind cannot be reset");
+    event.record = nullptr;
+  });
+}
+
+ACL_API int aclrtStreamWaitEvent(Stream* stream_handle, Event* handle) {
+  return api(__func__, [&] {
+    const auto lock = lockRuntime();
+    Stream& stream = currentStream(stream_handle);
+    const Event& event = eventFor(handle, stream);
+    require(event.flags & kSync, kBadArgument, "waiting needs an event with the SYNC flag");
+    const auto record = event.record;
+    if (!record) return;
+    if (record->graph) return joinCapture(stream, record->graph, record->point);
+    require(!stream.capture, kCaptureDependency, "the event was recorded outside the capture");
+    enqueue(stream, "aclrtStreamWaitEvent", [=] { record->await(); });
+  });
+}
+
+ACL_API int aclrtSynchronizeEvent(Event* event) {
+  return api(__func__, [&] {
+    const auto lock = lockRuntime();
+    if (const Record* record = observe(event)) {
+      record->await();
+      record->queue->reportFault();
+    }
+  });
+}
+
+ACL_API int aclrtQueryEventStatus(Event* event, int* complete) {
+  return api(__func__, [&] { pointee(complete) = poll(event); });
+}
+
+ACL_API int aclrtQueryEventWaitStatus(Event* event, int* not_ready) {
+  return api(__func__, [&] { pointee(not_ready) = !poll(event); });
+}
+
+ACL_API int aclrtEventElapsedTime(float* milliseconds, Event* start, Event* end) {
+  return api(__func__, [&] {
+    const auto lock = lockRuntime();
+    for (Event* event : {start, end}) {
+      const Record* record = observe(event);
+      require(event->flags & kTimeLine, kBadArgument, "timing needs the TIME_LINE flag");
+      require(record && record->happened(), kBadArgument, "an event has not happened yet");
+    }
+    pointee(milliseconds) =
+        std::chrono::duration<float, std::milli>(end->record->time - start->record->time).count();
+  });
+}
+
+}  // namespace emulator

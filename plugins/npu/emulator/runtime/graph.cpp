@@ -1,0 +1,159 @@
+#include "runtime/graph.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace emulator {
+namespace {
+
+enum Mode : int { kGlobal, kThreadLocal, kRelaxed };
+enum State : int { kFinished, kActive, kInvalidated };
+
+}  // namespace
+
+struct Model;
+
+struct Graph {
+  // The order of capture is one that respects every event between the streams.
+  std::vector<Task> tasks;
+  std::map<Stream*, CapturePoint> members;
+  Stream* origin;
+  Model* model;
+  Mode mode;
+  std::thread::id thread = std::this_thread::get_id();
+  State state = kActive;
+};
+
+struct Model : Handle<Model> {
+  static constexpr const char* kName = "model";
+  std::shared_ptr<Graph> graph;
+  Device* card;
+};
+
+namespace {
+
+auto& open_captures = *new std::vector<Graph*>;
+thread_local int thread_mode = kGlobal;
+
+bool allJoined(Graph& graph) {
+  CapturePoint& end = graph.members[graph.origin];
+  return std::ranges::all_of(graph.members, [&](auto& member) {
+    return end[member.first] == member.second[member.first];
+  });
+}
+
+}  // namespace
+
+void capture(Stream& stream, Task task) {
+  Graph& graph = *stream.capture;
+  require(graph.state == kActive, kCaptureInvalidated, "an illegal call has spoilt the capture");
+  graph.tasks.push_back(std::move(task));
+  ++graph.members[&stream][&stream];
+}
+
+CapturePoint capturePoint(const Stream& stream) {
+  return stream.capture->members[const_cast<Stream*>(&stream)];
+}
+
+void joinCapture(Stream& stream, const std::shared_ptr<Graph>& graph, const CapturePoint& point) {
+  require(graph->state == kActive, kEventCaptured, "the event belongs to a capture that is over");
+  require(!stream.capture || stream.capture == graph, kCaptureDependency,
+          "the event belongs to another capture");
+  require(&stream != stream.card->default_stream, kIllegalInCapture,
+          "the default stream cannot join a capture");
+  stream.capture = graph;
+  CapturePoint& reached = graph->members[&stream];
+  for (const auto& [other, count] : point) reached[other] = std::max(reached[other], count);
+}
+
+void requireNotCapturing(Stream& stream) {
+  if (!stream.capture) return;
+  stream.capture->state = kInvalidated;
+  fail(kStreamCaptured, "a stream cannot be waited for or queried while it is captured");
+}
+
+void requireBlockingAllowed() {
+  if (open_captures.empty() || thread_mode == kRelaxed) return;
+  for (Graph* graph : open_captures) {
+    const bool own = graph->thread == std::this_thread::get_id();
+    if (graph->mode == kRelaxed || !(own || (graph->mode == kGlobal && thread_mode == kGlobal))) {
+      continue;
+    }
+    graph->state = kInvalidated;
+    fail(kIllegalInCapture, "blocking copies and memsets are illegal during a capture");
+  }
+}
+
+ACL_API int aclmdlRICaptureBegin(Stream* handle, int mode) {
+  return api(__func__, [&] {
+    const auto lock = lockRuntime();
+    Stream& stream = currentStream(handle);
+    require(handle, kUnsupported, "the default stream cannot be captured");
+    require(kGlobal <= mode && mode <= kRelaxed, kBadArgument, "there is no mode ", mode);
+    require(!stream.capture, kStreamCaptured, "the stream is being captured already");
+    Model* model = Model::create();
+    model->card = stream.card;
+    model->graph = stream.capture = std::make_shared<Graph>(
+        Graph{.members = {{&stream, {}}}, .origin = &stream, .model = model, .mode = Mode(mode)});
+    open_captures.push_back(model->graph.get());
+  });
+}
+
+ACL_API int aclmdlRICaptureGetInfo(Stream* handle, int* state, Model** model) {
+  return api(__func__, [&] {
+    const Graph* graph = handle ? Stream::get(handle).capture.get() : nullptr;
+    if (state) *state = graph ? graph->state : kFinished;
+    if (model) *model = graph ? graph->model : nullptr;
+  });
+}
+
+ACL_API int aclmdlRICaptureEnd(Stream* handle, Model** model) {
+  return api(__func__, [&] {
+    const auto lock = lockRuntime();
+    const auto graph = currentStream(handle).capture;
+    pointee(model) = nullptr;
+    require(graph != nullptr, kStreamNotCaptured, "the stream is not being captured");
+    require(graph->origin == handle, kCaptureUnmatched, "the capture began on another stream");
+    require(graph->mode == kRelaxed || graph->thread == std::this_thread::get_id(),
+            kCaptureWrongThread, "the capture began on another thread");
+    for (auto& [member, point] : graph->members) member->capture = nullptr;
+    std::erase(open_captures, graph.get());
+    const bool spoilt = std::exchange(graph->state, kFinished) == kInvalidated;
+    if (spoilt || !allJoined(*graph)) {
+      graph->model->graph = nullptr;
+      graph->model->destroy();
+      require(!spoilt, kCaptureInvalidated, "an illegal call has spoilt the capture");
+      fail(kStreamUnjoined, "a stream that joined the capture has not joined back");
+    }
+    *model = graph->model;
+  });
+}
+
+ACL_API int aclmdlRICaptureThreadExchangeMode(int* mode) {
+  return api(__func__, [&] { std::swap(pointee(mode), thread_mode); });
+}
+
+ACL_API int aclmdlRIExecuteAsync(Model* handle, Stream* stream_handle) {
+  return api(__func__, [&] {
+    spend(kLaunchCost);
+    const auto lock = lockRuntime();
+    Stream& stream = currentStream(stream_handle);
+    const Model& model = Model::get(handle);
+    require(model.graph->state == kFinished, kStreamCaptured, "the capture has not ended");
+    require(model.card == stream.card, kForeignStream, "the model belongs to another card");
+    require(!stream.capture, kStreamCaptured, "a model cannot be run inside a capture");
+    for (const Task& task : model.graph->tasks) enqueue(stream, task.name, task.work);
+  });
+}
+
+ACL_API int aclmdlRIDestroy(Model* handle) {
+  return api(__func__, [&] {
+    const auto lock = lockRuntime();
+    Model& model = Model::get(handle);
+    require(model.graph->state == kFinished, kStreamCaptured, "the capture has not ended");
+    model.graph = nullptr;
+    model.destroy();
+  });
+}
+
+}  // namespace emulator

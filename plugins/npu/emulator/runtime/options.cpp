@@ -1,0 +1,84 @@
+// Versions, and the options that clients set at start-up.
+#include <array>
+#include <atomic>
+#include <cstdio>
+
+#include "runtime/device.h"
+
+namespace emulator {
+namespace {
+
+constexpr size_t kVersionSize = 128, kVersionPartSize = 64;
+
+// Kept for the client to read back: every kernel here is deterministic already.
+std::array<std::atomic<int64_t>, 8> system_options;
+
+std::atomic<int64_t>& systemOption(int option) {
+  require(static_cast<size_t>(option) < system_options.size(), kBadArgument, "no option ", option);
+  return system_options[option];
+}
+
+void writeVersion(char* to) {
+  std::snprintf(&pointee(to), kVersionSize, "%d.%d.0", settings.cann / 10, settings.cann % 10);
+}
+
+}  // namespace
+
+struct PackageVersion {
+  char whole[kVersionSize];
+  char parts[4][kVersionPartSize];
+  char reserved[kVersionSize];
+};
+
+ACL_API int aclsysGetCANNVersion(int /*package*/, PackageVersion* version) {
+  return api(__func__, [&] {
+    pointee(version) = {};
+    writeVersion(version->whole);
+    for (int part = 0; part < 3; ++part) version->parts[part][0] = version->whole[2 * part];
+  });
+}
+
+ACL_API int aclsysGetVersionStr(char* /*package*/, char* version) {
+  return api(__func__, [&] { writeVersion(version); });
+}
+
+// An A2 has infinities and NaN (0) and bfloat16 (1), and does not compile just in time (2).
+ACL_API int aclGetCannAttribute(int attribute, int32_t* value) {
+  return api(__func__, [&] {
+    require(0 <= attribute && attribute <= 2, kBadArgument, "no attribute ", attribute);
+    pointee(value) = attribute != 2;
+  });
+}
+
+ACL_API int aclrtSetDeviceSatMode(int mode) {
+  return api(__func__, [&] {
+    currentDevice();
+    require(mode == 1, kUnsupported, "saturating arithmetic is not emulated");
+  });
+}
+
+ACL_API int aclrtSetSysParamOpt(int option, int64_t value) {
+  return api(__func__, [&] { systemOption(option) = value; });
+}
+
+ACL_API int aclrtCtxSetSysParamOpt(int option, int64_t value) {
+  return api(__func__, [&] { currentDevice(), systemOption(option) = value; });
+}
+
+ACL_API int aclrtGetSysParamOpt(int option, int64_t* value) {
+  return api(__func__, [&] { pointee(value) = systemOption(option); });
+}
+
+// No task here can hang, so no timeout ever expires.
+ACL_API int aclrtSetOpExecuteTimeOut(uint32_t /*seconds*/) {
+  return api(__func__, [] {});
+}
+ACL_API int aclrtSetOpWaitTimeout(uint32_t /*seconds*/) {
+  return api(__func__, [] {});
+}
+
+// CANN's own log is not kept.
+ACL_API void aclAppLog(int /*level*/, const char* /*function*/, const char* /*file*/,
+                       uint32_t /*line*/, const char* /*format*/, ...) {}
+
+}  // namespace emulator

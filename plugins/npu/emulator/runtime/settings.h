@@ -1,0 +1,30 @@
+// What DEVICEHUB_EMULATOR asks for. It is read once, when the library loads.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace emulator {
+
+enum class Kernels { kReal, kNull, kCosted };
+
+enum Release { kCann85 = 85, kCann90 = 90, kCann91 = 91 };
+
+struct Settings {
+  int cards = 2;
+  uint64_t memory = uint64_t{32} << 30;
+  Kernels kernels = Kernels::kReal;
+  Release cann = kCann91;
+  std::string trace;
+  // Why the variable could not be read; aclInit fails with it.
+  std::string problem;
+
+  bool computes() const { return kernels == Kernels::kReal; }
+};
+
+Settings readSettings();
+
+// Never destroyed: clients call CANN from their own static destructors.
+extern const Settings& settings;
+
+}  // namespace emulator

@@ -1,0 +1,190 @@
+#include "runtime/stream.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/graph.h"
+
+namespace emulator {
+namespace {
+
+constexpr size_t kMostStreams = 1984;
+// A launch into a full queue makes room, as a card's would wait for it.
+constexpr size_t kQueueDepth = 4096;
+
+bool exiting = false, abandoned = false;
+
+struct ExitWatch {
+  ~ExitWatch() {
+    try {
+      // Also waits for work that another thread is running.
+      const auto lock = lockRuntime();
+      exiting = true;
+    } catch (const Error&) {
+      // A forked child runs no work.
+    }
+  }
+};
+
+// Exit destroys the main thread's objects before any static one, whenever that was made.
+void watchForExit() {
+  static const ExitWatch from_any_thread;
+  if (gettid() == getpid()) {
+    thread_local const ExitWatch from_main_thread;
+  }
+}
+
+Stream& anyStream(Stream* handle) {
+  return handle ? Stream::get(handle) : *currentDevice().default_stream;
+}
+
+Status create(const char* call, Stream** stream) {
+  return api(call, [&] {
+    const auto lock = lockRuntime();
+    pointee(stream) = nullptr, *stream = createStream(currentDevice());
+  });
+}
+
+Status synchronizeStream(const char* call, Stream* stream) {
+  return api(call, [&] {
+    const auto lock = lockRuntime();
+    currentDevice();
+    synchronize(anyStream(stream));
+  });
+}
+
+Status synchronizeDevice(const char* call) {
+  return api(call, [] {
+    const auto lock = lockRuntime();
+    const auto& streams = currentDevice().streams;
+    for (Stream* stream : streams) requireNotCapturing(*stream);
+    std::for_each(streams.rbegin(), streams.rend(),
+                  [](Stream* stream) { stream->queue->runUntil(stream->queue->enqueued); });
+    for (Stream* stream : streams) stream->queue->reportFault();
+  });
+}
+
+}  // namespace
+
+void Queue::runUntil(uint64_t position) {
+  while (finished < position) {
+    const Task task = std::move(tasks.front());
+    tasks.pop_front();
+    try {
+      task.work();
+    } catch (const std::exception& error) {
+      if (fault.empty()) fault = text(task.name, " failed on its stream: ", error.what());
+    }
+    ++finished;
+  }
+}
+
+void Queue::reportFault() {
+  if (!fault.empty()) fail(kKernelFault, std::exchange(fault, {}));
+}
+
+Stream* createStream(Device& card) {
+  static int last_id = 0;
+  watchForExit();
+  require(card.streams.size() < kMostStreams, kOutOfStreams, "the card has no stream left");
+  Stream* stream = card.streams.emplace_back(Stream::create());
+  stream->card = &card;
+  stream->id = ++last_id;
+  stream->queue = std::make_shared<Queue>();
+  return stream;
+}
+
+void destroyStream(Stream& stream) {
+  stream.queue->runUntil(stream.queue->enqueued);
+  std::erase(stream.card->streams, &stream);
+  stream.queue = nullptr;
+  stream.capture = nullptr;
+  stream.destroy();
+}
+
+Stream& currentStream(Stream* handle) {
+  const Device& card = currentDevice();
+  Stream& stream = handle ? Stream::get(handle) : *card.default_stream;
+  require(stream.card == &card, kForeignStream, "the stream belongs to card ", stream.card->id,
+          ", and this thread is on card ", card.id);
+  if (tracing()) traceMembers(text("\"stream\":", stream.id));
+  return stream;
+}
+
+void enqueue(Stream& stream, const char* name, std::function<void()> work) {
+  if (stream.capture) return capture(stream, {name, std::move(work)});
+  if (!settings.computes()) return work();
+  Queue& queue = *stream.queue;
+  if (queue.tasks.size() >= kQueueDepth) queue.runUntil(queue.finished + kQueueDepth / 2);
+  queue.tasks.push_back({name, std::move(work)});
+  ++queue.enqueued;
+}
+
+void synchronize(Stream& stream) {
+  requireNotCapturing(stream);
+  stream.queue->runUntil(stream.queue->enqueued);
+  stream.queue->reportFault();
+}
+
+bool mayRunKernel() { return !(abandoned = exiting); }
+bool kernelsWereAbandoned() { return abandoned; }
+
+ACL_API int aclrtCreateStream(Stream** stream) { return create(__func__, stream); }
+
+ACL_API int aclrtCreateStreamWithConfig(Stream** stream, uint32_t /*priority*/,
+                                        uint32_t /*flags*/) {
+  return create(__func__, stream);
+}
+
+ACL_API int aclrtDestroyStream(Stream* stream) {
+  return api(__func__, [&] {
+    const auto lock = lockRuntime();
+    destroyStream(Stream::get(stream));
+  });
+}
+
+ACL_API int aclrtDestroyStreamForce(Stream* stream) {
+  return api(__func__, [&] {
+    const auto lock = lockRuntime();
+    Queue& queue = *Stream::get(stream).queue;
+    queue.tasks.clear();
+    queue.finished = queue.enqueued;
+    destroyStream(*stream);
+  });
+}
+
+ACL_API int aclrtStreamGetId(Stream* stream, int32_t* id) {
+  return api(__func__, [&] { pointee(id) = anyStream(stream).id; });
+}
+
+// In either mode a stream here carries on after a failed task, and the next wait reports it.
+ACL_API int aclrtSetStreamFailureMode(Stream* stream, uint64_t /*mode*/) {
+  return api(__func__, [&] { anyStream(stream); });
+}
+
+ACL_API int aclrtSynchronizeStream(Stream* stream) { return synchronizeStream(__func__, stream); }
+
+ACL_API int aclrtSynchronizeStreamWithTimeout(Stream* stream, int32_t /*milliseconds*/) {
+  return synchronizeStream(__func__, stream);
+}
+
+ACL_API int aclrtSynchronizeDevice() { return synchronizeDevice(__func__); }
+
+ACL_API int aclrtSynchronizeDeviceWithTimeout(int32_t /*milliseconds*/) {
+  return synchronizeDevice(__func__);
+}
+
+// Answers first and works afterwards: pending work is seen as such, and polling comes to an end.
+ACL_API int aclrtStreamQuery(Stream* handle, int* not_ready) {
+  return api(__func__, [&] {
+    const auto lock = lockRuntime();
+    Stream& stream = anyStream(handle);
+    requireNotCapturing(stream);
+    pointee(not_ready) = !stream.queue->tasks.empty();
+    stream.queue->runUntil(stream.queue->enqueued);
+  });
+}
+
+}  // namespace emulator

@@ -1,0 +1,54 @@
+// Streams have no threads. Their work stays queued until somebody waits for it, and then runs on
+// the waiting thread. So a missing wait always shows, and ATen keeps to the client's thread pool.
+// Everything here but currentStream needs the runtime's lock.
+#pragma once
+
+#include <chrono>
+#include <deque>
+#include <functional>
+#include <memory>
+
+#include "runtime/device.h"
+#include "runtime/handle.h"
+
+namespace emulator {
+
+struct Graph;
+
+struct Task {
+  const char* name;
+  std::function<void()> work;
+};
+
+// Outlives its stream for as long as an event refers to it.
+struct Queue {
+  std::deque<Task> tasks;
+  uint64_t enqueued = 0, finished = 0;
+  // The first failure that no wait has reported yet.
+  std::string fault;
+
+  void runUntil(uint64_t position);
+  void reportFault();
+};
+
+struct Stream : Handle<Stream> {
+  static constexpr const char* kName = "stream";
+  Device* card;
+  int id;
+  std::shared_ptr<Queue> queue;
+  std::shared_ptr<Graph> capture;
+};
+
+Stream* createStream(Device& card);
+void destroyStream(Stream& stream);
+// The stream behind a handle, which must be of this thread's card. Null is the default stream.
+Stream& currentStream(Stream* handle);
+
+void enqueue(Stream& stream, const char* name, std::function<void()> work);
+void synchronize(Stream& stream);
+
+// False once exit has begun: ATen is being taken apart, and nobody is left to read the results.
+bool mayRunKernel();
+bool kernelsWereAbandoned();
+
+}  // namespace emulator
