@@ -26,7 +26,7 @@ Results promoted_pair(const Inputs& in) {
 
 const Rules kRules{
     {"relu hardtanh", like_real_input},
-    {"hardswish logit", like_floating_input},
+    {"hardswish logit native_dropout_backward", like_floating_input},
     {"hardswish_backward hardtanh_backward mish_backward _prelu_kernel floor_divide "
      "remainder.Scalar_Tensor",
      promoted_pair},
@@ -36,6 +36,21 @@ const Rules kRules{
      [](const Inputs& in) -> Results {
        require(in.dtype(0) != at::kBool);
        return Specs{broadcast_spec(in, c10::toRealValueType(in.dtype(0)))};
+     }},
+    {"complex polar",
+     [](const Inputs& in) -> Results {
+       require(in.dtype(0) == in.dtype(1) &&
+               (in.dtype(0) == at::kFloat || in.dtype(0) == at::kDouble));
+       return Specs{broadcast_spec(in, c10::toComplexType(in.dtype(0)))};
+     }},
+    {"nan_to_num",
+     [](const Inputs& in) -> Results { return Specs{broadcast_spec(in, in.dtype(0))}; }},
+    {"rsub.Tensor",
+     [](const Inputs& in) -> Results {
+       const at::ScalarType dtype = promoted_dtype(in, {0, 1});
+       require(in.dtype(0) != at::kBool && in.dtype(1) != at::kBool &&
+               c10::canCast(in[2].toScalar().type(), dtype) && !in[2].toScalar().isBoolean());
+       return Specs{broadcast_spec(in, dtype)};
      }},
     {"where.self",
      [](const Inputs& in) -> Results {

@@ -4,10 +4,7 @@
 
 #include <sstream>
 
-namespace at {
-// From ATen/ExpandUtils.h, which brings in every operator's header.
-TORCH_API DimVector infer_size_dimvector(IntArrayRef a, IntArrayRef b);
-}  // namespace at
+#include "rules/common.h"
 
 namespace devicehub {
 namespace {
