@@ -19,7 +19,6 @@ enum class CubeMath : int8_t { kKeepDtype = 0, kHf32 = 3 };
 // The defaults are torch_npu's. CANN documents no exact float32 convolution.
 std::atomic<CubeMath> matmul_math{CubeMath::kKeepDtype};
 std::atomic<CubeMath> convolution_math{CubeMath::kHf32};
-std::atomic<uint32_t> math_epoch{0};
 
 template <class Handle>
 Handle* made(Handle* handle, const char* call) {
@@ -123,10 +122,6 @@ void Program::reset(const dh_call& call) {
 
 void Program::run(dh_launch& launch) {
   use_card(launch.card);
-  if (uint32_t epoch = math_epoch.load(std::memory_order_acquire); epoch != math_epoch_) {
-    release_descriptors();
-    math_epoch_ = epoch;
-  }
   try {
     run_steps(launch);
   } catch (...) {
@@ -308,7 +303,6 @@ void Program::release_descriptors() {
 NPU_EXPORT void devicehub_npu_allow_hf32(bool in_matmul, bool in_convolution) {
   matmul_math = in_matmul ? CubeMath::kHf32 : CubeMath::kKeepDtype;
   convolution_math = in_convolution ? CubeMath::kHf32 : CubeMath::kKeepDtype;
-  ++math_epoch;
 }
 
 }  // namespace npu

@@ -83,7 +83,6 @@ class Program {
   size_t scratch_size_ = 0;
   int32_t slot_count_ = 0;
   int32_t flag_slot_ = Tensor::kAbsent;  // holds the bool that the operator returns
-  uint32_t math_epoch_ = 0;
   bool reused_ = false;
 };
 

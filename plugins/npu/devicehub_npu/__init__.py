@@ -1,1 +1,82 @@
-"""The Huawei Ascend plugin."""
+"""The Huawei Ascend plugin. Its kernels, memory and streams are C++, in ``plugins/npu/csrc``."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from devicehub.plugin import ActivationError, Conformance, Native, Status, Storage, hookimpl
+from devicehub_npu import library, runtime
+from devicehub_npu.format_numbers import Format
+
+if TYPE_CHECKING:
+    import argparse
+    from types import ModuleType
+
+STAND_IN = Path(__file__).with_name("standin")
+
+
+@hookimpl
+def devicehub_status() -> Status:
+    return runtime.status()
+
+
+@hookimpl
+def devicehub_configure(options: dict[str, Any]) -> None:
+    origin = getattr(sys.modules.get("torch_npu"), "__file__", None)
+    if origin and not Path(origin).is_relative_to(STAND_IN):
+        raise ActivationError(
+            "Huawei's torch_npu is already loaded, and holds PyTorch's one plugin device slot. "
+            'Call devicehub.use("npu") before `import torch`, or start the program with '
+            "`devicehub run -d npu`."
+        )
+    runtime.load(options.pop("emulate", None))
+
+
+@hookimpl
+def devicehub_device() -> Native:
+    return Native.load(library.PATH, "devicehub_npu_device")
+
+
+@hookimpl
+def devicehub_allocator() -> Native:
+    return Native.load(library.PATH, "devicehub_npu_allocator")
+
+
+@hookimpl
+def devicehub_storage() -> Storage:
+    formats = {format.name: format.value for format in Format}
+    return Storage(formats, Native.load(library.PATH, "devicehub_npu_storage"))
+
+
+@hookimpl
+def devicehub_kernels() -> list[Native]:
+    return [Native(library.kernel_table())]
+
+
+@hookimpl
+def devicehub_packages() -> Path:
+    return STAND_IN
+
+
+@hookimpl
+def devicehub_activated(module: ModuleType) -> None:
+    from devicehub_npu import settings
+
+    settings.add_to(module)
+    runtime.announce()
+
+
+@hookimpl
+def devicehub_conformance() -> Conformance:
+    from devicehub_npu import settings
+
+    return Conformance(precision=settings.mantissa_bits())
+
+
+@hookimpl
+def devicehub_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    from devicehub_npu import emulate
+
+    emulate.add_command(commands)

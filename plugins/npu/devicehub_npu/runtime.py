@@ -1,0 +1,150 @@
+"""Choosing between a CANN installation and the emulator, and loading the choice."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from devicehub.plugin import ActivationError, Status
+from devicehub_npu import emulate as emulator
+from devicehub_npu import library
+
+DEFAULT_HOMES = (Path("/usr/local/Ascend/cann"), Path("/usr/local/Ascend/ascend-toolkit/latest"))
+DRIVER_NODE = Path("/dev/davinci_manager")
+RUNTIME_LIBRARIES = ("libascendcl.so", "libacl_rt.so")
+
+INSTALL_CANN = "Install CANN 8.5 or later with its operator package, and source its set_env.sh"
+CHECK_DRIVER = "Check the driver with `npu-smi info`, and ASCEND_RT_VISIBLE_DEVICES"
+OR_EMULATE = "or pass emulate=True (DEVICEHUB_EMULATE=1) to use the emulator."
+
+
+class Unusable(ActivationError):
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"The npu device cannot start: {cause}. {remedy}")
+        self.cause = cause
+        self.remedy = remedy
+
+
+class Runtime(NamedTuple):
+    libraries: Path
+    emulated: bool
+    asked_for: bool = True
+
+
+_loaded: Runtime | None = None
+
+
+def find_cann() -> Path | None:
+    """The ``lib64`` of the installation that the environment points to, sound or not."""
+    if home := os.environ.get("ASCEND_HOME_PATH"):
+        return Path(home, "lib64")
+    searched = [Path(path) for path in os.environ.get("LD_LIBRARY_PATH", "").split(":") if path]
+    for folder in searched:
+        if any((folder / name).exists() for name in RUNTIME_LIBRARIES):
+            return folder
+    return next((home / "lib64" for home in DEFAULT_HOMES if home.exists()), None)
+
+
+def _wish_from_environment() -> bool | None:
+    value = os.environ.get("DEVICEHUB_EMULATE", "")
+    answers = {"": None, "1": True, "true": True, "0": False, "false": False}
+    if value.lower() not in answers:
+        raise Unusable(f"DEVICEHUB_EMULATE is {value!r}", "Set it to 1 or 0, or unset it.")
+    return answers[value.lower()]
+
+
+def _emulator(*, asked_for: bool) -> Runtime:
+    try:
+        return Runtime(emulator.installation() / "lib64", emulated=True, asked_for=asked_for)
+    except RuntimeError as error:
+        raise Unusable("there is no emulator", str(error)) from None
+
+
+def _is_emulator(libraries: Path) -> bool:
+    """The environment may point at the emulator, or at links to it."""
+    package = Path(__file__).resolve().parent
+    return any((libraries / name).resolve().is_relative_to(package) for name in RUNTIME_LIBRARIES)
+
+
+def choose(emulate: bool | None) -> Runtime:
+    """A sign of CANN or of a card rules the emulator out, so that it never hides a broken one."""
+    if emulate is None:
+        emulate = _wish_from_environment()
+    if emulate is False and emulator.is_in_place():
+        raise Unusable("`devicehub emulate` has taken CANN's place", "Run without it.")
+    if emulate or emulator.is_in_place():
+        return _emulator(asked_for=True)
+    if libraries := find_cann():
+        return Runtime(libraries, emulated=_is_emulator(libraries))
+    if DRIVER_NODE.exists():
+        raise Unusable("there is an Ascend driver, but no CANN", f"{INSTALL_CANN}, {OR_EMULATE}")
+    if emulate is False:
+        raise Unusable("there is no CANN and no Ascend card", f"{INSTALL_CANN}, {OR_EMULATE}")
+    return _emulator(asked_for=False)
+
+
+def _open(runtime: Runtime) -> int:
+    """Returns the number of cards."""
+    try:
+        library.load(runtime.libraries)
+    except library.CannError as error:
+        raise Unusable(str(error), f"{INSTALL_CANN}, {OR_EMULATE}") from None
+    try:
+        cards = library.card_count()
+    except library.CannError as error:
+        raise Unusable(str(error), f"{CHECK_DRIVER}, {OR_EMULATE}") from None
+    if cards == 0:
+        raise Unusable("CANN finds no card", f"{CHECK_DRIVER}, {OR_EMULATE}")
+    return cards
+
+
+def load(emulate: bool | None) -> None:
+    global _loaded
+    if emulate not in (None, True, False):
+        raise ActivationError(f"emulate must be True, False or None, not {emulate!r}.")
+    if _loaded is None:
+        runtime = choose(emulate)
+        _open(runtime)
+        _loaded = runtime
+    elif emulate not in (None, _loaded.emulated):
+        raise ActivationError(
+            f"emulate={emulate} comes too late: pass it to the first use(), or set "
+            "DEVICEHUB_EMULATE before the program starts."
+        )
+
+
+def announce() -> None:
+    if _loaded and not _loaded.asked_for:
+        print("devicehub: no CANN or Ascend card was found; npu is emulated.", file=sys.stderr)
+
+
+def _describe(runtime: Runtime) -> Status:
+    cards = library.card_count() if _loaded else _open(runtime)
+    place = "emulated" if runtime.emulated else f"in {runtime.libraries.parent}"
+    summary = f"{cards} card{'s' * (cards != 1)}, CANN {library.cann_version()}, {place}"
+    return Status(True, summary, emulated=runtime.emulated)
+
+
+def status_in_this_process() -> Status:
+    try:
+        return _describe(_loaded or choose(None))
+    except Unusable as error:
+        return Status(False, error.cause, error.remedy)
+
+
+def status() -> Status:
+    """A library cannot be unloaded, so until one is chosen for good, a child process looks."""
+    if _loaded:
+        return status_in_this_process()
+    script = f"import json, {__name__} as r; print(json.dumps(vars(r.status_in_this_process())))"
+    child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    if child.returncode != 0:
+        cause = (
+            f"loading CANN ends a process with status {child.returncode}: {child.stderr.strip()}"
+        )
+        return Status(False, cause, f"{INSTALL_CANN}, {OR_EMULATE}")
+    return Status(**json.loads(child.stdout.splitlines()[-1]))

@@ -1,0 +1,70 @@
+"""Ascend's own switches in ``torch.npu``."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+import torch
+
+from devicehub.plugin import forget_plans
+from devicehub_npu import library
+
+HF32_MANTISSA_BITS = 10
+MATMULS = ("mm", "bmm", "addmm", "baddbmm", "addbmm", "addmv", "mv")
+CONVOLUTIONS = ("convolution", "convolution_backward")
+
+
+class Config:
+    __slots__ = ("allow_internal_format",)
+
+    def __init__(self) -> None:
+        #: False makes ``npu_format_cast`` keep tensors in their base format.
+        self.allow_internal_format = True
+
+
+class Hf32Switch:
+    """Lets the matrix unit round float32 inputs to HF32."""
+
+    __slots__ = ("_allowed",)
+
+    def __init__(self, *, allowed: bool) -> None:
+        self._allowed = allowed
+
+    @property
+    def allow_hf32(self) -> bool:
+        return self._allowed
+
+    @allow_hf32.setter
+    def allow_hf32(self, allowed: bool) -> None:
+        self._allowed = bool(allowed)
+        library.allow_hf32(matmul=matmul.allow_hf32, convolution=conv.allow_hf32)
+        forget_plans()
+
+
+config = Config()
+matmul = Hf32Switch(allowed=False)
+conv = Hf32Switch(allowed=True)
+
+
+def set_compile_mode(jit_compile: bool = False) -> None:
+    """Accepted for torch_npu's sake. Every operator here is precompiled, with the same results."""
+
+
+def is_jit_compile_false() -> bool:
+    return True
+
+
+def mantissa_bits() -> dict[str, int]:
+    rounded = MATMULS * matmul.allow_hf32 + CONVOLUTIONS * conv.allow_hf32
+    return {f"aten::{name}": HF32_MANTISSA_BITS for name in rounded}
+
+
+def add_to(module: ModuleType) -> None:
+    vars(module).update(
+        config=config,
+        matmul=matmul,
+        conv=conv,
+        set_compile_mode=set_compile_mode,
+        is_jit_compile_false=is_jit_compile_false,
+    )
+    vars(torch.version)["cann"] = library.cann_version()
