@@ -21,8 +21,16 @@ build: $(VENV)/install.stamp
 demo: build
 	$(VENV)/bin/python examples/demo.py
 
-test: build
+# Huawei's own wheel, the emulator's witness. Only the checks against it put it on the path.
+.witness: | $(VENV)/requirements.stamp
+	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@.partial torch-npu==2.13.0
+	mv $@.partial $@
+
+test: build | .witness
 	$(VENV)/bin/python -m pytest
+
+acceptance: build
+	$(VENV)/bin/python tests/acceptance.py $(or $(DIR),$(error Give DIR, a folder of torch_npu test programs))
 
 lint: $(VENV)/requirements.stamp
 	$(VENV)/bin/ruff check

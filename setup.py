@@ -90,5 +90,12 @@ setup(
     ext_modules=[Extension("devicehub._bridge", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
     setup_requires=[] if TORCH else [f"torch=={DEVELOPED_ON}"],
-    install_requires=[f"torch=={MAJOR}.{MINOR}.*", "numpy", "pluggy>=1.5", "rich"],
+    install_requires=[
+        f"torch=={MAJOR}.{MINOR}.*",
+        "cloudpickle",
+        "jinja2",
+        "numpy",
+        "pluggy>=1.5",
+        "rich",
+    ],
 )

@@ -5,6 +5,7 @@
 
 #include "dispatch/decompose.h"
 #include "dispatch/routes.h"
+#include "dispatch/signature.h"
 #include "runtime/generator.h"
 #include "tensors/copy.h"
 #include "tensors/formats.h"
@@ -44,12 +45,19 @@ at::Tensor distinct_elements(const at::Tensor& tensor, c10::IntArrayRef strides)
 // aliasing and overlap behave as they do on the CPU.
 class HostCall {
  public:
-  HostCall(Call& call, bool alias) : call_(call), alias_(alias) {
+  HostCall(Call& call, bool alias)
+      : call_(call),
+        alias_(alias),
+        storages_(number_storages(call)),
+        mirrors_(call.tensors.size()) {
     if (alias) Stream::current(call.card).synchronize();
-    for (const Call::Item& item : call.tensors) {
-      if (has_memory(*item.tensor)) cover(*item.tensor);
+    for (size_t i = 0; i < call.tensors.size(); ++i) {
+      if (has_memory(*call.tensors[i].tensor))
+        cover(*call.tensors[i].tensor, mirrors_[storages_[i]]);
     }
-    for (Mirror& mirror : mirrors_) fill(mirror);
+    for (Mirror& mirror : mirrors_) {
+      if (mirror.device) fill(mirror);
+    }
     const auto& declared = call.op.schema().arguments();
     stack_.reserve(declared.size());
     for (size_t i = 0; i < declared.size(); ++i)
@@ -82,25 +90,17 @@ class HostCall {
 
  private:
   struct Mirror {
-    const c10::Storage* device;
+    const c10::Storage* device = nullptr;
     size_t begin = SIZE_MAX;  // the bytes of it that the call can reach
     size_t end = 0;
     c10::Storage host;
     bool aliased = false;
   };
 
-  Mirror& mirror_of(const at::Tensor& tensor) {
-    const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
-    for (auto mirror = mirrors_.rbegin(); mirror != mirrors_.rend(); ++mirror) {
-      if (mirror->device->is_alias_of(storage)) return *mirror;
-    }
-    return mirrors_.emplace_back(Mirror{&storage});
-  }
-
-  void cover(const at::Tensor& tensor) {
+  void cover(const at::Tensor& tensor, Mirror& mirror) {
     constexpr size_t kAlignment = 64;
     check_within_storage(tensor);
-    Mirror& mirror = mirror_of(tensor);
+    mirror.device = &tensor.unsafeGetTensorImpl()->unsafe_storage();
     const size_t begin = tensor.storage_offset() * tensor.itemsize();
     mirror.begin = std::min(mirror.begin, begin / kAlignment * kAlignment);
     if (tensor.numel() > 0) mirror.end = std::max(mirror.end, begin + span_bytes(tensor));
@@ -133,7 +133,7 @@ class HostCall {
     for (size_t i = 0; i < std::min<size_t>(host_tensors_.size(), 8); ++i) {
       if (call_.tensors[i].tensor->is_same(tensor)) return host_tensors_[i];
     }
-    const Mirror& mirror = mirror_of(tensor);
+    const Mirror& mirror = mirrors_[storages_[host_tensors_.size()]];
     return rebased(tensor, mirror.host, tensor.storage_offset() - mirror.begin / tensor.itemsize());
   }
 
@@ -169,7 +169,7 @@ class HostCall {
                                 backend.name, ": move its arguments to the CPU.");
     if (!is_dense(host) || host._is_zerotensor()) return host.to(device_of(call_.card));
     for (const Mirror& mirror : mirrors_) {
-      if (host.storage().is_alias_of(mirror.host)) {
+      if (mirror.device && host.storage().is_alias_of(mirror.host)) {
         return rebased(host, *mirror.device,
                        host.storage_offset() + mirror.begin / host.itemsize());
       }
@@ -193,7 +193,8 @@ class HostCall {
   const InsideKernel inside_;
   Call& call_;
   const bool alias_;
-  c10::SmallVector<Mirror, 4> mirrors_;
+  const StorageNumbers storages_;
+  c10::SmallVector<Mirror, 4> mirrors_;           // by storage number
   c10::SmallVector<at::Tensor, 8> host_tensors_;  // one for each of the call's tensors
   Stack stack_;
 };

@@ -73,8 +73,7 @@ class Writer {
     const dh_packing* packing =
         device.is_privateuseone() ? packed_layout(impl.unsafe_storage()) : nullptr;
     const uint64_t bits = impl.is_conj() | impl.is_neg() << 1 | impl._is_zerotensor() << 2 |
-                          impl.is_wrapped_number() << 3 | (packing != nullptr) << 4 |
-                          (impl.unsafe_storage().nbytes() == 0) << 5;
+                          impl.is_wrapped_number() << 3 | (packing != nullptr) << 4;
     const size_t start = form_.size();
     form_.resize_for_overwrite(start + 3 + 2 * sizes.size());
     uint64_t* word = form_.data() + start;
@@ -83,10 +82,15 @@ class Writer {
               uint64_t{static_cast<uint8_t>(device.index())} << 32 | sizes.size() << 40;
     *word++ = *storage_++;
     *word++ = impl.storage_offset();
+    int64_t last = impl.storage_offset();
     for (size_t dim = 0; dim < sizes.size(); ++dim) {
       *word++ = sizes[dim];
       *word++ = strides[dim];
+      last += (sizes[dim] - 1) * strides[dim];
     }
+    // A tensor whose storage has shrunk under it must not pass for one that was checked.
+    if (impl.unsafe_storage() && last * impl.itemsize() >= impl.unsafe_storage().nbytes())
+      form_[start] |= uint64_t{1} << 15;
     if (packing) {
       form_.append({static_cast<uint64_t>(packing->format), packing->dtype,
                     static_cast<uint64_t>(packing->rank)});

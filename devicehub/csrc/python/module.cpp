@@ -11,6 +11,7 @@
 #include "python/lifetime.h"
 #include "python/python_plugin.h"
 #include "runtime/generator.h"
+#include "tensors/copy.h"
 #include "tensors/formats.h"
 
 namespace devicehub {
@@ -88,6 +89,7 @@ void bind_routes(py::module_& module) {
     return std::pair(
         route, route == static_cast<int>(Route::kFallback) ? last_fallback_reason_on_thread() : "");
   });
+  module.def("downloaded_bytes", downloaded_bytes);
   module.def("forget_plans", PlanCache::invalidate_all);
   module.def("plan_count", [] { return PlanCache::of_this_thread().size(); });
 }

@@ -14,6 +14,8 @@
 namespace devicehub {
 namespace {
 
+std::atomic<uint64_t> downloaded = 0;
+
 char* first_element(const at::Tensor& tensor) {
   return storage_address(tensor) + tensor.storage_offset() * tensor.itemsize();
 }
@@ -184,6 +186,7 @@ at::Scalar read_scalar(const at::Tensor& self) {
 void copy_bytes(void* to, const void* from, size_t bytes, dh_direction direction, Stream stream,
                 bool blocking) {
   if (bytes == 0) return;
+  if (direction == DH_TO_HOST) downloaded += bytes;
   const auto& api = backend.allocator;
   if (api.host_addressable && !backend.asynchronous()) {
     std::memmove(to, from, bytes);
@@ -193,6 +196,8 @@ void copy_bytes(void* to, const void* from, size_t bytes, dh_direction direction
                  blocking),
         api.table, "a copy");
 }
+
+uint64_t downloaded_bytes() { return downloaded; }
 
 void copy(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   if (to.is_same(from) || to.is_meta()) return;

@@ -1,0 +1,218 @@
+"""Cards, streams, events, the allocator and the generator."""
+
+import gc
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+MIB = 2**20
+
+
+@pytest.fixture
+def module(device):
+    gc.collect()
+    torch.accelerator.empty_cache()
+    return torch.get_device_module(device)
+
+
+def test_it_is_the_accelerator(device, module):
+    assert torch.accelerator.current_accelerator() == device
+    assert module is getattr(torch, device.type) is torch.get_device_module()
+    assert module.is_available() and module.device_count() == 2
+    free, total = module.mem_get_info()
+    assert 0 < free <= total == module.get_device_properties(0).total_memory
+
+
+def test_the_current_card_is_per_thread_and_restored(device, module):
+    with module.device(1):
+        assert torch.ones(1, device=device).device.index == 1
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(lambda: torch.ones(1, device=device).device.index).result() == 0
+    assert module.current_device() == 0
+
+
+def test_operators_follow_their_arguments_to_another_card(device):
+    x = torch.ones(3, device=f"{device}:1", requires_grad=True)
+    (x.to(f"{device}:0") * 2).to(f"{device}:1").exp().sum().backward()
+    assert x.grad.device.index == 1
+    assert_close(x.grad.cpu(), 2 * torch.full((3,), 2.0).exp())
+
+
+@pytest.mark.parametrize("card", [2, 100])
+def test_a_bad_card_is_named(device, module, card):
+    for use in (
+        lambda: torch.ones(1, device=f"{device}:{card}"),
+        lambda: torch.ones(1).to(f"{device}:{card}"),
+        lambda: module.set_device(card),
+        lambda: module.get_device_name(card),
+        lambda: module.Stream(card),
+        lambda: torch.Generator(f"{device}:{card}"),
+    ):
+        with pytest.raises(RuntimeError, match=rf"no {device}:{card}.* 2 card.*device_count"):
+            use()
+    assert module.current_device() == 0
+
+
+@pytest.mark.parametrize("other", ["cpu", "{}:1"])
+@pytest.mark.parametrize("function", [torch.add, torch.dot, lambda a, b: torch.cat([a, b])])
+def test_mixed_devices_are_named(device, function, other):
+    here, there = torch.ones(2, device=device), torch.ones(2, device=other.format(device))
+    for _ in range(3):
+        function(here, here)
+    with pytest.raises(RuntimeError, match=rf"{device}:0 and {there.device}.*\.to\("):
+        function(here, there)
+
+
+def test_cpu_scalars_and_indices_may_stay_there(device):
+    x = torch.arange(4.0).to(device)
+    assert (x * torch.tensor(2.0))[torch.tensor([3, 1])].tolist() == [6, 2]
+    assert (torch.tensor(2.0) - x).tolist() == [2, 1, 0, -1]
+
+
+def test_streams_are_ordered_by_events(device, module):
+    side = module.Stream()
+    x = torch.ones(1000, device=device)
+    side.wait_stream(module.current_stream())
+    with module.stream(side):
+        assert module.current_stream() == side != module.default_stream()
+        y = x * 3
+        done = side.record_event()
+    assert module.current_stream() == module.default_stream()
+    module.current_stream().wait_event(done)
+    assert (y + x).cpu().unique().tolist() == [4]
+    assert done.query() and side.query()
+
+
+def test_a_stream_can_wait_for_another_cards_event(device, module):
+    y = torch.ones(10, device=f"{device}:1") * 2
+    done = module.current_stream(1).record_event()
+    module.current_stream(0).wait_event(done)
+    module.synchronize(0)
+    assert done.query() and y.sum().item() == 20
+
+
+def test_events_measure_time(device, module):
+    start, end = module.Event(enable_timing=True), module.Event(enable_timing=True)
+    start.record()
+    torch.ones(100, 100, device=device).exp()
+    end.record()
+    end.synchronize()
+    assert start.elapsed_time(end) > 0
+
+
+@pytest.mark.devices("npu")
+def test_recorded_memory_is_not_reused_while_another_stream_needs_it(device, module):
+    side = module.Stream()
+    x = torch.full((5000,), 7.0, device=device)
+    side.wait_stream(module.current_stream())
+    with module.stream(side):
+        doubled = x * 2
+    x.record_stream(side)
+    del x
+    later = [torch.zeros(5000, device=device) for _ in range(3)]
+    module.current_stream().synchronize()
+    side.synchronize()
+    assert doubled.cpu().unique().tolist() == [14] and len(later) == 3
+
+
+def test_statistics_follow_tensors(device, module):
+    allocated, reserved = module.memory_allocated(), module.memory_reserved()
+    module.reset_peak_memory_stats()
+    x = torch.empty(8 * MIB, dtype=torch.uint8, device=device).zero_()
+    y = x + x
+    assert 16 * MIB <= module.memory_allocated() - allocated < 17 * MIB
+    del x, y
+    assert module.memory_allocated() == allocated
+    assert module.max_memory_allocated() >= allocated + 16 * MIB
+    module.empty_cache()
+    assert module.memory_reserved() == reserved
+
+
+def test_freed_memory_is_reused(device, module):
+    torch.empty(3 * MIB, device=device)
+    segments = module.memory_stats()["num_device_alloc"]
+    for size in range(1, 3 * MIB, MIB // 3):
+        torch.empty(size + MIB // 2, dtype=torch.int16, device=device)
+        torch.empty(3 * MIB, device=device)
+    assert module.memory_stats()["num_device_alloc"] <= segments + 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_allocations_never_overlap_and_all_come_back(device, module, seed):
+    draw, live = random.Random(seed), []
+    before = module.memory_allocated(), module.memory_reserved()
+    for _ in range(1500):
+        if live and draw.random() < 0.48:
+            live.pop(draw.randrange(len(live)))
+        else:
+            live.append(
+                torch.empty(int(2 ** draw.uniform(0, 22)), dtype=torch.uint8, device=device)
+            )
+        if draw.random() < 0.01:
+            module.empty_cache()
+        spans = sorted((x.data_ptr(), x.numel()) for x in live)
+        assert all(a + size <= b for (a, size), (b, _) in zip(spans, spans[1:], strict=False))  # noqa: RUF007
+    live.clear()
+    module.empty_cache()
+    assert (module.memory_allocated(), module.memory_reserved()) == before
+
+
+def test_out_of_memory_frees_the_cache_first_and_can_be_survived(device, module):
+    kept = torch.arange(10.0).to(device)
+    limit = module.memory_reserved() + 100 * MIB
+    module.set_per_process_memory_fraction(limit / module.mem_get_info()[1])
+    try:
+        torch.empty(60 * MIB, dtype=torch.uint8, device=device)
+        large = torch.empty(80 * MIB, dtype=torch.uint8, device=device)
+        with pytest.raises(torch.OutOfMemoryError, match=r"allocate 80\.00 MiB.*limit"):
+            large + large
+    finally:
+        module.set_per_process_memory_fraction(1.0)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(2**60, dtype=torch.uint8, device=device)
+    assert (kept + 1).sum().item() == 55
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda device: torch.rand(100, device=device),
+        lambda device: torch.randn(100, device=device),
+        lambda device: torch.nn.functional.dropout(torch.ones(100, device=device)),
+    ],
+)
+def test_random_numbers_follow_the_devices_generator_alone(device, module, draw):
+    torch.manual_seed(1)
+    cpu_state = torch.get_rng_state()
+    first, state, second = draw(device).cpu(), module.get_rng_state(), draw(device).cpu()
+    assert not torch.equal(first, second)
+    assert torch.equal(torch.get_rng_state(), cpu_state)
+    module.set_rng_state(state)
+    assert torch.equal(draw(device).cpu(), second)
+    module.manual_seed(1)
+    assert torch.equal(draw(device).cpu(), first)
+
+
+def test_own_generators(device):
+    generators = [torch.Generator(device).manual_seed(seed) for seed in (5, 5, 6)]
+    a, b, c = (torch.rand(9, device=device, generator=g).tolist() for g in generators)
+    assert a == b != c
+    with pytest.raises(RuntimeError, match=rf"torch.Generator\(device='{device}'\)"):
+        torch.rand(1, device=device, generator=torch.Generator())
+    with pytest.raises(RuntimeError, match="another device"):
+        generators[0].set_state(torch.get_rng_state())
+
+
+def test_threads_on_streams_and_cards(device, module):
+    def work(thread):
+        with module.stream(module.Stream(thread % 2)):
+            x = torch.full((64, 64), float(thread), device=device, requires_grad=True)
+            for _ in range(20):
+                (x @ torch.ones_like(x)).sum().backward()
+            return x.grad.cpu().unique().tolist(), x.device.index
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, range(8))) == [([20 * 64], thread % 2) for thread in range(8)]
