@@ -46,8 +46,9 @@ def _module(name: str) -> ModuleType:
 def _vendor_packages(device: str) -> set[str]:
     backends = metadata.entry_points(group="torch.backends")
     names = {entry.module.partition(".")[0] for entry in backends} - {"devicehub"}
-    if device in registry.installed() and (folder := registry.load(device).devicehub_packages()):
-        names |= {path.stem for path in folder.iterdir() if path.stem.isidentifier()}
+    with contextlib.suppress(devicehub.ActivationError):  # The device need not be a plugin's.
+        if folder := registry.load(device).devicehub_packages():
+            names |= {path.stem for path in folder.iterdir() if path.stem.isidentifier()}
     return names - {"__pycache__"}
 
 
