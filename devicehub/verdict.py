@@ -26,6 +26,8 @@ ARITHMETIC_ROUNDINGS = 32
 #: How many times the CPU's own error, or the effect of rounding the inputs, a device may have.
 SLACK = 8
 NUDGE = 2.0**-30
+#: After this many runs on nudged inputs, costlier evidence is gathered too.
+FIRST_NUDGES = 3
 MOST_NUDGES = 16
 CHUNK = 1 << 16
 
@@ -190,21 +192,50 @@ class _Call:
     def exact(self) -> list[Any]:
         return self._on_reference(self.function)
 
-    def nudged(self, seed: int) -> list[Any]:
-        def function(*args: Any, **kwargs: Any) -> Any:
-            random = torch.Generator().manual_seed(seed)
-            for window in windows(filter(_inexact, tensors_in((args, kwargs))), whole=True):
-                flat = window.flat()
-                noise = torch.randn(flat.shape, generator=random, dtype=torch.float32, device="cpu")
-                flat.addcmul_(flat.nan_to_num(0.0, 0.0, 0.0), noise, value=NUDGE)
-            return self.function(*args, **kwargs)
+    @functools.cached_property
+    def coarsest(self) -> torch.finfo:
+        """The limits of the least precise input."""
+        inputs = filter(_inexact, tensors_in((self.args, self.kwargs)))
+        limits = [torch.finfo(tensor.dtype) for tensor in inputs]
+        return max(limits, key=lambda each: each.eps, default=torch.finfo(torch.float64))
 
-        return self._on_reference(function)
+    def nudged(self, seed: int) -> list[Any]:
+        """The reference's results for inputs that are off by about ``NUDGE``."""
+        return self._on_reference(functools.partial(self._with_noise, seed, NUDGE))
+
+    def shaken(self, seed: int, size: float) -> list[Any]:
+        """The CPU's results, in float32 or wider, for inputs that are off by about ``size``."""
+
+        def widen(dtype: torch.dtype) -> torch.dtype:
+            return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+        arguments = mirror((self.args, self.kwargs), "cpu", widen)
+        args, kwargs = pytree.tree_map_only(torch.dtype, widen, arguments)
+        return self._attempt(lambda: self._with_noise(seed, size, *args, **kwargs))
+
+    def _with_noise(self, seed: int, size: float, /, *args: Any, **kwargs: Any) -> Any:
+        random = torch.Generator().manual_seed(seed)
+        draw = functools.partial(torch.randn, generator=random, dtype=torch.float32, device="cpu")
+        for window in windows(filter(_inexact, tensors_in((args, kwargs))), whole=True):
+            flat = window.flat()
+            flat.addcmul_(flat.nan_to_num(0.0, 0.0, 0.0), draw(flat.shape), value=size)
+
+        def nudge(number: float) -> float:
+            # Devices hold a number such as Adam's 0.999 in float32, whatever the tensors' dtype.
+            if float(torch.tensor(number, dtype=torch.float32, device="cpu")) == number:
+                return number
+            return number * (1 + float(draw(())) * size * min(2.0**-23 / self.coarsest.eps, 1))
+
+        args, kwargs = pytree.tree_map_only(float, nudge, (args, kwargs))
+        return self.function(*args, **kwargs)
 
     def _on_reference(self, function: Callable[..., Any]) -> list[Any]:
         reference = find_reference()
+        return self._attempt(lambda: reference(function, self.args, self.kwargs))
+
+    def _attempt(self, run: Callable[[], Any]) -> list[Any]:
         try:
-            return self.settle(_leaves(reference(function, self.args, self.kwargs)))
+            return self.settle(_leaves(run()))
         except (RuntimeError, TypeError, ValueError, IndexError):
             # Some kernels lack float64, and a nudge can leave a function's domain.
             return []
@@ -236,10 +267,13 @@ class _Output:
         declared = 2.0**-bits if bits is not None and self.cpu.dtype == torch.float32 else 0.0
         self.spread = arithmetic + SLACK * declared
         self.relative = RESULT_ROUNDINGS * self.unit + self.spread
+        # The terms of a sum may each be rounded to the inputs' dtype.
+        terms_limits = call.coarsest if self.sums and call.coarsest.eps > limits.eps else limits
+        self.input_unit = terms_limits.eps / 2
         # Subnormal numbers may be flushed to zero, except in float16, where gradients live there.
-        self.floor = limits.smallest_normal
+        self.floor = terms_limits.smallest_normal
         if self.floor > 2.0**-126:
-            self.floor *= limits.eps * (1 + math.sqrt(terms))
+            self.floor *= terms_limits.eps * RESULT_ROUNDINGS * math.sqrt(terms)
         if self.sums:
             self.floor += self.spread * self._small_magnitude()
 
@@ -327,26 +361,46 @@ class _Output:
         own[own > _largest(cpu) / SLACK] = 0.0
         noise = (own > RESULT_ROUNDINGS * self.unit * size) & (own < self.unit**0.5 * _largest(cpu))
         cancellation = _largest(own[noise])
-        known = self.relative * size + self.floor + SLACK * own + 2 * cancellation
-        allowed, squares = known, torch.zeros_like(known)
+        known = self.relative * size + self.floor + SLACK * (own + cancellation / 2)
+        allowed, slopes, jitter = known, torch.zeros_like(known), torch.zeros_like(known)
         for nudges in range(MOST_NUDGES + 1):
             share = error / allowed
             wrong = doubtful[share[:count] > 1]
             if not wrong.numel() and not self._coarse(share[count:], (own / allowed)[count:]):
                 return wrong
-            hopeless = share.isinf().any() or (nudges >= 3 and float(share.max()) > 1000)
-            if hopeless or nudges == MOST_NUDGES:
+            # A dense error far beyond the allowance is not worth more runs.
+            hopeless = nudges > FIRST_NUDGES + 1 and int((share > 1000).sum()) > 64
+            if hopeless or share.isinf().any() or nudges == MOST_NUDGES:
                 break
-            nudged = self._from(self.call.nudged(nudges))
-            if nudged is None:
-                break
-            moved = (nudged[at].double() - exact).abs().nan_to_num_(0.0, 0.0)
-            jump = 2.0**-12 * max(_largest(exact), self.call.largest_input)
-            moved[moved > jump] = 0.0
-            squares += (moved / NUDGE).square()
-            slope = (squares / (nudges + 1)).sqrt().nan_to_num_(0.0, 0.0)
-            allowed = known + (SLACK * self.unit + self.spread) * slope
+            slopes += (self._moved(self.call.nudged(nudges), at, exact) / NUDGE).square()
+            slope = (slopes / (nudges + 1)).sqrt()
+            if nudges >= FIRST_NUDGES:
+                # Cancellation inside an operator shows only in arithmetic as coarse as a device's.
+                shaken = self.call.shaken(nudges, 2 * min(self.unit, 2.0**-24))
+                jitter = torch.maximum(jitter, self._moved(shaken, at, exact))
+                if "grid_sample" in self.call.name:
+                    error[self._across_a_jump(nudges, at, got, exact)] = 0.0
+            allowed = known + (SLACK * self.input_unit + self.spread) * slope + SLACK * jitter
         return wrong if wrong.numel() else doubtful
+
+    def _moved(self, results: list[Any], at: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+        """How far nudged inputs moved each element, jumps aside."""
+        if (values := self._from(results)) is None:
+            return torch.zeros_like(exact)
+        moved = (values[at].double() - exact).abs().nan_to_num_(0.0, 0.0)
+        jump = 2.0**-12 * max(_largest(exact), self.call.largest_input)
+        return moved.masked_fill_(moved > jump, 0.0)
+
+    def _across_a_jump(
+        self, seed: int, at: torch.Tensor, got: torch.Tensor, exact: torch.Tensor
+    ) -> torch.Tensor:
+        """Where a computed coordinate was rounded into the next cell."""
+        if (values := self._from(self.call.shaken(seed, 2 * self.input_unit))) is None:
+            return torch.zeros_like(exact, dtype=torch.bool)
+        across = values[at].double()
+        jump = (across - exact).abs()
+        steep = jump > 2 * SLACK * self.input_unit * _largest(exact)
+        return steep & ((got - across).abs() < jump / SLACK)
 
     def _coarse(self, shares: torch.Tensor, cpu_shares: torch.Tensor) -> bool:
         """Rounding rarely uses up its allowance; sums kept in too few bits do so all over."""

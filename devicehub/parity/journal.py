@@ -25,8 +25,8 @@ MODULE_VALUES = 1024
 RESULT_VALUES = 1 << 16
 #: Drift builds up gradually. This many times all earlier drift, at one stroke, is something else.
 JUMP = 32
-#: A run on the CPU skips these, where they only move data.
-TRANSFERS = ("aten::_to_copy", "aten::copy_", "aten::_local_scalar_dense")
+#: A run on the CPU skips these, where they only move data, or has another layout.
+TRANSFERS = ("aten::_to_copy", "aten::copy_", "aten::clone", "aten::_local_scalar_dense")
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,9 @@ class Journal:
         if operator.is_random(args, kwargs) and any(place.type != "cpu" for place in places):
             self.excuse = f"{operator.name} draws the device's own random numbers at {site}"
         elif site.phase == "optimizer":
-            self.excuse = f"the optimizer at {site.line} can magnify rounding"
+            self.excuse = f"the optimizer at {site.line and site.line.short} can magnify rounding"
+        elif self.rounded and site.phase == "backward":
+            self.excuse = "at a kink, such as ReLU's, gradients magnify rounding"
         elif self.rounded and _chooses(operator):
             self.excuse = f"{operator.name} at {site} can turn rounding into another choice"
 
@@ -140,7 +142,8 @@ def _fork(run: Journal, baseline: Journal) -> str | None:
     for ours, theirs in itertools.zip_longest(run.lines, baseline.lines):
         if (ours and (ours.file, ours.number)) != (theirs and (theirs.file, theirs.number)):
             a, b = (
-                f"{line} ({line.source})" if line else "nothing more" for line in (ours, theirs)
+                f"{line.short} ({line.source})" if line else "nothing more"
+                for line in (ours, theirs)
             )
             return f"{run.device} ran {a} where {baseline.device} ran {b}"
     return None

@@ -34,8 +34,9 @@ PORTABLE: dict[str, Callable[..., Any]] = {
 PUBLIC_RESULTS = {
     r"_scaled_dot_product_\w+(?<!backward)|(native|_native|cudnn|miopen|)_batch_norm"
     r"(_legit|_legit_no_training|_with_update|_no_update)?|_embedding_bag(_forward_only)?|_ctc_loss"
-    r"|log_sigmoid_forward|multilabel_margin_loss_forward|_thnn_fused_gru_cell": 1,
-    r"_thnn_fused_lstm_cell": 2,
+    r"|log_sigmoid_forward|multilabel_margin_loss_forward|_thnn_fused_gru_cell"
+    r"|_linalg_(solve_ex|det)": 1,
+    r"_thnn_fused_lstm_cell|_linalg_slogdet": 2,
     r"_scaled_dot_product_\w+_backward|mkldnn_rnn_layer": 3,
 }
 #: Their statistics are half precision on the CPU and float32 elsewhere.
@@ -116,6 +117,9 @@ class Operator:
         unwanted = {position for position, wanted in enumerate(mask) if not wanted}
         if self.family.startswith("aten::nll_loss") and named["reduction"] == 0:
             unwanted.add(1)
+        if "unique" in self.family:
+            extras = enumerate(("return_inverse", "return_counts"), 1)
+            unwanted |= {position for position, flag in extras if not named.get(flag)}
         return unwanted
 
 

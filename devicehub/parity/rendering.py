@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import resources
@@ -14,9 +13,11 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from devicehub.parity.report import Divergence, Drift, Line, Remark, Report, Site
+from devicehub.parity.report import Divergence, Drift, Remark, Report
 
 TERMINAL_ROWS = 10
+#: Smaller drift is only plotted.
+WORTH_A_ROW = 1e-4
 #: The plots run from 10 to this power, below which errors are drawn as zero, up to 1.
 LOWEST_POWER = -9
 
@@ -31,21 +32,10 @@ def headline(report: Report) -> str:
     return f"No fault on {report.device}: any differences are rounding"
 
 
-def _short(line: Line | None) -> str:
-    if line is None:
-        return "unknown line"
-    file = line.file.rpartition("site-packages" + os.sep)[2]
-    return f"{file.removeprefix(os.getcwd() + os.sep)}:{line.number}"
-
-
-def _place(site: Site) -> str:
-    return str(site).replace(str(site.line), _short(site.line), 1)
-
-
 def _facts(divergence: Divergence) -> list[tuple[str, str]]:
     site = divergence.site
     facts = [
-        (title, f"{_short(line)}  {line.source}")
+        (title, f"{line.short}  {line.source}")
         for title, line in (("line", site.line), ("through", site.library_line))
         if line
     ]
@@ -75,12 +65,16 @@ class Section:
 
 def _sections(report: Report) -> list[Section]:
     def remarks(title: str, found: list[Remark]) -> Section:
-        rows = [(each.op, str(each.count), each.reason, _place(each.site)) for each in found]
+        rows = [(each.op, str(each.count), each.reason, str(each.site)) for each in found]
         return Section(title, ("operator", "calls", "why", "where"), list(rows))
 
     def drifts(title: str, found: list[Drift]) -> Section:
-        ordered = sorted(found, key=lambda drift: -drift.distance)
-        rows = [(each.name, f"{each.distance:.2g}") for each in ordered if each.distance]
+        ordered = sorted(found, key=lambda drift: drift.distance)
+        largest = {each.name: each.distance for each in ordered if each.distance > WORTH_A_ROW}
+        rows = [
+            (name, f"{largest[name]:.2g}")
+            for name in sorted(largest, key=largest.__getitem__)[::-1]
+        ]
         return Section(title, ("name", "relative distance"), list(rows))
 
     sections = [
@@ -97,7 +91,7 @@ def _notes(report: Report) -> Iterator[str]:
     yield f"Checked {report.checked} of {report.calls} calls on {report.device or 'the device'}."
     for what, first in (("NaN", report.first_nan), ("infinity", report.first_infinity)):
         if first:
-            yield f"The first {what} is from {first.op} at {_place(first.site)}: {first.reason}."
+            yield f"The first {what} is from {first.op} at {first.site}: {first.reason}."
     if whole := report.end_to_end:
         worst = [
             f"{len(drifts)} {what} (largest distance {max(d.distance for d in drifts):.2g})"
@@ -173,7 +167,6 @@ def as_html(report: Report) -> str:
         notes=list(_notes(report)),
         sections=_sections(report),
         facts=_facts,
-        place=_place,
         height=_height,
         powers=range(LOWEST_POWER, 1, 3),
     )

@@ -24,6 +24,11 @@ class Line:
     def __str__(self) -> str:
         return f"{self.file}:{self.number}"
 
+    @property
+    def short(self) -> str:
+        """Relative to the working directory, or to where packages are installed."""
+        return str(self).rpartition("site-packages" + os.sep)[2].removeprefix(os.getcwd() + os.sep)
+
 
 @dataclass(frozen=True)
 class Site:
@@ -40,7 +45,8 @@ class Site:
 
     def __str__(self) -> str:
         phase = "" if self.phase == "forward" else f" ({self.phase})"
-        return f"{self.line or 'unknown line'}{f' in {self.module}' if self.module else ''}{phase}"
+        module = f" in {self.module}" if self.module else ""
+        return f"{self.line.short if self.line else 'an unknown line'}{module}{phase}"
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ class _Watcher(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if any(kind is not torch.Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # The subclass goes first, and its own calls come back here.
         if os.getpid() != self._process:
             return func(*args, **kwargs)

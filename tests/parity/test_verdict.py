@@ -144,3 +144,31 @@ def test_a_tolerance_replaces_the_allowance():
     assert not judge(x * (1 + 3e-7), torch.abs, (x,), tolerance=Tolerance(rtol=1e-8)).ok
     with pytest.raises(ValueError, match="rtol"):
         Tolerance(rtol=-1)
+
+
+def test_a_number_held_in_float32_is_rounding():
+    def moving_average(x, beta):
+        return x * (1 - beta)
+
+    x = torch.rand(100)
+    assert judge(x * (1 - torch.tensor(0.999)), moving_average, (x, 0.999), terms=1).ok
+    assert not judge(x * (1 - torch.tensor(0.999).half()), moving_average, (x, 0.999), terms=1).ok
+
+
+def test_terms_rounded_to_the_inputs_dtype_are_rounding():
+    def dot(a, b):
+        return (a.to(torch.promote_types(a.dtype, torch.float32)) * b).sum(1)
+
+    a, b = torch.randn(2, 64, 500).bfloat16()
+    assert judge((a * b).float().sum(1), dot, (a, b)).ok
+    assert not judge((a * b)[:, 5:].float().sum(1), dot, (a, b)).ok
+
+
+def test_cancellation_inside_an_operator_is_rounding():
+    def function(x):
+        return (x + 0.25) - x
+
+    x = torch.tensor([64.0])
+    assert function(x) == 0.25
+    assert judge(function(x) + 2**-17, function, (torch.tensor([63.9]),), terms=1).ok
+    assert not judge(function(x) + 0.01, function, (torch.tensor([63.9]),), terms=1).ok
