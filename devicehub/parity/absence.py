@@ -84,7 +84,7 @@ class _Redirect(TorchFunctionMode):
 def cpu_in_place_of(device: str) -> Iterator[None]:
     redirect = _Redirect()
     redirect.remove(device)
-    devicehub.use = lambda name=None, **options: redirect.remove(name or device)  # type: ignore[misc]
+    devicehub.use = lambda name=None, **options: redirect.remove(name or device)
     start_autocast = torch.autocast.__init__
 
     def autocast(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:

@@ -147,7 +147,7 @@ class Call:
         with torch.no_grad():
             buffers = [_upload(memory, device) for memory in self.memories]
             args, kwargs = self.arguments(buffers, device)
-            if self.portable:
+            if self.portable and self.operator.portable:
                 result = self.operator.portable(**self.operator.named(args, kwargs))
             else:
                 result = self.operator.overload(*args, **kwargs)

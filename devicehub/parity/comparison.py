@@ -77,7 +77,7 @@ def run_here(
             _, baseline = run_in_worker(job, "cpu", {}, absent.type if absent else "")
         except ParityError as error:
             problem = f"Not compared end to end. {error}"
-    journal = Journal(label(device) if device else "the device") if baseline else None
+    journal = Journal(label(device) if device else "the device", job.origin) if baseline else None
     report = job.run(device, options, journal)
     if problem:
         report.notes.append(problem)

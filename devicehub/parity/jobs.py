@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from devicehub.parity.journal import Journal
 from devicehub.parity.report import Report
+from devicehub.parity.sites import users_place
 from devicehub.parity.watching import watch
 from devicehub.reference import mirror, tensors_in
 
@@ -41,6 +42,7 @@ class Job:
 
     def __init__(self) -> None:
         self._states = _random_states()
+        self.origin = users_place()
 
     def run(
         self, device: torch.device | None, options: Mapping[str, Any], journal: Journal | None
@@ -118,7 +120,7 @@ def _run_backward(result: Any) -> None:
         else None
         for t in outputs
     ]
-    torch.autograd.backward(outputs, gradients)  # type: ignore[arg-type]
+    torch.autograd.backward(outputs, gradients)
 
 
 class ScriptJob(Job):
@@ -127,6 +129,7 @@ class ScriptJob(Job):
     def __init__(self, argv: list[str], is_module: bool) -> None:
         super().__init__()
         self._argv, self._is_module = argv, is_module
+        self.origin = (argv[0], 0)
 
     def prepare(self, device: torch.device | None) -> Callable[[], Mapping[str, Any]]:
         target = self._argv[0]

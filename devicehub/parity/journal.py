@@ -42,6 +42,7 @@ class Sample:
 @dataclass
 class Journal:
     device: str
+    origin: tuple[str, int] | None = None
     lines: list[Line] = field(default_factory=list)
     modules: list[Sample] = field(default_factory=list)
     results: list[Sample] = field(default_factory=list)

@@ -84,9 +84,7 @@ class Operator:
 
     @functools.cache  # noqa: B019 - operators live as long as the process.
     def has_kernel(self, key: str) -> bool:
-        return self.dispatched and (
-            torch._C._dispatch_has_kernel_for_dispatch_key(self.name, key)  # type: ignore[arg-type]
-        )
+        return self.dispatched and (torch._C._dispatch_has_kernel_for_dispatch_key(self.name, key))
 
     def named(self, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return {**self._defaults, **dict(zip(self.parameters, args, strict=False)), **kwargs}

@@ -86,7 +86,7 @@ class Recorder:
 
     def _write(self, call: Call, site: Site) -> bool:
         data = [memory.data.view(torch.uint8).numpy() for memory in call.memories]
-        names = [hashlib.sha256(each).hexdigest()[:32] for each in data]
+        names = [hashlib.sha256(each.data).hexdigest()[:32] for each in data]
         try:
             entry = {
                 "op": call.operator.name,

@@ -10,6 +10,7 @@ import os
 import sys
 import sysconfig
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -26,6 +27,9 @@ from devicehub.parity.report import Line, Site
 #: The backward pass finds its forward line in graphs of up to this many nodes.
 REMEMBERED_NODES = 1 << 18
 
+Place = tuple[str, int]
+
+_JOBS = os.path.join(os.path.dirname(__file__), "jobs.py")
 _TORCH, _DEVICEHUB = (os.path.dirname(str(m.__file__)) + os.sep for m in (torch, devicehub))
 _OPTIMIZERS = _TORCH + "optim" + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
@@ -44,14 +48,18 @@ def owner(file: str) -> str:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _site(
-    user: tuple[str, int] | None, library: tuple[str, int] | None, module: str, phase: str
-) -> Site:
+def _site(user: Place | None, library: Place | None, module: str, phase: str) -> Site:
     line, library_line = (
         Line(*place, linecache.getline(*place).strip()) if place else None
         for place in (user or library, user and library)
     )
     return Site(line, library_line, module, phase)
+
+
+def users_place() -> Place | None:
+    """The innermost line of the user's own code that is running."""
+    places = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    return next((place for place in places if owner(place[0]) == "user"), None)
 
 
 class _Stack(threading.local):
@@ -60,10 +68,15 @@ class _Stack(threading.local):
 
 
 class Locator:
-    """``on_module(path, output)`` hears of each module that returns."""
+    """``on_module(path, output)`` hears of each module that returns.
 
-    def __init__(self, on_module: Callable[[str, Any], None] | None = None) -> None:
-        self._on_module = on_module
+    ``origin`` stands for the frames above a job, which in a worker process are not the user's.
+    """
+
+    def __init__(
+        self, on_module: Callable[[str, Any], None] | None = None, origin: Place | None = None
+    ) -> None:
+        self._on_module, self._origin = on_module, origin
         self._stack = _Stack()
         self._modules: weakref.WeakValueDictionary[int, torch.nn.Module]
         self._modules = weakref.WeakValueDictionary()
@@ -144,6 +157,8 @@ class Locator:
             whose = owner(code.co_filename)
             if whose == "optimizer":
                 phase = "optimizer"
+            elif self._origin and code.co_filename == _JOBS:
+                user = self._origin
             elif whose and code.co_name not in ("__torch_dispatch__", "__torch_function__"):
                 place = (code.co_filename, frame.f_lineno or 0)
                 if whose == "user":

@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ def watch(
     The report is complete when the block ends.
     """
     examiner = Examiner(rtol, atol, precision)
-    locator = Locator(journal.note_module if journal else None)
+    locator = Locator(journal.note_module, journal.origin) if journal else Locator()
     watched = None if device is None else devices.device_type(str(device))
     with contextlib.ExitStack() as stack:
         stack.callback(examiner.write_scripts)
@@ -150,7 +150,7 @@ class _Watcher(TorchDispatchMode):
         return self._seen[signature]
 
 
-def _trait(value: Any) -> Hashable:
+def _trait(value: Any) -> object:
     """What a kernel may branch on. Floats are left out, since optimizers change them each step."""
     if isinstance(value, torch.Tensor):
         if not is_plain(value):

@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import importlib.machinery
 import json
+import marshal
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
+import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 
 import devicehub
 from devicehub import activation
@@ -32,6 +34,13 @@ START = (
 )
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):  # cloudpickle drops the file's name.
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def run_in_worker(
     job: Job, device: str, options: Mapping[str, Any], absent: str = ""
 ) -> tuple[Report, Journal]:
@@ -45,7 +54,7 @@ def run_in_worker(
     with tempfile.TemporaryDirectory(prefix="devicehub-parity-") as folder:
         try:
             with _unimportable_modules_by_value(), Path(folder, "job").open("wb") as file:
-                cloudpickle.dump((job, dict(options)), file)
+                _Pickler(file).dump((job, dict(options)))
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             raise ParityError(f"The work cannot be sent to another process: {error}") from error
         worker = subprocess.run(
@@ -106,9 +115,9 @@ def main(folder: str, device: str, absent: str) -> None:
     from devicehub.parity.absence import cpu_in_place_of
     from devicehub.parity.journal import Journal
 
-    journal = Journal(devices.label(target))
     with cpu_in_place_of(absent) if target.type == "cpu" else contextlib.nullcontext():
         job, options = pickle.loads(Path(folder, "job").read_bytes())
+        journal = Journal(devices.label(target), job.origin)
         report = job.run(target, options, journal)
     if job.failure:
         raise job.failure
