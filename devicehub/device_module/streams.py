@@ -19,13 +19,20 @@ class Stream(torch.Stream):
         return super().__new__(cls, device=card_device(device), priority=priority)  # type: ignore[call-arg]
 
 
-class Event(torch.Event):
+class _EventType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Event) and instance.device.type == device_type()
+
+
+class Event(metaclass=_EventType):
+    """Makes a plain ``torch.Event``, since torch refuses to time a subclass's."""
+
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> Event:
+    ) -> Any:
         if interprocess:
             raise NotImplementedError("Events cannot be shared between processes.")
-        return super().__new__(cls, device_type(), enable_timing=enable_timing)  # type: ignore[call-arg]
+        return torch.Event(device_type(), enable_timing=enable_timing)
 
 
 def _with_id(card: int, stream_id: int | None = None) -> Stream:

@@ -100,7 +100,7 @@ def test_events_measure_time(device, module):
     torch.ones(100, 100, device=device).exp()
     end.record()
     end.synchronize()
-    assert start.elapsed_time(end) > 0
+    assert start.elapsed_time(end) > 0 and isinstance(end, module.Event)
 
 
 @pytest.mark.devices("npu")

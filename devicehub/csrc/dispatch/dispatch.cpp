@@ -128,7 +128,8 @@ void dispatch(Operator& op, Stack& stack) {
   if (thread_state.probing) [[unlikely]] {
     return answer_probe(call);
   }
-  if (backend.cpu_kernels && !op.served_by && op.runs_on_cpu) return run_cpu_kernel(call);
+  if (backend.cpu_kernels && op.runs_on_cpu && !op.served_by && !plugin_decomposes(op))
+    return run_cpu_kernel(call);
   if (op.sparse || (op.runs_on_cpu && !plugin_has_kernels())) {
     call.check_devices();
     std::string reason =

@@ -210,6 +210,7 @@ void run_cpu_kernel(Call& call) {
 }
 
 void fall_back(Call& call, const std::string& reason) {
+  if (backend.cpu_kernels && call.op.runs_on_cpu) return run_cpu_kernel(call);
   abandon_trial(call.op, reason);
   TORCH_CHECK_NOT_IMPLEMENTED(call.op.runs_on_cpu, call.op.name, " cannot run on ", backend.name,
                               ": ", reason, ", and it has no CPU kernel either.");

@@ -13,10 +13,10 @@ namespace {
 
 using c10::DispatchKey;
 
-struct Pending {
+struct Offered {
   std::vector<std::pair<c10::OperatorHandle, Kernel>> kernels;
   std::vector<c10::OperatorHandle> decomposed;
-} pending;
+} offered;
 
 bool has_kernels = false;
 
@@ -92,25 +92,31 @@ void add_kernels(const dh_kernel_api& api, const std::vector<std::string>& disab
     TORCH_CHECK(!entry->arguments || input_names(handle.schema()) == entry->arguments,
                 "the kernel for ", entry->op, " was written for the arguments (", entry->arguments,
                 "), but this torch has ", handle.schema(), "; update the kernel");
-    pending.kernels.emplace_back(handle, Kernel{api.table, entry});
+    offered.kernels.emplace_back(handle, Kernel{api.table, entry});
   }
 }
 
 void add_decomposed_operator(const std::string& name) {
-  pending.decomposed.push_back(checked_handle(name));
+  offered.decomposed.push_back(checked_handle(name));
 }
 
-void forget_kernels() { pending = {}; }
+void forget_kernels() { offered = {}; }
 
 bool plugin_has_kernels() { return has_kernels; }
 
+bool plugin_decomposes(const Operator& op) {
+  return std::any_of(offered.decomposed.begin(), offered.decomposed.end(), [&](const auto& handle) {
+    return handle == op.handle || (op.functional && handle == op.functional->handle);
+  });
+}
+
 void install_operators() {
-  has_kernels = !pending.kernels.empty() || !pending.decomposed.empty();
-  for (const auto& [handle, kernel] : pending.kernels) {
+  has_kernels = !offered.kernels.empty() || !offered.decomposed.empty();
+  for (const auto& [handle, kernel] : offered.kernels) {
     operator_for(handle).kernels.push_back(kernel);
     claim_with_variants(handle);
   }
-  for (const auto& handle : pending.decomposed) claim_with_variants(handle);
+  for (const auto& handle : offered.decomposed) claim_with_variants(handle);
 
   // By name, since a composite kernel would win over the catch-all and split the call.
   auto& dispatcher = c10::Dispatcher::singleton();
