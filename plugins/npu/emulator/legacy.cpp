@@ -30,8 +30,9 @@ std::string option(int name) {
 }
 
 TensorHandle* describe(const TensorDesc* desc, const DataBuffer* buffer) {
+  require(itemSize(pointee(desc).layout.dtype), kRefused, "the data type is not emulated");
   TensorHandle* tensor = TensorHandle::create();
-  Layout& layout = tensor->layout = pointee(desc).layout;
+  Layout& layout = tensor->layout = desc->layout;
   layout.strides.assign(layout.rank(), 1);
   for (int64_t axis = layout.rank() - 1; axis > 0; --axis) {
     layout.strides[axis - 1] = layout.strides[axis] * layout.shape[axis];
@@ -86,7 +87,6 @@ ACL_API int aclGetCompileopt(int name, char* value, size_t size) {
 ACL_API TensorDesc* aclCreateTensorDesc(DataType dtype, int rank, const int64_t* sizes,
                                         Format format) {
   return apiHandle(__func__, [&] {
-    require(itemSize(dtype) && nameOf(format), kRefused, "the data type or format is not emulated");
     const Shape shape(sizes, sizes + rank);
     return new TensorDesc{
         {.shape = shape, .storage_shape = shape, .dtype = dtype, .format = format}};

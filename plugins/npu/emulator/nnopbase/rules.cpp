@@ -50,6 +50,19 @@ void broadcasts(const Call& call) {
   requireOutputs(call, shape);
 }
 
+void promotes(const Call& call) {
+  const auto kind = [](const Layout& tensor) {
+    const Dtypes dtype = only(tensor.dtype);
+    return dtype & (COMPLEX | C32) ? 3 : dtype & (FLOATS | F64) ? 2 : dtype != BOOL;
+  };
+  const Layout& output = call.op->output_position < 0 ? call.tensors.back() : call.tensors.front();
+  for (const Layout& tensor : call.tensors) {
+    require(kind(tensor) <= kind(output), kRefused, "result type ", nameOf(tensor.dtype),
+            " can't be cast to the desired output type ", nameOf(output.dtype));
+  }
+  broadcasts(call);
+}
+
 void sameShape(const Call& call) {
   for (const Layout& tensor : call.tensors) {
     require(tensor.shape == call.tensors[0].shape, kRefused, "shapes ", call.tensors[0].shape,

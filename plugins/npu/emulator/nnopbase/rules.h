@@ -8,6 +8,8 @@ namespace emulator {
 
 // The outputs have the shape that the inputs broadcast to.
 void broadcasts(const Call& call);
+// They broadcast, and the output's dtype is of no lower kind than an input's.
+void promotes(const Call& call);
 // All tensors have one shape.
 void sameShape(const Call& call);
 // The outputs have the first tensor's shape, reduced over the first integer or array argument,

@@ -10,6 +10,12 @@ Entry symbol(const Operator& op, Entry function) {
   return first == kCann85 || first <= readSettings().cann ? function : nullptr;
 }
 
+void assign(In to, In value) {
+  require(to.sizes() == value.sizes(), kRefused, "an output has shape ", to.sizes().vec(), ", not ",
+          value.sizes().vec());
+  to.copy_(value);
+}
+
 Tensor wrap(Scalar scalar) {
   Tensor tensor = at::scalar_tensor(scalar, scalar.type());
   tensor.unsafeGetTensorImpl()->set_wrapped_number(true);

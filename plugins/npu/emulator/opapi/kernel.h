@@ -37,6 +37,8 @@ using Ints = at::IntArrayRef;
 using OptInts = Marked<at::IntArrayRef, Role::kRead, true>;
 template <size_t count>
 using Flags = std::array<bool, count>;
+// Flags that may be null, and that no kernel reads.
+struct OptFlags {};
 using Text = std::string_view;
 using Dtype = at::ScalarType;
 // cubeMathType, which chooses a rounding that is not emulated.
@@ -143,6 +145,10 @@ struct Passing<Flags<count>> : ByPointer<Kind::kBoolArray> {
   }
 };
 template <>
+struct Passing<OptFlags> : ByPointer<Kind::kBoolArray, Role::kRead, true> {
+  static OptFlags read(Frame&, size_t) { return {}; }
+};
+template <>
 struct Passing<Text> : ByPointer<Kind::kString, Role::kRead, true> {
   static Text read(Frame& frame, size_t i) { return frame.argument(i).string; }
 };
@@ -231,6 +237,8 @@ constexpr Limits reduction(std::initializer_list<Dtypes> sets) {
 
 // A scalar that takes part in type promotion as a Python number does.
 Tensor wrap(Scalar scalar);
+// Copies into an output, or a part of one, that must have the very same shape.
+void assign(In to, In value);
 
 }  // namespace emulator
 

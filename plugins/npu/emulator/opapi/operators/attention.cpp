@@ -160,12 +160,6 @@ size_t partCount(const Options& options) {
   return std::max<size_t>(options.query_ends.size(), 1);
 }
 
-void assign(In to, In value) {
-  require(to.sizes() == value.sizes(), kRefused, "an output has shape ", to.sizes().vec(), ", not ",
-          value.sizes().vec());
-  to.copy_(value);
-}
-
 void forward(const Options& options, In query, In key, In value, In row_max, In row_sum, In out) {
   for (size_t i = 0; i < partCount(options); ++i) {
     const Part part(options, query, key, i);

@@ -44,6 +44,10 @@
 namespace emulator {
 namespace {
 
+constexpr Limits arithmetic(std::initializer_list<Dtypes> sets) {
+  return moves(sets).check(promotes);
+}
+
 using Binary = Tensor& (*)(Tensor&, In, In);
 
 template <Binary function>
@@ -74,33 +78,33 @@ Tensor interpolate(In a, In b, In weight) {
 
 }  // namespace
 
-ACLNN_TWINS(Add, pointwise({STANDARD}),
+ACLNN_TWINS(Add, arithmetic({STANDARD}),
             [](In a, In b, Scalar alpha, Out out) { at::add_out(out, a, b, alpha); });
-ACLNN_TWINS(Adds, pointwise({STANDARD}).inPlace(REALS | BOOL),
+ACLNN_TWINS(Adds, arithmetic({STANDARD}).inPlace(REALS | BOOL),
             [](In a, Scalar b, Scalar alpha, Out out) { at::add_out(out, a, wrap(b), alpha); });
-ACLNN_TWINS(Sub, pointwise({STANDARD}),
+ACLNN_TWINS(Sub, arithmetic({STANDARD}),
             [](In a, In b, Scalar alpha, Out out) { at::sub_out(out, a, b, alpha); });
-ACLNN_TWINS(Subs, pointwise({STANDARD}),
+ACLNN_TWINS(Subs, arithmetic({STANDARD}),
             [](In a, Scalar b, Scalar alpha, Out out) { at::sub_out(out, a, wrap(b), alpha); });
-ACLNN(Rsub, pointwise({REALS | COMPLEX}),
+ACLNN(Rsub, arithmetic({REALS | COMPLEX}),
       [](In a, In b, Scalar alpha, Out out) { at::sub_out(out, b, a, alpha); });
-ACLNN(Rsubs, pointwise({REALS | COMPLEX}),
+ACLNN(Rsubs, arithmetic({REALS | COMPLEX}),
       [](In a, Scalar b, Scalar alpha, Out out) { at::sub_out(out, wrap(b), a, alpha); });
 ACLNN_TWINS(AddRelu, pointwise({FLOATS | INTS}),
             [](In a, In b, Scalar alpha, Out) { return a.add(b, alpha).relu(); });
 ACLNN_TWINS(DivMod,
-            pointwise({STANDARD})
+            arithmetic({STANDARD})
                 .inPlace(INTS | COMPLEX | F32 | F16 | F64 | BOOL, INTS | F32 | F16 | F64 | BOOL),
             divide);
-ACLNN_TWINS(DivMods, pointwise({STANDARD, INTS | COMPLEX | F32 | F16 | F64 | BOOL}),
+ACLNN_TWINS(DivMods, arithmetic({STANDARD, INTS | COMPLEX | F32 | F16 | F64 | BOOL}),
             [](In a, Scalar b, int32_t mode, Out out) { divide(a, wrap(b), mode, out); });
-ACLNN_TWINS(Mul, pointwise({STANDARD}), binary<at::mul_out>);
-ACLNN_TWINS(Muls, pointwise({STANDARD}), withScalar<at::mul_out>);
-ACLNN_TWINS(Div, pointwise({STANDARD}), binary<at::div_out>);
-ACLNN_TWINS(Divs, pointwise({STANDARD}), withScalar<at::div_out>);
-ACLNN_TWINS(FloorDivide, pointwise({REALS | BOOL, REALS | BOOL, REALS | COMPLEX}),
+ACLNN_TWINS(Mul, arithmetic({STANDARD}), binary<at::mul_out>);
+ACLNN_TWINS(Muls, arithmetic({STANDARD}), withScalar<at::mul_out>);
+ACLNN_TWINS(Div, arithmetic({STANDARD}), binary<at::div_out>);
+ACLNN_TWINS(Divs, arithmetic({STANDARD}), withScalar<at::div_out>);
+ACLNN_TWINS(FloorDivide, arithmetic({REALS | BOOL, REALS | BOOL, REALS | COMPLEX}),
             binary<at::floor_divide_out>);
-ACLNN_TWINS(FloorDivides, pointwise({REALS | BOOL}), withScalar<at::floor_divide_out>);
+ACLNN_TWINS(FloorDivides, arithmetic({REALS | BOOL}), withScalar<at::floor_divide_out>);
 ACLNN_TWINS(EqTensor, pointwise({STANDARD}), binary<at::eq_out>);
 ACLNN_TWINS(EqScalar, pointwise({STANDARD}), withScalar<at::eq_out>);
 ACLNN_TWINS(NeTensor, pointwise({STANDARD | U64, STANDARD | U64, STANDARD | WIDE_UINTS}),
@@ -143,8 +147,8 @@ ACLNN_TWINS(BitwiseXorTensor, pointwise({INTS | BOOL, INTS | BOOL, REALS | BOOL}
 ACLNN_TWINS(BitwiseXorScalar, pointwise({INTS | BOOL, REALS | BOOL}),
             withScalar<at::bitwise_xor_out>);
 ACLNN_TWINS(Atan2, pointwise({REALS | BOOL, REALS | BOOL, FLOATS | F64}), binary<at::atan2_out>);
-ACLNN(Maximum, pointwise({REALS | BOOL}), binary<at::maximum_out>);
-ACLNN(Minimum, pointwise({REALS | BOOL}), binary<at::minimum_out>);
+ACLNN(Maximum, arithmetic({REALS | BOOL}), binary<at::maximum_out>);
+ACLNN(Minimum, arithmetic({REALS | BOOL}), binary<at::minimum_out>);
 ACLNN(Gcd, pointwise({INDEX | I16, INDEX | I16, INDEX | WIDE_UINTS | I16}), binary<at::gcd_out>);
 ACLNN(LogAddExp, pointwise({REALS | WIDE_UINTS | BOOL, REALS | WIDE_UINTS | BOOL, FLOATS}),
       binary<at::logaddexp_out>);
@@ -182,9 +186,9 @@ ACLNN(PowScalarTensor, pointwise({REALS | COMPLEX, REALS | COMPLEX | WIDE_UINTS}
       ofScalar<at::pow_out>);
 ACLNN_TWINS(PowTensorScalar, pointwise({STANDARD, STANDARD | WIDE_UINTS}).inPlace(REALS | COMPLEX),
             [](In a, Scalar b, Out) { return a.pow(b); });
-ACLNN_TWINS(Addcmul, pointwise({FLOATS | INDEX | BYTES | F64}),
+ACLNN_TWINS(Addcmul, arithmetic({FLOATS | INDEX | BYTES | F64}),
             [](In x, In a, In b, Scalar value, Out out) { at::addcmul_out(out, x, a, b, value); });
-ACLNN_TWINS(Addcdiv, pointwise({FLOATS | F64 | I64}),
+ACLNN_TWINS(Addcdiv, arithmetic({FLOATS | F64 | I64}),
             [](In x, In a, In b, Scalar value, Out out) { at::addcdiv_out(out, x, a, b, value); });
 ACLNN_TWINS(Lerp, pointwise({FLOATS}),
             [](In a, In b, In weight, Out) { return interpolate(a, b, weight); });

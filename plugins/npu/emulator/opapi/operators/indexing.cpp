@@ -50,6 +50,8 @@ ACLNN(Index, moves({REALS | BOOL, INDEX | BOOL, REALS | BOOL}),
       [](In x, List indices, Out) { return x.index(indexList(indices)); });
 ACLNN(IndexPutImpl, moves({REALS | BOOL, INDEX | BOOL, REALS | BOOL}),
       [](InOut x, List indices, In values, bool accumulate, bool) {
+        // With nothing but empty indices, there is nothing to put.
+        if (std::ranges::none_of(indices, &Tensor::numel)) return;
         x.index_put_(indexList(indices), values, accumulate);
       });
 ACLNN(IndexSelect, moves({STANDARD | WIDE_UINTS, INDEX, STANDARD | WIDE_UINTS}),

@@ -91,6 +91,9 @@ ACLNN(BatchNormStats, takes({F32 | F16, F32}), [](In x, double eps, Out, Out) {
   const auto [variance, mean] = at::var_mean(x, allButChannels(x), false);
   return std::tuple(mean, (variance + eps).rsqrt());
 });
+ACLNN(BatchNormReduce, takes({FLOATS, F32}).rank(0, 4), [](In x, Out, Out) {
+  return std::tuple(x.sum(allButChannels(x)), x.square().sum(allButChannels(x)));
+});
 ACLNN(BatchNormElemt, takes({FLOATS}),
       [](In x, Opt weight, Opt bias, In mean, In invstd, double, Out) {
         const Tensor y =

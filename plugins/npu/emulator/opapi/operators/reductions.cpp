@@ -64,7 +64,7 @@ ACLNN(Max, takes({REALS | BOOL}), [](In x, Out out) { return single(x.max(), out
 ACLNN(Min, takes({REALS | BOOL}), [](In x, Out out) { return single(x.min(), out); });
 ACLNN(MaxDim, reduction({FLOATS | I64 | BOOL, FLOATS | I64 | BOOL, INDEX}),
       [](In x, int64_t dim, bool keep, Out, Out) { return x.max(dim, keep); });
-ACLNN(MinDim, reduction({FLOATS | I64 | BOOL, FLOATS | I64 | BOOL, I32}),
+ACLNN(MinDim, reduction({FLOATS | I64 | BOOL, FLOATS | I64 | BOOL, INDEX}),
       [](In x, int64_t dim, bool keep, Out, Out) { return x.min(dim, keep); });
 ACLNN(ArgMax, reduction({REALS, INDEX}),
       [](In x, int64_t dim, bool keep, Out) { return x.argmax(dim, keep); });
@@ -107,7 +107,7 @@ ACLNN(NanMedianDim, reduction({FLOATS | INTS, FLOATS | INTS, I64}),
 ACLNN(Kthvalue, takes({FLOATS | INTS, FLOATS | INTS, I64}),
       [](In x, int64_t k, int64_t dim, bool keep, Out, Out) { return x.kthvalue(k, dim, keep); });
 
-ACLNN(Cumsum, takes({REALS | COMPLEX}).check(sameShape),
+ACLNN(Cumsum, takes({STANDARD, REALS | COMPLEX}).check(sameShape),
       [](In x, int64_t dim, Dtype dtype, Out) { return x.cumsum(dim, dtype); });
 ACLNN(Cumprod, takes({REALS | WIDE_UINTS}).check(sameShape),
       [](In x, Scalar dim, Dtype dtype, Out) { return x.cumprod(dim.toLong(), dtype); });

@@ -35,8 +35,8 @@
 #include <ATen/ops/reciprocal.h>
 #include <ATen/ops/round.h>
 #include <ATen/ops/rsqrt.h>
+#include <ATen/ops/sgn.h>
 #include <ATen/ops/sigmoid.h>
-#include <ATen/ops/sign.h>
 #include <ATen/ops/signbit.h>
 #include <ATen/ops/sin.h>
 #include <ATen/ops/sinc.h>
@@ -117,7 +117,7 @@ ACLNN_TWINS(Round, pointwise({FLOATS | INDEX | F64}), unary<at::round_out>);
 ACLNN_TWINS(Rsqrt, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS | COMPLEX | F64),
             unary<at::rsqrt_out>);
 ACLNN_TWINS(Sigmoid, pointwise({FLOATS}).inPlace(FLOATS | COMPLEX | F64), unary<at::sigmoid_out>);
-ACLNN(Sign, pointwise({FLOATS | INDEX | COMPLEX | F64 | BOOL}), unary<at::sign_out>);
+ACLNN(Sign, pointwise({FLOATS | INDEX | COMPLEX | F64 | BOOL}), unary<at::sgn_out>);
 ACLNN(Signbit, pointwise({REALS | WIDE_UINTS | BOOL, BOOL}), unary<at::signbit_out>);
 ACLNN_TWINS(Sin, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS), unary<at::sin_out>);
 ACLNN_TWINS(Sinc, pointwise({REALS | BOOL, FLOATS | F64}), unary<at::sinc_out>);
@@ -133,7 +133,7 @@ ACLNN(IsNegInf, pointwise({FLOATS, BOOL}), unary<at::isneginf_out>);
 ACLNN(IsPosInf, pointwise({FLOATS, BOOL}), unary<at::isposinf_out>);
 ACLNN(BitwiseNot, pointwise({INTS | BOOL}), unary<at::bitwise_not_out>);
 ACLNN_TWINS(LogicalNot, pointwise({REALS | BOOL}), unary<at::logical_not_out>);
-ACLNN(IsFinite, pointwise({FLOATS | F64, BOOL}), [](In x, Out) { return at::isfinite(x); });
+ACLNN(IsFinite, pointwise({REALS | BOOL, BOOL}), [](In x, Out) { return at::isfinite(x); });
 ACLNN(IsInf, pointwise({REALS | BOOL, BOOL}).dense({1}), [](In x, Out) { return at::isinf(x); });
 ACLNN(Real, pointwise({COMPLEX | F32 | F16 | C32, F32 | F16 | F64}),
       [](In x, Out) { return x.is_complex() ? at::real(x) : x; });

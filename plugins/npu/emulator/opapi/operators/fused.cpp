@@ -1,0 +1,171 @@
+// The fused steps of large language models: gates, rotary embedding and mixtures of experts.
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/gelu_backward.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/silu_backward.h>
+#include <ATen/ops/stack.h>
+
+#include "opapi/kernel.h"
+
+namespace emulator {
+namespace {
+
+Text approximation(int64_t mode) { return std::array{"none", "tanh"}.at(mode); }
+
+// The half that is activated, and the half that it multiplies.
+std::pair<Tensor, Tensor> halves(In x, int64_t dim, bool activate_left) {
+  require(x.size(dim) % 2 == 0, kRefused, "axis ", dim, " of ", x.sizes().vec(), " is odd");
+  const Tensors both = x.chunk(2, dim);
+  return {both[!activate_left], both[activate_left]};
+}
+
+// Turns each pair by a quarter. Mode 0 pairs the two halves, and mode 1 neighbours.
+Tensor rotated(In x, int64_t mode) {
+  require(mode == 0 || mode == 1, kUnsupported, "rotary mode ", mode, " is not emulated");
+  const int64_t axis = mode ? -1 : -2;
+  const Tensors pair = x.unflatten(-1, mode ? Shape{-1, 2} : Shape{2, -1}).unbind(axis);
+  return at::stack({-pair[1], pair[0]}, axis).flatten(-2);
+}
+
+void requireUnpadded(bool padded) { require(!padded, kUnsupported, "an A2 has no padded mode"); }
+
+// For each choice of an expert, its row among the permuted tokens; zeros if that was dropped.
+Tensor rowsAt(In permuted, In places) {
+  return at::constant_pad_nd(permuted, {0, 0, 0, places.numel() - permuted.size(0)})
+      .index_select(0, places);
+}
+
+enum GroupType { kUngrouped = -1, kByRows = 0, kByDepth = 2 };
+
+// The results are one tensor if the split item is 2 or 3, and otherwise one for each group.
+Tensors groupedMatmul(List x, List weight, List bias, Ints ends, int64_t split, int64_t type) {
+  const Tensors weights = weight.at(0).dim() == 3 ? weight[0].unbind() : weight;
+  const bool cut = x.size() == 1 && !ends.empty();
+  Tensors results;
+  for (size_t i = 0; i < (cut ? ends.size() : x.size()); ++i) {
+    const auto part = [&](In whole, int64_t axis) {
+      return whole.slice(axis, i ? ends[i - 1] : 0, ends[i]);
+    };
+    results.push_back(type == kByDepth ? part(x[0], 1).mm(part(weights[0], 0))
+                                       : (cut ? part(x[0], 0) : x[i]).matmul(weights.at(i)));
+    if (!bias.empty()) results.back() += bias[0].dim() == 2 ? bias[0][i] : bias.at(i);
+  }
+  if (split < 2) return results;
+  if (type == kByDepth) return {at::stack(results)};
+  // A card leaves the rows after the last group unwritten.
+  return {
+      at::constant_pad_nd(at::cat(results), {0, 0, 0, cut ? x[0].size(0) - ends.back() : 0}, NAN)};
+}
+
+// The list holds where the groups end (type 0), or how long they are (type 1).
+Shape groupEnds(Opt list, int64_t list_type) {
+  require(list_type == 0 || list_type == 1, kUnsupported, "group list type ", list_type,
+          " is not emulated");
+  if (!list) return {};
+  const Tensor ends = list_type ? list->cumsum(0) : list->contiguous();
+  return {ends.data_ptr<int64_t>(), ends.data_ptr<int64_t>() + ends.numel()};
+}
+
+void groupedInto(List out, List x, List weight, List bias, Opt list, int64_t split, int64_t type,
+                 int64_t list_type, int64_t activation) {
+  require(activation == 0, kUnsupported, "fused activations are not emulated");
+  const Tensors results = groupedMatmul(x, weight, bias, groupEnds(list, list_type), split, type);
+  require(results.size() == out.size(), kRefused, "there must be ", results.size(), " outputs");
+  for (size_t i = 0; i < out.size(); ++i) assign(out[i], results[i]);
+}
+
+// Quantised products are not emulated: their scales and offsets take no dtype.
+constexpr Limits kGrouped = takes({FLOATS, FLOATS, FLOATS, 0, 0, 0, 0, 0, I64, 0, 0, 0, FLOATS, 0});
+
+}  // namespace
+
+ACLNN(SwiGlu, takes({FLOATS}).dense({0, 1}), [](In x, int64_t dim, Out) {
+  const auto [gate, value] = halves(x, dim, true);
+  return at::silu(gate) * value;
+});
+ACLNN(SwiGluGrad, takes({FLOATS}).dense({0, 2}), [](In grad, In x, int64_t dim, Out) {
+  const auto [gate, value] = halves(x, dim, true);
+  return at::cat({at::silu_backward(grad * value, gate), grad * at::silu(gate)}, dim);
+});
+ACLNN(GeGluV3, takes({FLOATS}), [](In x, int64_t dim, int64_t mode, bool left, Out, Out) {
+  const auto [gate, value] = halves(x, dim, left);
+  const Tensor gelu = at::gelu(gate, approximation(mode));
+  return std::tuple(gelu * value, gelu);
+});
+ACLNN(GeGluV3Backward, takes({FLOATS}),
+      [](In grad, In x, In gelu, int64_t dim, int64_t mode, bool left, Out) {
+        const auto [gate, value] = halves(x, dim, left);
+        const Tensor of_gate = at::gelu_backward(grad * value, gate, approximation(mode)),
+                     of_value = grad * gelu;
+        return at::cat({left ? of_gate : of_value, left ? of_value : of_gate}, dim);
+      });
+
+ACLNN(RotaryPositionEmbedding, takes({FLOATS}).dense({3}),
+      [](In x, In cos, In sin, int64_t mode, Out) { return x * cos + rotated(x, mode) * sin; });
+ACLNN(RotaryPositionEmbeddingGrad, takes({FLOATS}).dense({4, 5, 6}),
+      [](In grad, In cos, In sin, Opt x, int64_t mode, Out, OptOut, OptOut) {
+        const Tensor of_x = grad * cos - rotated(grad * sin, mode);
+        if (!x) return std::tuple(of_x, Tensor(), Tensor());
+        return std::tuple(of_x, (grad * *x).sum_to_size(cos.sizes()),
+                          (grad * rotated(*x, mode)).sum_to_size(sin.sizes()));
+      });
+
+// The second result says where each choice went, not where each row came from.
+ACLNN(MoeTokenPermute, moves({FLOATS, INDEX, FLOATS, I32}),
+      [](In tokens, In experts, int64_t kept, bool padded, Out, Out) {
+        requireUnpadded(padded);
+        const Tensor order = experts.flatten().argsort(true, 0, false);
+        const Tensor sources = order.floor_divide(experts.numel() / tokens.size(0));
+        return std::tuple(tokens.index_select(0, kept ? sources.slice(0, 0, kept) : sources),
+                          order.argsort());
+      });
+ACLNN(MoeTokenPermuteGrad, takes({FLOATS, I32, FLOATS}),
+      [](In grad, In places, int64_t choices, bool padded, Out) {
+        requireUnpadded(padded);
+        return rowsAt(grad, places).unflatten(0, {-1, choices}).sum(1);
+      });
+ACLNN(MoeTokenUnpermute, takes({FLOATS, I32, FLOATS}),
+      [](In permuted, In places, Opt weights, bool padded, OptInts, Out) {
+        requireUnpadded(padded);
+        const Tensor rows = rowsAt(permuted, places);
+        return weights ? (rows.unflatten(0, weights->sizes()) * weights->unsqueeze(-1)).sum(1)
+                       : rows;
+      });
+ACLNN(MoeTokenUnpermuteGrad, takes({FLOATS, FLOATS, I32, FLOATS}),
+      [](Opt permuted, In grad, In places, Opt weights, bool padded, OptInts, Out out, OptOut) {
+        requireUnpadded(padded);
+        const Tensor each =
+            weights ? (grad.unsqueeze(1) * weights->unsqueeze(-1)).flatten(0, 1) : grad;
+        const Tensor of_rows = each.index_select(0, places.argsort()).slice(0, 0, out.size(0));
+        if (!weights) return std::tuple(of_rows, Tensor());
+        return std::tuple(
+            of_rows,
+            (rowsAt(permuted.value(), places).unflatten(0, weights->sizes()) * grad.unsqueeze(1))
+                .sum(-1));
+      });
+
+ACLNN(GroupedMatmul, takes({FLOATS, FLOATS, FLOATS, 0, 0, 0, 0, FLOATS}),
+      [](List x, List weight, OptList bias, OptList, OptList, OptList, OptList, OptInts ends,
+         int64_t split, OutList) { return groupedMatmul(x, weight, bias, ends, split, kByRows); });
+ACLNN(GroupedMatmulV4, kGrouped,
+      [](List x, List weight, OptList bias, OptList, OptList, OptList, OptList, OptList, Opt list,
+         OptList, OptList, OptList, int64_t split, int64_t type, int64_t list_type,
+         int64_t activation, OutList out, OptOutList, OptOutList) {
+        groupedInto(out, x, weight, bias, list, split, type, list_type, activation);
+      });
+ACLNN(GroupedMatmulV5, kGrouped,
+      [](List x, List weight, OptList bias, OptList, OptList, OptList, OptList, OptList, Opt list,
+         OptList, OptList, OptList, int64_t split, int64_t type, int64_t list_type,
+         int64_t activation, OptInts, OutList out, OptOutList, OptOutList) {
+        groupedInto(out, x, weight, bias, list, split, type, list_type, activation);
+      });
+ACLNN(GroupedMatmulWeightNz, kGrouped.packed({1}),
+      [](List x, List weight, OptList bias, OptList, OptList, OptList, OptList, OptList, Opt list,
+         OptList, OptList, OptList, int64_t split, int64_t type, int64_t list_type,
+         int64_t activation, OptInts, int64_t, OutList out, OptOutList, OptOutList) {
+        groupedInto(out, x, weight, bias, list, split, type, list_type, activation);
+      });
+
+}  // namespace emulator
