@@ -122,6 +122,13 @@ ACL_API int aclrtSetCurrentContext(void* context) {
   });
 }
 
+ACL_API int aclrtGetPrimaryCtxState(int32_t id, uint32_t* flags, int32_t* active) {
+  return api(__func__, [&] {
+    if (flags) *flags = 0;
+    pointee(active) = device(id).users > 0;
+  });
+}
+
 ACL_API int aclrtDeviceCanAccessPeer(int32_t* can, int32_t id, int32_t peer) {
   return api(__func__, [&] {
     require(&device(id) != &device(peer), kBadArgument, "a card is not its own peer");
