@@ -23,7 +23,7 @@ def main() -> None:
     import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(device).train()
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     torch.manual_seed(0)
 

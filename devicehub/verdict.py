@@ -8,6 +8,7 @@ the reference moves when its inputs are nudged, which shows cancellation.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -30,6 +31,10 @@ NUDGE = 2.0**-30
 FIRST_NUDGES = 3
 MOST_NUDGES = 16
 CHUNK = 1 << 16
+
+# Several times faster than torch.equal, and NaN equals itself.
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 @dataclass(frozen=True)
@@ -117,17 +122,15 @@ def judge(
 
 def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two CPU tensors of one shape and dtype hold the same bits."""
-    a, b = a.resolve_conj().resolve_neg(), b.resolve_conj().resolve_neg()
-    if a.numel() == 0:
+    if a is b or a.numel() == 0:
         return True
     if not a.is_contiguous():
         order = sorted(range(a.dim()), key=a.stride, reverse=True)
         a, b = a.permute(order), b.permute(order)
-    a, b = (t.contiguous().as_strided((t.numel(),), (1,)).view(torch.uint8) for t in (a, b))
-    # torch.equal takes one element at a time, so wide elements are several times faster.
-    if not (a.numel() % 8 or a.storage_offset() % 8 or b.storage_offset() % 8):
-        a, b = a.view(torch.int64), b.view(torch.int64)
-    return torch.equal(a, b)
+    a, b = (tensor.resolve_conj().resolve_neg().contiguous() for tensor in (a, b))
+    if not (a.is_cpu and b.is_cpu and a.nbytes == b.nbytes):
+        raise ValueError("Only CPU tensors of one shape and dtype can be compared.")
+    return not _memcmp(a.data_ptr(), b.data_ptr(), a.nbytes)
 
 
 def _leaves(result: Any) -> list[Any]:
@@ -138,6 +141,8 @@ def _leaves(result: Any) -> list[Any]:
         if not isinstance(leaf, torch.Tensor):
             return leaf
         leaf = leaf.detach()
+        if leaf._is_zerotensor():
+            return torch.zeros(leaf.shape, dtype=leaf.dtype, device="cpu")
         if leaf.is_quantized:
             return leaf.dequantize()
         if leaf.is_nested:

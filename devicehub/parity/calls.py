@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from devicehub import activation
+from devicehub.parity.downloads import download, download_if_changed
 from devicehub.parity.operators import Operator
 from devicehub.parity.report import TensorInfo
 from devicehub.reference import Window, is_plain, windows, with_flags
@@ -168,19 +169,14 @@ def _upload(memory: Memory, device: torch.device) -> torch.Tensor:
     return buffer
 
 
-def _download(tensor: torch.Tensor) -> torch.Tensor:
-    copy = tensor.detach().to(CPU, copy=True)
-    return copy.as_strided((copy.numel(),), (1,)) if is_plain(copy) else copy
-
-
 def _fetch(value: Any) -> Any:
     """A result on the CPU. Copying it flat leaves the device's strided copy out of the verdict."""
     if not isinstance(value, torch.Tensor) or value.is_cpu:
         return value
     if not is_plain(value):
-        return _download(value)
+        return download(value)
     window = Window.around([value], whole=False)
-    return window.views(_download(window.flat()))[id(value)]
+    return window.views(download(window.flat()))[id(value)]
 
 
 def _packing(tensor: torch.Tensor) -> tuple[int, tuple[int, ...]] | None:
@@ -204,7 +200,7 @@ def capture(
 
     def remember(source: torch.Tensor, packing: tuple[int, tuple[int, ...]] | None = None) -> None:
         live.append(source)
-        memories.append(Memory(_download(source), source.device.type != device.type, packing))
+        memories.append(Memory(download(source), source.device.type != device.type, packing))
 
     # An explicit offset is counted from the start of the storage.
     for window in windows(tensors, whole="storage_offset" in operator.parameters):
@@ -252,9 +248,12 @@ class Outcome:
         result: Any,
     ) -> Outcome:
         # The device's memory comes first: waiting for it completes a non-blocking download.
-        order = sorted(range(len(live)), key=lambda position: live[position].is_cpu)
-        fetched = {position: _download(live[position]) for position in order}
-        buffers = [fetched[position] for position in range(len(live))]
+        buffers = [memory.data for memory in call.memories]
+        for position in sorted(range(len(live)), key=lambda position: live[position].is_cpu):
+            if call.memories[position].packing:  # Each piece would unpack the whole.
+                buffers[position] = download(live[position])
+            else:
+                buffers[position] = download_if_changed(live[position], buffers[position])
         resized, known = {}, {}
         for (name, view), tensor in zip(
             call.views(), tensor_arguments(call.operator, args, kwargs), strict=True

@@ -11,6 +11,7 @@ import torch
 
 from devicehub.parity import portable
 from devicehub.parity.calls import CPU, Call, Outcome, View, leaves, tensor_arguments
+from devicehub.parity.downloads import download
 from devicehub.parity.operators import Operator
 from devicehub.reference import find_reference, is_plain, mirror
 from devicehub.verdict import Tolerance, Verdict, identical, judge
@@ -168,7 +169,7 @@ def _expect(
 ) -> list[Any]:
     """The CPU's results in the call's own dtypes, or else the reference's, rounded to them."""
     before = [memory.data for memory in call.memories]
-    buffers = [data.clone() if p in written else data for p, data in enumerate(before)]
+    buffers = [download(data) if p in written else data for p, data in enumerate(before)]
     args, kwargs = call.arguments(buffers, CPU)
     # torch's own operators say when they are random; anybody else's is found out.
     state = None if call.operator.builtin else torch.get_rng_state()

@@ -14,6 +14,7 @@ from devicehub import routing
 from devicehub.parity import devices
 from devicehub.parity.calls import Call, Outcome, leaves, unobserved
 from devicehub.parity.checking import Finding, Uncheckable, check, require_valid
+from devicehub.parity.downloads import blocks
 from devicehub.parity.operators import Operator
 from devicehub.parity.report import Divergence, Point, Remark, Report, Site
 from devicehub.parity.scripts import write_script
@@ -131,7 +132,7 @@ class Examiner:
                 reason = f"call {report.calls} made it from inputs that had none"
                 setattr(report, f"first_{kind}", Remark(call.operator.name, reason, site))
 
-    def write_scripts(self) -> None:
+    def finish(self) -> None:
         """Shrink the faulty calls. That runs kernels, so it waits until the user's code is done."""
         while self._to_reproduce:
             divergence, call, finding, device, bits = self._to_reproduce.pop()
@@ -142,6 +143,7 @@ class Examiner:
             divergence.reproduced = smallest is not None
             with unobserved():
                 divergence.script = write_script(*(smallest or (call, finding)), divergence, device)
+        blocks.release()
 
     def _fails(
         self, device: torch.device, bits: int | None, invalid: bool, call: Call

@@ -52,7 +52,7 @@ def replay(
             route = examiner.count(call.operator, target, site)
             with unobserved():
                 examiner.examine(call, outcome, target, site, route)
-    examiner.write_scripts()
+    examiner.finish()
     return report
 
 

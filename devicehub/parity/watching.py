@@ -50,7 +50,7 @@ def watch(
     locator = Locator(journal.note_module, journal.origin) if journal else Locator()
     watched = None if device is None else devices.device_type(str(device))
     with contextlib.ExitStack() as stack:
-        stack.callback(examiner.write_scripts)
+        stack.callback(examiner.finish)
         recorder = None
         if record is not None:
             recorder = stack.enter_context(Recorder(record, record_limit, examiner.report))

@@ -268,3 +268,16 @@ def test_names_and_source_lines_stay_text(tmp_path, monkeypatch):
     saved = json.loads((tmp_path / "report.json").read_text())
     assert not saved["ok"] and saved["divergences"][0]["site"]["module"].endswith(hostile)
     run_script(report.first_divergence.script, monkeypatch)
+
+
+def test_the_end_of_a_large_input_is_guarded_too():
+    def clobbers_last(op, x):
+        result = op(x)
+        x[-1] += 1
+        return result
+
+    x = torch.zeros(700_001)
+    with Planted(aten.cos.default, clobbers_last), watch("cpu") as report:
+        x.sin().cos().sin_()
+    (divergence,) = report.divergences
+    assert divergence.output == "self" and "[700000]" in divergence.message
