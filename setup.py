@@ -93,6 +93,7 @@ setup(
     install_requires=[
         f"torch=={MAJOR}.{MINOR}.*",
         "cloudpickle",
+        "expecttest",  # torch's OpInfo database imports it
         "jinja2",
         "numpy",
         "pluggy>=1.5",

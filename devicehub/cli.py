@@ -12,7 +12,12 @@ from devicehub import registry
 from devicehub.plugin import ActivationError
 
 # Each offers add_command(commands), and imports torch only once its command runs.
-COMMAND_MODULES = ("devicehub.doctor", "devicehub.launcher", "devicehub.parity.command")
+COMMAND_MODULES = (
+    "devicehub.doctor",
+    "devicehub.launcher",
+    "devicehub.parity.command",
+    "devicehub.suite.command",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

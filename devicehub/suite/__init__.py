@@ -1,0 +1,1 @@
+"""The shared suite, behind ``devicehub test``. ``docs/suite.md`` says what it checks."""

@@ -1,0 +1,44 @@
+"""Judges random results, which no two devices draw alike, by their distribution."""
+
+from __future__ import annotations
+
+import torch
+
+DRAWS = 16
+#: Standard errors by which two means may differ. Chance passes it about once in 10^8 times.
+LIMIT = 9.0
+#: Leaves room for rounding where the draws hardly vary.
+MARGIN = 0.02
+
+
+def _real(draws: list[torch.Tensor]) -> torch.Tensor:
+    values = torch.stack([draw.to_dense().resolve_conj() for draw in draws])
+    real = torch.view_as_real(values) if values.is_complex() else values
+    return real.double().reshape(len(draws), -1)
+
+
+def distribution_fault(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> str | None:
+    """Each list holds independent draws of one result. A draw's elements may be correlated."""
+    if expected[0].numel() == 0:
+        return None
+    got, cpu = _real(actual), _real(expected)
+    finite = cpu[cpu.isfinite()]
+    if finite.numel() == cpu.numel() and got.isnan().any():
+        return "it draws NaN, which the CPU never does"
+    if not finite.numel():
+        return None
+    centre = finite.median()
+    spread = (finite - centre).abs().clamp(max=1e30)
+    scale = max(float(spread.mean().minimum(8 * spread.quantile(0.75))), 0.1 * abs(float(centre)))
+    # Squashing keeps heavy tails from deciding, and unlike ranks it does not magnify rounding.
+    got, cpu = (((t - centre) / (scale or 1.0)).tanh().nan_to_num(0.0) for t in (got, cpu))
+
+    varies = (cpu[1:] - cpu[:-1]).abs().amax(1) > 10 * MARGIN
+    if varies.all() and (got == got[0]).all():
+        return "every call draws the same values"
+    for moment, power in (("mean", 1), ("spread", 2)):
+        ours, theirs = got.pow(power).mean(1), cpu.pow(power).mean(1)
+        error = ((ours.var() + theirs.var()) / DRAWS).sqrt()
+        if (ours.mean() - theirs.mean()).abs() > LIMIT * error + MARGIN:
+            return f"the {moment} of its values is not the CPU's, over {DRAWS} draws"
+    return None

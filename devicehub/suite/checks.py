@@ -1,0 +1,284 @@
+"""The checks. Each makes a sample into the call to test, or None if it does not apply."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from devicehub.reference import is_plain, mirror, tensors_in
+from devicehub.suite import layouts
+from devicehub.suite.calls import Call, Subject
+
+Layout = Callable[[torch.Tensor], torch.Tensor | None]
+Derive = Callable[[Subject, Call], Call | None]
+
+MANY_ROWS = 2**16 + 3
+MOST_ELEMENTS = 2**20
+HIGH_RANK = 9
+EXTREMES = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 1e-4, 30.0, -30.0, 1e3, -1e3)
+
+# A changed sample must still have one right answer. These are the operators for which it would not.
+#: torch does not say which write wins when an index is repeated.
+NEEDS_DISTINCT_INDICES = re.compile(
+    r"scatter|put|index_(put|copy)|_unsafe_masked_index_put.*|.*max_unpool.*"
+)
+#: NaN has no integer, no place in a sorted sequence, and no meaning to LAPACK.
+NEEDS_NUMBERS = re.compile(
+    r"byte|char|short|int|long|to|searchsorted|bucketize|histogram(dd)?|histc|linalg\..*"
+    r"|.*(svd|pca|cholesky|qr|lu|solve|inverse|logdet|matrix_exp).*|norm\.nuc|(lin|log)space.*"
+)
+#: Time grows with the square of the rows, though the result does not.
+QUADRATIC = re.compile(
+    r".*(attention|ctc_loss|index_fill|linear_cross_entropy|multilabel_margin).*"
+)
+#: The CPU's kernel trusts its operands' shapes, and reads or returns stray memory for other ones.
+TRUSTS_SHAPES = re.compile(r"_segment_reduce.*|lu_unpack|.*multi_?(label)?_?margin_?loss", re.I)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    derive: Derive
+    #: Which samples it starts from: "forward", "backward" or "errors".
+    samples: str = "forward"
+    #: It makes inputs of its own size or values, so a few samples say as much as all.
+    synthetic: bool = False
+
+
+def all_checks(formats: Mapping[str, int]) -> list[Check]:
+    return [
+        Check("forward", lambda subject, call: call),
+        Check("offset", _in(layouts.offset)),
+        Check("permuted", _in(layouts.permuted)),
+        Check("strided", _in(layouts.strided)),
+        Check("channels-last", _in(layouts.channels_last)),
+        Check("broadcast", _broadcast),
+        *(Check(f"format-{name}", _in(layouts.whole, number)) for name, number in formats.items()),
+        Check("out", _out(layouts.offset)),
+        Check("out-strided", _out(layouts.strided)),
+        Check("out-resized", _out(lambda tensor: tensor.new_empty(0))),
+        Check("in-place", _in_place(layouts.offset)),
+        Check("in-place-strided", _in_place(layouts.strided)),
+        *(
+            Check(f"in-place-{name}", _in_place(layouts.between_rows, number), synthetic=True)
+            for name, number in formats.items()
+        ),
+        Check("backward", _backward(), "backward"),
+        Check("backward-strided", _backward(layouts.strided, layouts.strided), "backward"),
+        Check("backward-broadcast", _backward(None, layouts.broadcast), "backward", True),
+        Check("error", lambda subject, call: call, "errors"),
+        Check("nan", _nan, synthetic=True),
+        Check("extremes", _extremes, synthetic=True),
+        Check("empty", _empty, synthetic=True),
+        Check("large", _large, synthetic=True),
+        Check("high-rank", _high_rank, synthetic=True),
+        Check("mixed-dtypes", _mixed_dtypes, synthetic=True),
+        Check("host-scalar", _host_scalar, synthetic=True),
+    ]
+
+
+def _inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _among(subject: Subject, *groups: re.Pattern[str]) -> bool:
+    return any(group.fullmatch(subject.name) for group in groups)
+
+
+def _on_cpu(call: Call) -> Any:
+    """The CPU's result, or None if it refuses."""
+    try:
+        return call.run(mirror(call.leaves))
+    except Exception:
+        return None
+
+
+def _in(layout: Layout, format: int | None = None) -> Derive:
+    return lambda subject, call: call.with_operands(layout, format=format, refusal_binds=False)
+
+
+def _broadcast(subject: Subject, call: Call) -> Call | None:
+    def spread(tensor: torch.Tensor) -> torch.Tensor | None:
+        is_data = _inexact(tensor) or tensor is call.first or subject.elementwise > 0
+        return layouts.broadcast(tensor) if is_data else None
+
+    return call.with_operands(spread, refusal_binds=False)
+
+
+def _out(layout: Layout) -> Derive:
+    def destination(result: torch.Tensor) -> torch.Tensor | None:
+        return layout(layouts.guards(result.numel(), result.dtype).view(result.shape))
+
+    def derive(subject: Subject, call: Call) -> Call | None:
+        result = _on_cpu(call) if subject.has_out else None
+        results = list(result) if isinstance(result, tuple | list) else [result]
+        if not all(isinstance(each, torch.Tensor) and is_plain(each) for each in results):
+            return None
+        laid_out = [destination(each) for each in results]
+        if all(new is None for new in laid_out):
+            return None
+        outs = [
+            torch.zeros_like(old) if new is None else new
+            for old, new in zip(results, laid_out, strict=True)
+        ]
+        out = outs[0] if isinstance(result, torch.Tensor) else tuple(outs)
+        return replace(call, kwargs={**call.kwargs, "out": out}, refusal_binds=False)
+
+    return derive
+
+
+def _in_place(layout: Layout, format: int | None = None) -> Derive:
+    def derive(subject: Subject, call: Call) -> Call | None:
+        if subject.in_place is None or call.broadcasts_input:
+            return None
+        written = set(map(id, tensors_in(call.args[0])))
+        return call.with_operands(
+            lambda tensor: layout(tensor) if id(tensor) in written else None,
+            function=subject.in_place,
+            format=format,
+            refusal_binds=False,
+        )
+
+    return derive
+
+
+def _backward(inputs: Layout | None = None, gradients: Layout | None = None) -> Derive:
+    def derive(subject: Subject, call: Call) -> Call | None:
+        wanted = [i for i, leaf in enumerate(call.leaves) if getattr(leaf, "requires_grad", False)]
+        forward = functools.partial(_differentiable_results, call, wanted)
+        try:
+            results, _ = forward(mirror(call.leaves))
+        except Exception:
+            return None
+        seeds = [_random_like(result) for result in results]
+        if gradients:
+            laid_out = [gradients(seed) if is_plain(seed) else None for seed in seeds]
+            if not inputs and all(new is None for new in laid_out):
+                return None
+            seeds = [old if new is None else new for old, new in zip(seeds, laid_out, strict=True)]
+        given = call.with_operands(inputs) if inputs else call
+        if given is None or not seeds:
+            return None
+
+        def backward(leaves: list[Any], seeds: list[torch.Tensor]) -> Any:
+            results, sources = forward(leaves)
+            return torch.autograd.grad(
+                results, sources, seeds, allow_unused=True, materialize_grads=True
+            )
+
+        leaves = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, given.leaves)
+        return Call(backward, (leaves, seeds), host=call.host, refusal_binds=False)
+
+    return derive
+
+
+def _differentiable_results(
+    call: Call, wanted: list[int], leaves: list[Any]
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    leaves = list(leaves)
+    for position in wanted:
+        leaves[position] = leaves[position].detach().requires_grad_()
+    results = tensors_in(call.differentiable(call.run(leaves)))
+    return [each for each in results if each.requires_grad], [leaves[i] for i in wanted]
+
+
+def _random_like(result: torch.Tensor) -> torch.Tensor:
+    if not is_plain(result):
+        return result.detach().clone()
+    return torch.randn(result.shape, dtype=result.dtype)
+
+
+def _nan(subject: Subject, call: Call) -> Call | None:
+    first = call.first
+    if first is None or not _inexact(first) or first.numel() < 2:
+        return None
+    if subject.elementwise or _among(subject, NEEDS_NUMBERS):
+        return None
+    spoilt = first.contiguous().clone()
+    spoilt.view(-1)[first.numel() // 2] = math.nan
+    return call.with_operands(lambda t: spoilt if t is first else None, refusal_binds=False)
+
+
+def _extremes(subject: Subject, call: Call) -> Call | None:
+    """Every extreme value, and for two operands every pair of them."""
+    operands = list(call.operands.values())
+    if not (subject.elementwise and operands and all(t.is_floating_point() for t in operands)):
+        return None
+    if _among(subject, NEEDS_NUMBERS):
+        return None
+    grid = torch.tensor(EXTREMES).expand(len(EXTREMES), -1)
+    return call.with_operands(
+        lambda t: (grid if t is operands[0] else grid.T).to(t.dtype).contiguous(),
+        refusal_binds=False,
+    )
+
+
+def _with_rows(call: Call, count: int, **fields: Any) -> Call | None:
+    """Redraw the rows of the first operand, and of the others that have as many."""
+    first = call.first
+    if first is None or first.dim() == 0 or first.numel() == 0:
+        return None
+    rows = torch.randint(len(first), (count,))
+    return call.with_operands(
+        lambda t: t[rows] if t.shape[:1] == first.shape[:1] else None, **fields
+    )
+
+
+def _empty(subject: Subject, call: Call) -> Call | None:
+    return None if _among(subject, TRUSTS_SHAPES) else _with_rows(call, 0)
+
+
+def _large(subject: Subject, call: Call) -> Call | None:
+    if subject.source == "module" or _among(
+        subject, NEEDS_DISTINCT_INDICES, TRUSTS_SHAPES, QUADRATIC
+    ):
+        return None
+    sizes = []
+    for rows in (16, 32):
+        small = _with_rows(call, rows)
+        if small is None or (result := _on_cpu(small)) is None:
+            return None
+        sizes.append(max(t.numel() for t in tensors_in((small.leaves, result))))
+    growth = sizes[1] - sizes[0]
+    if not 0 < growth <= sizes[0] or growth // 16 * MANY_ROWS > MOST_ELEMENTS:
+        return None
+    return _with_rows(call, MANY_ROWS, refusal_binds=False)
+
+
+def _high_rank(subject: Subject, call: Call) -> Call | None:
+    first = call.first
+    if (
+        first is None
+        or first.dim() >= HIGH_RANK
+        or _among(subject, NEEDS_DISTINCT_INDICES, TRUSTS_SHAPES)
+    ):
+        return None
+    repeats = (2, *[1] * (HIGH_RANK - 1))
+    return call.with_operands(
+        lambda t: t.repeat(repeats) if t.dim() == first.dim() else None, refusal_binds=False
+    )
+
+
+def _mixed_dtypes(subject: Subject, call: Call) -> Call | None:
+    """The first of several float32 operands becomes float16."""
+    floats = [t for t in call.operands.values() if t.dtype == torch.float32]
+    if len(set(map(id, floats))) < 2:
+        return None
+    return call.with_operands(lambda t: t.half() if t is floats[0] else None, refusal_binds=False)
+
+
+def _host_scalar(subject: Subject, call: Call) -> Call | None:
+    """torch lets an operand of no dimensions stay on the CPU."""
+    if subject.elementwise != 2 or len(call.operands) != 2:
+        return None
+    (_, first), (position, second) = call.operands.items()
+    if second.dim() or not first.dim():
+        return None
+    return replace(call, host=frozenset([position]), refusal_binds=False)

@@ -1,0 +1,140 @@
+"""A job is one subject in one dtype. This goes through its cases, inside a worker."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import random
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy
+import torch
+
+from devicehub.suite.calls import Call, Subject
+from devicehub.suite.checks import Check
+from devicehub.suite.outcome import Outcome
+from devicehub.suite.selection import Selection
+from devicehub.suite.trial import Bench, Trial
+
+#: A check gives up on a subject after this many samples that the CPU refuses to be tested on.
+MOST_MISSES = 24
+#: Sums in half precision go wrong only when they are long, so even a quick run tries one.
+QUICK_IN_FLOAT16 = ("large", "backward")
+
+
+class Job(Protocol):
+    @property
+    def name(self) -> str:
+        """``subject/dtype``."""
+
+    @property
+    def source(self) -> str: ...
+
+    def run(
+        self, bench: Bench, begin: Callable[[str], None], done: Collection[str]
+    ) -> Iterator[tuple[str, Outcome]]:
+        """Call ``begin`` before each case. Those in ``done`` ran in a worker that has died."""
+
+
+def seed(name: str) -> int:
+    """Values depend on names alone, so that a case is the same in every run."""
+    number = zlib.crc32(name.encode())
+    torch.default_generator.manual_seed(number)
+    return number
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class SubjectJob:
+    subject: Subject
+    dtype: torch.dtype
+    checks: Sequence[Check]
+    selection: Selection
+
+    @property
+    def name(self) -> str:
+        return f"{self.subject.name}/{dtype_name(self.dtype)}"
+
+    @property
+    def source(self) -> str:
+        return self.subject.source
+
+    def run(
+        self, bench: Bench, begin: Callable[[str], None], done: Collection[str]
+    ) -> Iterator[tuple[str, Outcome]]:
+        samples = functools.cache(self._samples)
+        explained: set[str] = set()
+        for check in self.checks:
+            quota, misses = self._quota(check), 0
+            if not quota or not self.selection.reaches(f"{self.name}/{check.name}"):
+                continue
+            begin(f"{self.name}/{check.name}/samples")
+            for index, sample in samples(check.samples):
+                case = f"{self.name}/{check.name}/{index}"
+                if not quota or (misses >= MOST_MISSES and quota < MOST_MISSES):
+                    break
+                if case in done:
+                    quota -= 1
+                    continue
+                if not self.selection.reaches(case):
+                    continue
+                begin(case)
+                seed(case)
+                if (call := check.derive(self.subject, sample)) is None:
+                    continue
+                trial = Trial(bench, self.subject, call)
+                if (outcome := trial.outcome()) is None:
+                    misses += 1
+                    continue
+                if outcome.route == "fallback" and outcome.reason not in explained:
+                    explained.add(outcome.reason)
+                    outcome = outcome._replace(fallbacks=tuple(trial.routes().reasons.items()))
+                quota -= 1
+                yield case, outcome
+
+    def _quota(self, check: Check) -> int:
+        quotas, other = self.selection.quotas, self.dtype != torch.float32
+        if check.samples == "errors":
+            return 0 if other else quotas.errors
+        if self.dtype not in self.subject.dtypes:
+            # The device is to refuse it too, or else be right.
+            return int(check.name == "forward")
+        if check.samples == "backward" and self.dtype not in self.subject.backward_dtypes:
+            return 0
+        if check.synthetic:
+            quota = quotas.synthetic[other]
+        else:
+            quota = getattr(quotas, check.name, quotas.variant)[other]
+        return quota or int(self.dtype == torch.float16 and check.name in QUICK_IN_FLOAT16)
+
+    def _samples(self, kind: str) -> list[tuple[int, Call]]:
+        """In the order in which to choose them: at random, but trivial ones last."""
+        number = seed(f"{self.name}/{kind}")
+        random.seed(number)
+        numpy.random.seed(number)
+        limit = None if self.dtype == torch.float32 else self.selection.quotas.generated
+        supported = self.dtype in self.subject.dtypes
+        samples: list[Call] = []
+        try:
+            if kind == "errors":
+                samples += self.subject.errors()
+            else:
+                generated = self.subject.samples(self.dtype, kind == "backward")
+                samples += itertools.islice(generated, limit if supported else 8)
+        except Exception:
+            # Generators compute on the CPU too, and the CPU lacks some dtypes.
+            if supported and self.dtype == torch.float32:
+                raise
+        numbered = list(enumerate(samples))
+        random.Random(number).shuffle(numbered)
+        return sorted(numbered, key=lambda each: _is_trivial(each[1]))
+
+
+def _is_trivial(call: Call) -> bool:
+    return call.first is not None and call.first.numel() < 2

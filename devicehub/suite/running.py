@@ -1,0 +1,64 @@
+"""A whole run, from a selection to a report."""
+
+from __future__ import annotations
+
+import gc
+import os
+import platform
+import time
+import warnings
+from importlib import metadata
+
+import torch
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from devicehub.activation import ActivePlugin
+from devicehub.suite.expected import ExpectedFailures
+from devicehub.suite.pool import Pool
+from devicehub.suite.report import Report
+from devicehub.suite.selection import Selection, UsageError
+
+
+def run(plugin: ActivePlugin, selection: Selection, workers: int, timeout: float) -> Report:
+    """This process never touches the device, and starts no threads, so that it can fork."""
+    started = time.monotonic()
+    torch.set_num_threads(1)
+    conformance, status = plugin.conformance, plugin.status
+    expected = ExpectedFailures(conformance.expected_failures)
+    with warnings.catch_warnings(), torch.autograd.set_multithreading_enabled(False):
+        warnings.simplefilter("ignore")
+        from devicehub.suite.catalog import jobs_for
+
+        jobs = jobs_for(plugin, selection)
+    # Or each worker's collector would go through the databases, and so copy them.
+    gc.freeze()
+
+    versions = {name: metadata.version(name) for name in ("devicehub", "torch")}
+    versions |= {"python": platform.python_version(), "platform": platform.platform()}
+    partial = selection != Selection(selection.sampling)
+    report = Report(
+        plugin.name, status.summary, status.emulated, selection.sampling, partial, versions
+    )
+    pool = Pool(jobs, torch.device(plugin.name), conformance.precision, timeout)
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        disable=not console.is_terminal,
+    ) as progress:
+        task, shown = progress.add_task(report.label, total=len(jobs)), 0.0
+        for job, case, outcome in pool.run(workers):
+            report.add(job.source, case, outcome, expected.cause(case))
+            if time.monotonic() - shown > 0.2:
+                shown = time.monotonic()
+                progress.update(task, completed=pool.finished, refresh=True)
+    if not report.rows:
+        raise UsageError("No case fits these options.")
+    report.seconds, report.cpu_seconds = time.monotonic() - started, sum(os.times()[:4])
+    return report

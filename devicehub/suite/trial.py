@@ -1,0 +1,218 @@
+"""Runs one call on the CPU and on the device, and says whether the device was right."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from devicehub import _bridge, routing
+from devicehub.reference import tensors_in
+from devicehub.suite import chance
+from devicehub.suite.calls import Call, Subject
+from devicehub.suite.outcome import Outcome, describe
+from devicehub.suite.placement import CPU, Placement
+from devicehub.verdict import Verdict, judge, working_bits
+
+HALVES = (torch.float16, torch.bfloat16)
+#: How the CPU says that a call is valid, but that nobody wrote its kernel for the dtype.
+NO_KERNEL = re.compile(
+    r"not implemented (for|on)|[Uu]nsupported dtype|[Ll]ow precision dtypes|Half|BFloat16"
+)
+
+
+@dataclass(frozen=True)
+class Bench:
+    device: torch.device
+    precision: Mapping[str, int]
+    #: Told whenever the device starts or stops being at work, so a crash gets the right blame.
+    on_device: Callable[[bool], None]
+
+
+def _download(tree: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), tree)
+
+
+def _with_written(result: Any, leaves: list[Any], written: list[int]) -> Any:
+    return result, [leaves[position] for position in written]
+
+
+class Trial:
+    def __init__(self, bench: Bench, subject: Subject, call: Call) -> None:
+        self.bench, self.subject, self.call = bench, subject, call
+        self.route, self.reason, self.downloaded = "view", "", 0
+        #: Whether the device returned from the call, so that an error came from its queue.
+        self.returned = False
+
+    def outcome(self) -> Outcome | None:
+        """None if the call turns out to test nothing."""
+        cpu = Placement(self.call, CPU)
+        state = torch.default_generator.get_state()
+        expected, refusal = None, None
+        try:
+            expected = cpu.run()
+        except Exception as error:
+            refusal = error
+        is_random = not torch.equal(state, torch.default_generator.get_state())
+        written, overrun = cpu.writes()
+        if overrun or any(0 in self.call.leaves[i].stride() for i in written if not refusal):
+            return None
+        if refusal and not self.call.refusal_binds:
+            return None
+
+        self.bench.on_device(True)
+        try:
+            if refusal:
+                found = self._judge_refusal(refusal)
+            else:
+                found = self._judge_result(cpu, expected, written, is_random)
+        except Exception as error:
+            found = Outcome("exception", describe(error))
+        if found is None:
+            return None
+        return found._replace(route=self.route, reason=self.reason, downloaded=self.downloaded)
+
+    def routes(self) -> routing.Routes:
+        """Runs the call again, since counting by operator costs more than most calls do."""
+        placed = Placement(self.call, self.bench.device)
+        with routing.routes() as routes, contextlib.suppress(Exception):
+            placed.run()
+        return routes
+
+    def _run(self, placed: Placement) -> Any:
+        routing.last_route()
+        before = _bridge.downloaded_bytes()
+        try:
+            result = placed.run()
+        finally:
+            self.route, self.reason = routing.last_route() or ("view", "")
+            self.downloaded = _bridge.downloaded_bytes() - before
+        self.returned = True
+        return result
+
+    def _judge_refusal(self, refusal: Exception) -> Outcome:
+        placed = Placement(self.call, self.bench.device)
+        try:
+            actual = _download(self._run(placed))
+            torch.accelerator.synchronize()
+        except Exception as error:
+            kind = RuntimeError if isinstance(refusal, RuntimeError) else type(refusal)
+            if isinstance(error, kind) or self.returned:
+                return Outcome("error")
+            return Outcome("wrong-error", f"{describe(error)}; the CPU gives {describe(refusal)}")
+        if not NO_KERNEL.search(str(refusal)):
+            return Outcome("accepted", f"no error; the CPU gives {describe(refusal)}")
+        return self._judge_widened(actual) or Outcome("unjudged", describe(refusal))
+
+    def _judge_widened(self, actual: Any) -> Outcome | None:
+        """The CPU lacks a half-precision kernel, so its float32 one stands in."""
+        dtypes = {tensor.dtype for tensor in self.call.operands.values()} & set(HALVES)
+        if len(dtypes) != 1 or any(t.is_complex() for t in tensors_in(actual)):
+            return None
+        (half,) = dtypes
+
+        def retyped(tree: Any, old: torch.dtype, new: torch.dtype) -> Any:
+            return pytree.tree_map_only(
+                torch.Tensor, lambda t: t.to(new) if t.dtype == old else t, tree
+            )
+
+        def widened(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = retyped((args, kwargs), half, torch.float32)
+            return retyped(self.call.function(*args, **kwargs), torch.float32, half)
+
+        try:
+            expected = Placement(replace(self.call, function=widened), CPU).run()
+        except Exception:
+            return None
+        return self._judge_values(actual, expected, widened)
+
+    def _judge_result(
+        self, cpu: Placement, expected: Any, cpu_written: set[int], is_random: bool
+    ) -> Outcome | None:
+        device = self.bench.device
+        placed = Placement(self.call, device)
+        if self.call.format is not None and not placed.packed:
+            return None
+        if is_random:
+            torch.get_device_module(device).manual_seed(torch.initial_seed())
+        result = self._run(placed)
+        device_written, overrun = placed.writes()
+        if overrun:
+            return Outcome("overrun", "it wrote outside a tensor")
+
+        # An operand that is also the result is judged once.
+        returned = set(map(id, tensors_in(expected)))
+        written = [
+            i for i in sorted(cpu_written | device_written) if id(cpu.leaves[i]) not in returned
+        ]
+        actual = _download(_with_written(result, placed.leaves, written))
+        expected_all = _with_written(expected, cpu.leaves, written)
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            leaves = pytree.tree_leaves((args, kwargs))
+            return _with_written(self.call.function(*args, **kwargs), leaves, written)
+
+        if self.subject.has_values and not is_random:
+            outcome = self._judge_values(actual, expected_all, function)
+        else:
+            outcome = self._judge_shapes(actual, expected_all)
+            if outcome.passed and self.subject.has_values:
+                outcome = self._judge_draws(written)
+        if outcome.failed:
+            return outcome
+
+        results = tensors_in(result)
+        if strays := [each.device for each in results if each.device.type != device.type]:
+            return Outcome("device", f"a result is on {strays[0]}")
+        if self.call.name and placed.aliases(results) != cpu.aliases(tensors_in(expected)):
+            return Outcome("alias", "a result is a view on one side and a copy on the other")
+        return outcome
+
+    def _judge_values(self, actual: Any, expected: Any, function: Callable[..., Any]) -> Outcome:
+        def verdict(bits: int | None) -> Verdict:
+            return judge(
+                actual,
+                function,
+                self.call.args,
+                self.call.kwargs,
+                name=self.call.name,
+                bits=bits,
+                terms=1 if self.subject.elementwise and self.call.name else None,
+                expected=expected,
+            )
+
+        found = verdict(None)
+        if not found.ok and self.bench.precision:
+            routes = self.routes()
+            if bits := working_bits(self.bench.precision, routes.native):
+                found = verdict(bits)
+        if found.ok:
+            return Outcome("values")
+        kind = "wrong-shape" if found.kind == "shape" else found.kind
+        return Outcome(kind, f"result {found.output}: {found.message}")
+
+    def _judge_shapes(self, actual: Any, expected: Any) -> Outcome:
+        got, cpu = (
+            [(list(tensor.shape), tensor.dtype) for tensor in tensors_in(tree)]
+            for tree in (actual, expected)
+        )
+        return Outcome("shape") if got == cpu else Outcome("wrong-shape", f"{got}, not {cpu}")
+
+    def _judge_draws(self, written: list[int]) -> Outcome:
+        def draws(device: torch.device) -> list[list[torch.Tensor]]:
+            runs = []
+            for _ in range(chance.DRAWS):
+                placed = Placement(self.call, device)
+                results = tensors_in(_with_written(placed.run(), placed.leaves, written))
+                runs.append([result.detach().cpu() for result in results])
+            return [list(results) for results in zip(*runs, strict=True)]
+
+        for position, pair in enumerate(zip(draws(self.bench.device), draws(CPU), strict=True)):
+            if fault := chance.distribution_fault(*pair):
+                return Outcome("not-random", f"result {position}: {fault}")
+        return Outcome("distribution")
