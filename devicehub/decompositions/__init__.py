@@ -2,12 +2,17 @@
 
 A decomposition runs on trial: it is abandoned, and the call goes to the CPU whole, at the first
 operator in it that would fall back. So it must write to its arguments last. It gets the schema's
-arguments, returns ``NotImplemented`` for a call that it does not cover, and leaves result dtypes,
-strides and aliasing to the core.
+arguments, returns ``NotImplemented`` or raises ``Declined`` for a call that it does not cover, and
+leaves result dtypes, strides and aliasing to the core. Where the core has a shape rule for the
+operator, the call has already passed it.
+
+An operator's decomposition is not entered again while it runs, so each is written in simpler
+operators, and all of them end in ``PRIMITIVES``.
 """
 
 from __future__ import annotations
 
+import functools
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable
@@ -17,9 +22,51 @@ import torch
 
 from devicehub.decompositions.recurrent import install_recurrent_cells
 from devicehub.decompositions.table import DENSE, SPARSE
-from devicehub.plugin import Decomposition
+from devicehub.plugin import Declined, Decomposition
 
-__all__ = ["find", "install_recurrent_cells", "set_plugins_own"]
+__all__ = ["PRIMITIVES", "find", "install_recurrent_cells", "set_plugins_own"]
+
+#: With these kernels every decomposition of the core stays on the device, which is enough to train
+#: transformers and convolutional networks. They need float32, int64 and bool, and only real
+#: numbers, except where a comment says otherwise. Other dtypes work as far as the kernels do.
+PRIMITIVES = (
+    "aten::copy_",  # between any strides and any two dtypes; it must declare Takes.STRIDES
+    "aten::fill_.Scalar",
+    "aten::arange.start_out",
+    "aten::uniform_",  # float32 only
+    "aten::add.Tensor",  # on bool, "or"
+    "aten::mul.Tensor",  # on bool, "and"
+    "aten::maximum",
+    "aten::fmod.Tensor",
+    "aten::floor_divide",  # integers only
+    "aten::bitwise_and.Tensor",  # integers only
+    "aten::eq.Tensor",
+    "aten::lt.Tensor",
+    "aten::where.self",
+    # From here to bmm, floating point only.
+    "aten::div.Tensor",
+    "aten::pow.Tensor_Tensor",
+    "aten::atan2",
+    "aten::floor",
+    "aten::sqrt",
+    "aten::exp",
+    "aten::expm1",
+    "aten::log",
+    "aten::log1p",
+    "aten::sin",
+    "aten::cos",
+    "aten::tanh",
+    "aten::erf",
+    "aten::erfc",
+    "aten::bmm",
+    "aten::sum.dim_IntList",
+    "aten::amax",
+    "aten::sort.stable",
+    # Every bad index that a program passes arrives at one of these three as one out of range.
+    "aten::gather",
+    "aten::scatter.src",
+    "aten::scatter_add",
+)
 
 _plugins_own: list[Decomposition] = []
 
@@ -28,19 +75,27 @@ def set_plugins_own(decompositions: Iterable[Decomposition]) -> None:
     _plugins_own[:] = decompositions
 
 
-def find(op: str, sparse: bool) -> Callable[..., Any] | None:
-    """The plugin's decompositions of ``op`` and then the core's, as one function."""
+@functools.cache
+def _fill_tables() -> None:
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
+
+
+def find(op: str, sparse: bool) -> Callable[..., Any] | None:
+    """The plugin's decompositions of ``op`` and then the core's, as one function."""
+    _fill_tables()
     if sparse:
-        candidates = SPARSE[op]
+        candidates = SPARSE.get(op, [])
     else:
-        candidates = [own.function for own in _plugins_own if own.op == op] + DENSE[op]
+        candidates = [own.function for own in _plugins_own if own.op == op] + DENSE.get(op, [])
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():
             for candidate in candidates:
-                result = candidate(*args, **kwargs)
+                try:
+                    result = candidate(*args, **kwargs)
+                except Declined:
+                    continue
                 if result is not NotImplemented:
                     return result
         return NotImplemented

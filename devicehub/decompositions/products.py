@@ -1,0 +1,157 @@
+"""Matrix products and distances."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from devicehub.decompositions.common import (
+    FULL_FLOATS,
+    NUMBERS,
+    in_chunks,
+    joined,
+    require,
+)
+from devicehub.decompositions.complex_numbers import parts
+from devicehub.decompositions.table import decomposes, in_float32
+
+
+def _by_summing(left: Tensor, right: Tensor) -> Tensor:
+    total = left.new_zeros(*left.shape[:2], right.shape[2])
+    for terms in in_chunks(left.shape[2], total.numel()):
+        total += (left[:, :, terms, None] * right[:, None, terms]).sum(2, dtype=total.dtype)
+    return total
+
+
+@decomposes("bmm", dtypes=NUMBERS)
+def bmm(left: Tensor, right: Tensor) -> Tensor:
+    """For the dtypes that matrix units lack. Any other is better off on the CPU."""
+    if left.is_complex():
+        (a, b), (c, d) = parts(left), parts(right)
+        multiply = _by_summing if a.dtype == torch.float64 else torch.bmm
+        return torch.complex(multiply(a, c) - multiply(b, d), multiply(a, d) + multiply(b, c))
+    require(left.dtype == torch.float64 or not left.is_floating_point() or left.numel() == 0)
+    return _by_summing(left, right)
+
+
+@decomposes("mm")
+def mm(left: Tensor, right: Tensor) -> Tensor:
+    return left[None].bmm(right[None])[0]
+
+
+def _plus(product: Tensor, x: Tensor, beta: Any, alpha: Any) -> Tensor:
+    """With a ``beta`` of 0, not even a NaN in ``x`` counts."""
+    if not (product.is_floating_point() or product.is_complex()):
+        beta, alpha = int(beta), int(alpha)
+    scaled = product if alpha == 1 else product * alpha
+    return scaled if beta == 0 else torch.add(scaled, x, alpha=beta)
+
+
+@decomposes("addmm")
+@in_float32
+def addmm(x: Tensor, left: Tensor, right: Tensor, *, beta: Any, alpha: Any) -> Tensor:
+    x.expand(len(left), right.shape[1])
+    return _plus(left.mm(right), x, beta, alpha)
+
+
+@decomposes("_addmm_activation")
+def addmm_activation(*operands: Tensor, beta: Any, alpha: Any, use_gelu: bool) -> Tensor:
+    x, left, right = operands
+    result = torch.addmm(x, left, right, beta=beta, alpha=alpha)
+    return torch.nn.functional.gelu(result) if use_gelu else result.relu()
+
+
+@decomposes("baddbmm")
+@in_float32
+def baddbmm(x: Tensor, left: Tensor, right: Tensor, *, beta: Any, alpha: Any) -> Tensor:
+    return _plus(left.bmm(right), x, beta, alpha)
+
+
+@decomposes("addbmm")
+def addbmm(x: Tensor, left: Tensor, right: Tensor, *, beta: Any, alpha: Any) -> Tensor:
+    return x.addmm(left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@decomposes("addmv")
+@in_float32
+def addmv(x: Tensor, matrix: Tensor, vector: Tensor, *, beta: Any, alpha: Any) -> Tensor:
+    return _plus(matrix.mm(vector[:, None])[:, 0], x, beta, alpha)
+
+
+@decomposes("dot")
+@in_float32
+def dot(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum(dtype=left.dtype)
+
+
+@decomposes("vdot")
+def vdot(left: Tensor, right: Tensor) -> Tensor:
+    return dot(left.conj(), right)
+
+
+@decomposes("_int_mm", dtypes={torch.int8})
+def int_mm(left: Tensor, right: Tensor) -> Tensor:
+    require(right.dtype == torch.int8)
+    return left.int().mm(right.int())
+
+
+@decomposes("linalg_cross", dtypes=NUMBERS)
+@in_float32
+def cross(left: Tensor, right: Tensor, *, dim: int) -> Tensor:
+    require(left.dtype == right.dtype)
+    return (left * right.roll(-1, dim) - left.roll(-1, dim) * right).roll(-1, dim)
+
+
+def _row_chunks(rows: Tensor, others: Tensor) -> list[slice]:
+    """Chunks of rows whose differences from all the others fit the workspace."""
+    batch = torch.broadcast_tensors(rows[..., :0, :0], others[..., :0, :0])[0].shape[:-2]
+    return in_chunks(rows.shape[-2], math.prod(batch) * math.prod(others.shape[-2:]))
+
+
+@decomposes("_cdist_forward", dtypes=FULL_FLOATS)
+def cdist(rows: Tensor, others: Tensor, order: float, compute_mode: int | None) -> Tensor:
+    require(rows.dim() >= 2 and others.dim() >= 2 and rows.shape[-1] == others.shape[-1])
+    require(rows.dtype == others.dtype and order >= 0)
+    if rows.shape[-1] == 0:
+        order = 1
+    distances = [
+        torch.linalg.vector_norm(rows[..., chunk, None, :] - others[..., None, :, :], order, -1)
+        for chunk in _row_chunks(rows, others)
+    ]
+    return joined(distances, -2)
+
+
+@decomposes("_cdist_backward", dtypes=FULL_FLOATS)
+def cdist_backward(
+    grad: Tensor, rows: Tensor, others: Tensor, order: float, distances: Tensor
+) -> Tensor:
+    def for_rows(chunk: slice) -> Tensor:
+        difference = rows[..., chunk, None, :] - others[..., None, :, :]
+        share = difference.abs() / distances[..., chunk, :, None]
+        if order == math.inf:
+            slope = difference.sign() * (share == 1)
+        else:
+            slope = difference.sign() * share.pow(order - 1)
+        slope = slope.masked_fill((difference == 0) | (order == 0), 0)
+        return (slope * grad[..., chunk, :, None]).sum(-2)
+
+    return joined([for_rows(chunk) for chunk in _row_chunks(rows, others)], -2)
+
+
+def _pairs(rows: Tensor) -> tuple[Tensor, ...]:
+    return torch.triu_indices(len(rows), len(rows), 1, device=rows.device).unbind()
+
+
+@decomposes("_pdist_forward", dtypes=FULL_FLOATS)
+def pdist(rows: Tensor, order: float) -> Tensor:
+    return cdist(rows, rows, order, None)[_pairs(rows)]
+
+
+@decomposes("_pdist_backward", dtypes=FULL_FLOATS)
+def pdist_backward(grad: Tensor, rows: Tensor, order: float, distances: Tensor) -> Tensor:
+    pairs, square = _pairs(rows), rows.new_zeros(len(rows), len(rows))
+    grad, distances = (square.index_put(pairs, each) for each in (grad, distances))
+    return cdist_backward(grad + grad.T, rows, rows, order, distances + distances.T)

@@ -1,0 +1,205 @@
+"""Reductions and scans."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from devicehub.decompositions.common import (
+    EVERY,
+    FLOATS,
+    INEXACT,
+    INTEGERS,
+    ORDERED,
+    dims_of,
+    positions,
+    require,
+    scan,
+    wide,
+)
+from devicehub.decompositions.table import decomposes, in_float32
+
+Dims = int | list[int] | None
+
+
+def _count(x: Tensor, dims: list[int]) -> int:
+    return math.prod(x.shape[dim] for dim in dims)
+
+
+def _accumulator(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """``x`` in the dtype of its sum or product."""
+    return x.to(dtype or (x.dtype if x.dtype in INEXACT else torch.int64))
+
+
+@decomposes("mean.dim")
+def mean(x: Tensor, dims: Dims, keepdim: bool, *, dtype: torch.dtype | None) -> Tensor:
+    dims = dims_of(x, dims)
+    dtype = dtype or x.dtype
+    working = torch.promote_types(dtype, torch.float32)
+    return (x.sum(dims, keepdim, dtype=working) / _count(x, dims)).to(dtype)
+
+
+@decomposes("nansum", dtypes=ORDERED)
+def nansum(x: Tensor, dims: Dims, keepdim: bool, *, dtype: torch.dtype | None) -> Tensor:
+    return x.masked_fill(x.isnan(), 0).sum(dims_of(x, dims), keepdim, dtype=dtype)
+
+
+@decomposes("count_nonzero.dim_IntList", dtypes=EVERY)
+def count_nonzero(x: Tensor, dims: list[int]) -> Tensor:
+    return (x != 0).sum(dims)
+
+
+@decomposes("trace", dtypes=INEXACT | INTEGERS)
+def trace(x: Tensor) -> Tensor:
+    require(x.dim() == 2)
+    return x.diagonal().sum()
+
+
+@decomposes("prod", "prod.dim_int")
+def prod(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any) -> Tensor:
+    x = _accumulator(x, dtype)
+    if dim is None or x.dim() == 0:
+        x, dim, keepdim = x.reshape(-1), 0, False
+    factors = wide(x).movedim(dim, 0)
+    if len(factors) == 0:
+        factors = factors.new_ones((1, *factors.shape[1:]))
+    while len(factors) > 1:
+        half = len(factors) // 2
+        products = factors[:half] * factors[-half:]
+        factors = torch.cat([products, factors[half:-half]]) if len(factors) % 2 else products
+    return (factors.movedim(0, dim) if keepdim else factors[0]).to(x.dtype)
+
+
+@decomposes("any", "any.dim", "any.dims")
+def any_true(x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    truth = x.bool()
+    if dims == []:
+        return truth
+    dims = dims_of(x, dims)
+    return truth.amax(dims, keepdim) if x.numel() else truth.sum(dims, keepdim).bool()
+
+
+@decomposes("all", "all.dim", "all.dims")
+def all_true(x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    return ~any_true(x.logical_not(), dims, keepdim)
+
+
+@decomposes("amin", dtypes=ORDERED)
+def amin(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+    reverse = torch.neg if x.is_floating_point() else torch.bitwise_not
+    return reverse(reverse(x).amax(dims, keepdim))
+
+
+decomposes("max")(torch.amax)
+decomposes("min")(torch.amin)
+
+
+@decomposes("aminmax")
+def aminmax(x: Tensor, *, dim: int | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+    dims = dims_of(x, dim)
+    return x.amin(dims, keepdim), x.amax(dims, keepdim)
+
+
+def _extreme(name: str, reduce: Callable[..., Tensor]) -> None:
+    @decomposes(f"{name}.dim", dtypes=ORDERED)
+    def with_first_index(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+        if x.dim() == 0:
+            return x, x.new_zeros((), dtype=torch.int64)
+        value = reduce(x, dim, True)
+        found = (x == value) | x.isnan()
+        index = positions(x, dim).where(found, x.shape[dim]).amin(dim, keepdim)
+        return value if keepdim else value.squeeze(dim), index
+
+    @decomposes(f"arg{name}", dtypes=FLOATS | INTEGERS)
+    def first_index(x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+        if dim is None:
+            return with_first_index(x.reshape(-1), 0, False)[1].view([1] * (x.dim() * keepdim))
+        return with_first_index(x, dim, keepdim)[1]
+
+
+_extreme("max", torch.amax)
+_extreme("min", torch.amin)
+
+
+@decomposes("var_mean.correction", dtypes=INEXACT)
+def var_mean(x: Tensor, dims: Dims, *, correction: Any, keepdim: bool) -> tuple[Tensor, Tensor]:
+    dims, x = dims_of(x, dims), wide(x)
+    center = x.mean(dims, True)
+    deviation = (x - center).abs() if x.is_complex() else x - center
+    freedom = max(_count(x, dims) - (1 if correction is None else correction), 0)
+    variance = (deviation * deviation).sum(dims, keepdim) / freedom
+    return variance, center.view(variance.shape)
+
+
+@decomposes("std_mean.correction", dtypes=INEXACT)
+def std_mean(x: Tensor, dims: Dims, **options: Any) -> tuple[Tensor, Tensor]:
+    variance, center = var_mean(x, dims, **options)
+    return variance.sqrt(), center
+
+
+@decomposes("var.correction", dtypes=INEXACT)
+def var(x: Tensor, dims: Dims, **options: Any) -> Tensor:
+    return var_mean(x, dims, **options)[0]
+
+
+@decomposes("std.correction", dtypes=INEXACT)
+def std(x: Tensor, dims: Dims, **options: Any) -> Tensor:
+    return std_mean(x, dims, **options)[0]
+
+
+@decomposes("linalg_vector_norm", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype")
+def norm(x: Tensor, order: Any, dims: Dims, keepdim: bool, *, dtype: Any = None) -> Tensor:
+    dims, size = dims_of(x, dims), wide(x.to(dtype or x.dtype)).abs()
+    order = 2 if order is None else order
+    if order == 0:
+        return (size != 0).sum(dims, keepdim, dtype=size.dtype)
+    if math.isinf(order):
+        return size.amax(dims, keepdim) if order > 0 else size.amin(dims, keepdim)
+    if _count(x, dims) == 1:
+        return size.sum(dims, keepdim)
+    return size.pow(order).sum(dims, keepdim).pow(1 / order)
+
+
+@decomposes("renorm", dtypes=INEXACT)
+@in_float32
+def renorm(x: Tensor, order: Any, dim: int, limit: Any) -> Tensor:
+    others = [each for each in range(x.dim()) if each != dim % x.dim()]
+    norms = torch.linalg.vector_norm(x, order, others, keepdim=True)
+    return x * torch.where(norms > limit, limit / (norms + 1e-7), 1.0)
+
+
+@decomposes("cumsum")
+def cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None) -> Tensor:
+    return scan(lambda a, b: [a + b], dim, wide(_accumulator(x, dtype)))[0]
+
+
+@decomposes("cumprod")
+def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None) -> Tensor:
+    return scan(lambda a, b: [a * b], dim, wide(_accumulator(x, dtype)))[0]
+
+
+@decomposes("_logcumsumexp", dtypes=FLOATS)
+@in_float32
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    require(-max(x.dim(), 1) <= dim < max(x.dim(), 1))
+    return scan(lambda a, b: [a.logaddexp(b)], dim, x)[0]
+
+
+def _running_extreme(name: str, wins: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def combine(best: Tensor, where: Tensor, value: Tensor, index: Tensor) -> list[Tensor]:
+        replaces = wins(value, best) | value.isnan()
+        return [value.where(replaces, best), index.where(replaces, where)]
+
+    @decomposes(name, dtypes=ORDERED)
+    def running(x: Tensor, values: Tensor, indices: Tensor, dim: int) -> None:
+        best, where = scan(combine, dim, x, positions(x, dim).expand_as(x))
+        values.copy_(best)
+        indices.copy_(where)
+
+
+_running_extreme("_cummax_helper", torch.ge)
+_running_extreme("_cummin_helper", torch.le)

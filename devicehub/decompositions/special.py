@@ -1,0 +1,187 @@
+"""The error function's relatives, the gamma function's, and orthogonal polynomials."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, special
+
+from devicehub.decompositions.approximation import Series
+from devicehub.decompositions.common import FULL_FLOATS, require
+from devicehub.decompositions.elementary import real_function
+from devicehub.decompositions.table import pointwise
+
+_ROOT_HALF = math.sqrt(0.5)
+#: The Bernoulli numbers of even index, from the second.
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
+#: Asymptotic series start this far from the argument, where those numbers suffice.
+_SHIFT = 10
+_HIGHEST_DEGREE = 256
+
+# In t = 4 / (x + 4), which maps all positive numbers to (0, 1].
+_ERFCX = Series(lambda t: special.erfcx(4 / t - 4) / t, 0, 1)
+_CENTRAL_ERFINV = Series(lambda square: square.sqrt().erfinv() / square.sqrt(), 0, 0.25)
+# In log(-log(p)), from the least float64 up to p = 1/4.
+_TAIL_NDTRI = Series(lambda t: special.ndtri((-t.exp()).exp()) / (t / 2).exp(), 0.3, 6.55)
+_CENTRAL_LGAMMA = Series(lambda x: x.lgamma() / ((x - 1) * (x - 2)), 1, 2)
+
+
+@real_function("special_erfcx", dtypes=FULL_FLOATS)
+def erfcx(x: Tensor) -> Tensor:
+    t = 4 / (x.abs() + 4)
+    positive = _ERFCX(t) * t
+    return torch.where(x < 0, (x * x).exp() * x.erfc(), positive)
+
+
+@real_function("special_log_ndtr", dtypes=FULL_FLOATS)
+def log_ndtr(x: Tensor) -> Tensor:
+    t = x * _ROOT_HALF
+    return torch.where(x < -1, (erfcx(-t) / 2).log() - t * t, (t.erfc() / -2).log1p())
+
+
+def _lower_tail(p: Tensor) -> Tensor:
+    depth = -p.log()
+    return (_TAIL_NDTRI(depth.log()) * depth.sqrt()).masked_fill(p == 0, -math.inf)
+
+
+@real_function("erfinv")
+def erfinv(x: Tensor) -> Tensor:
+    tail = (_lower_tail((1 - x.abs()) / 2) * _ROOT_HALF).copysign(x)
+    return torch.where(x.abs() <= 0.5, _CENTRAL_ERFINV(x * x) * x, tail)
+
+
+@real_function("special_ndtri", dtypes=FULL_FLOATS)
+def ndtri(p: Tensor) -> Tensor:
+    x = p * 2 - 1
+    tail = _lower_tail(torch.minimum(p, 1 - p)).copysign(x)
+    return torch.where(x.abs() <= 0.5, _CENTRAL_ERFINV(x * x) * x / _ROOT_HALF, tail)
+
+
+def _in_inverse_squares(x: Tensor, coefficients: list[float]) -> Tensor:
+    inverse, total = (x * x).reciprocal(), torch.zeros_like(x)
+    for coefficient in reversed(coefficients):
+        total = (total + coefficient) * inverse
+    return total
+
+
+def _half_turns(x: Tensor) -> Tensor:
+    """pi * x, less whole half turns, which a product would round away."""
+    return (x - x.round()) * math.pi
+
+
+@real_function("lgamma")
+def lgamma(x: Tensor) -> Tensor:
+    size = x.abs()
+    # Small arguments are stepped into [1, 2], between the function's two zeros.
+    reduced, product = size.where(size >= 1, size + 1), torch.ones_like(x)
+    for _ in range(_SHIFT - 2):
+        above = reduced > 2
+        reduced = reduced.where(~above, reduced - 1)
+        product = product.where(~above, product * reduced)
+    zeros = torch.where(size < 1, size * (size - 1), (reduced - 1) * (reduced - 2))
+    small = _CENTRAL_LGAMMA(reduced) * zeros + torch.where(size < 1, -size.log(), product.log())
+    terms = [number / (2 * k * (2 * k - 1)) for k, number in enumerate(_BERNOULLI, 1)]
+    stirling = (size - 0.5) * (size.log() - 1) + (math.log(math.tau) - 1) / 2
+    positive = torch.where(size < _SHIFT, small, stirling + _in_inverse_squares(size, terms) * size)
+    reflected = (math.pi / _half_turns(x).sin().abs()).log() - size.log() - positive
+    return torch.where(x < 0, reflected, positive).masked_fill(size.isposinf(), math.inf)
+
+
+@real_function("digamma")
+def digamma(x: Tensor) -> Tensor:
+    start = torch.where(x < 0, 1 - x, x)
+    far = start + _SHIFT
+    terms = [number / (2 * k) for k, number in enumerate(_BERNOULLI, 1)]
+    result = far.log() - 0.5 / far - _in_inverse_squares(far, terms)
+    for step in reversed(range(_SHIFT)):
+        result -= (start + step if step else start).reciprocal()
+    reflected = (result - math.pi / _half_turns(x).tan()).masked_fill(x == x.floor(), math.nan)
+    return torch.where(x < 0, reflected, result)
+
+
+def _hurwitz(order: Any, q: Tensor) -> Tensor:
+    """For positive q, by the Euler-Maclaurin formula."""
+    far = q + _SHIFT
+    power = far.pow(-order)
+    total = far.pow(1 - order) / (order - 1) + power / 2
+    term = power * order / far
+    for k, number in enumerate(_BERNOULLI, 1):
+        total += term * (number / math.factorial(2 * k))
+        term = term * ((order + 2 * k - 1) / far) * ((order + 2 * k) / far)
+    for step in reversed(range(_SHIFT)):
+        total += (q + step).pow(-order)
+    return total
+
+
+def _zeta(order: Any, q: Tensor) -> Tensor:
+    """For a negative q the order is whole, and the terms below zero mirror positive ones."""
+    negative, below = q < 0, q.floor()
+    result = _hurwitz(order, torch.where(negative, q - below, q))
+    mirrored = _hurwitz(order, below + 1 - q) - _hurwitz(order, 1 - q)
+    result = torch.where(negative, result + mirrored * (1 - order % 2 * 2), result)
+    return result.masked_fill((q <= 0) & (q == below), math.inf)
+
+
+@real_function("special_zeta", dtypes=FULL_FLOATS)
+def zeta(order: Tensor, q: Tensor) -> Tensor:
+    require(order.isfinite().all() & q.isfinite().all())
+    undefined = (order < 1) | ((q < 0) & (q != q.floor()) & (order != order.floor()))
+    return _zeta(order, q).masked_fill(undefined, math.nan).masked_fill(order == 1, math.inf)
+
+
+@real_function("polygamma")
+def polygamma(order: int, x: Tensor) -> Tensor:
+    if order == 0:
+        return x.digamma()
+    if order == 1:
+        result = _hurwitz(2, torch.where(x < 0, 1 - x, x))
+        return torch.where(x < 0, (math.pi / _half_turns(x).sin()).square() - result, result)
+    # Beyond this the factorial overflows float32, and the powers vanish before it.
+    require(order <= 20)
+    return _zeta(order + 1, x) * float(math.factorial(order) * (-1) ** (order + 1))
+
+
+Step = Callable[[Tensor, int, Tensor, Tensor], Tensor]
+
+
+def _polynomials(name: str, first: Callable[[Tensor], Tensor], step: Step) -> None:
+    """``step(x, k, of degree k, of degree k - 1)`` gives the polynomial of degree k + 1."""
+
+    @pointwise(f"special_{name}", dtypes=FULL_FLOATS, to_float=True)
+    def evaluate(x: Tensor, degree: Tensor) -> Tensor:
+        degree, x = degree.trunc(), x * 2 - 1 if name.startswith("shifted") else x
+        highest = float(degree.amax())
+        require(highest <= _HIGHEST_DEGREE)
+        earlier, current = torch.ones_like(x), first(x)
+        result = earlier * (degree == 0)
+        for k in range(1, int(max(highest, 0)) + 1):
+            result = torch.where(degree == k, current, result)
+            earlier, current = current, step(x, k, current, earlier)
+        return result
+
+
+_CHEBYSHEV_FIRSTS: dict[str, Callable[[Tensor], Tensor]] = {
+    "t": lambda x: x,
+    "u": lambda x: x * 2,
+    "v": lambda x: x * 2 - 1,
+    "w": lambda x: x * 2 + 1,
+}
+for _kind, _first in _CHEBYSHEV_FIRSTS.items():
+    for _prefix in ("", "shifted_"):
+        _name = f"{_prefix}chebyshev_polynomial_{_kind}"
+        _polynomials(_name, _first, lambda x, k, p, q: x * 2 * p - q)
+_polynomials("hermite_polynomial_h", lambda x: x * 2, lambda x, k, p, q: (x * p - q * k) * 2)
+_polynomials("hermite_polynomial_he", lambda x: x, lambda x, k, p, q: x * p - q * k)
+_polynomials(
+    "laguerre_polynomial_l",
+    lambda x: 1 - x,
+    lambda x, k, p, q: ((2 * k + 1 - x) * p - q * k) / (k + 1),
+)
+_polynomials(
+    "legendre_polynomial_p",
+    lambda x: x,
+    lambda x, k, p, q: (x * (2 * k + 1) * p - q * k) / (k + 1),
+)
