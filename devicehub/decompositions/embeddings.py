@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -42,6 +44,19 @@ def _bag_of_each(indices: Tensor, offsets: Tensor) -> Tensor:
     return starts[:-1].cumsum(0)
 
 
+def _largest_in_bags(rows: Tensor, bags: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The maxima and their rows. As on the CPU, a NaN counts only in a bag's first row."""
+    spread, places = bags[:, None].expand_as(rows), positions(rows, 0).expand_as(rows)
+    nowhere = places.new_full((count, rows.shape[1]), len(rows))
+    later = places != nowhere.scatter_reduce(0, spread, places, "amin").index_select(0, bags)
+    rows = rows.masked_fill(later & rows.isnan(), -math.inf)
+    largest = rows.new_zeros(nowhere.shape).scatter_reduce(
+        0, spread, rows, "amax", include_self=False
+    )
+    wins = (rows == largest.index_select(0, bags)) | rows.isnan()
+    return largest, nowhere.scatter_reduce(0, spread, places.where(wins, len(rows)), "amin")
+
+
 @decomposes("_embedding_bag", "_embedding_bag_forward_only", dtypes=FLOATS)
 def embedding_bag(
     weight: Tensor,
@@ -68,14 +83,8 @@ def embedding_bag(
     rows = wide(weight.index_select(0, indices))
     result, winners = rows.new_zeros(count + 1, width), sizes
     if mode == _MAX:
-        spread = kept[:, None].expand_as(rows)
-        result = result.scatter_reduce(0, spread, rows, "amax", include_self=False)
-        wins = (rows == result.index_select(0, kept)) | rows.isnan()
-        places = positions(rows, 0).where(wins, len(indices))
-        first = places.new_full(result.shape, len(indices)).scatter_reduce(
-            0, spread, places, "amin"
-        )
-        winners = torch.constant_pad_nd(indices, (0, 1)).take(first)
+        result, places = _largest_in_bags(rows, kept, count + 1)
+        winners = torch.constant_pad_nd(indices, (0, 1)).take(places)
     else:
         result.index_add_(0, kept, rows if factors is None else rows * factors[:, None])
         if mode == _MEAN:

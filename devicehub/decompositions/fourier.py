@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import COMPLEX, FULL_FLOATS, require
+from devicehub.decompositions.common import COMPLEX, FULL_FLOATS, positions, require
 from devicehub.decompositions.complex_numbers import parts
 from devicehub.decompositions.table import decomposes
 
@@ -104,6 +104,9 @@ def complex_to_real(z: Tensor, dims: list[int], normalization: int, count: int) 
     *others, last = dims
     half = z.narrow(last, 0, count // 2 + 1)
     real, imaginary = _along_each(parts(half), others, False, normalization)
+    # The ends of a real signal's spectrum have no imaginary part, whatever is stored there.
+    places = positions(imaginary, last)
+    imaginary = imaginary.masked_fill((places == 0) | (places * 2 == count), 0)
     mirrored = [p.narrow(last, 1, (count - 1) // 2).flip(last) for p in (real, imaginary)]
     whole = torch.cat([real, mirrored[0]], last), torch.cat([imaginary, -mirrored[1]], last)
     return _along(whole, last, False, normalization)[0]

@@ -91,20 +91,21 @@ def searchsorted(
     side: str | None = None,
     sorter: Tensor | None = None,
 ) -> Tensor:
-    """A binary search of all values at once, which settles one bit of the answers in each step."""
+    """A binary search for all values at once."""
     dtype = torch.result_type(sequence, values)
     require(dtype in REALS)
     values = torch.as_tensor(values, dtype=dtype, device=sequence.device)
     sequence = (sequence if sorter is None else sequence.gather(-1, sorter)).to(dtype)
     queries = values.reshape(-1) if sequence.dim() == 1 else values
     length = sequence.shape[-1]
-    count = torch.zeros_like(queries, dtype=torch.int64)
-    for bit in reversed(range(length.bit_length())):
-        larger = count + (1 << bit)
-        probe = sequence.gather(-1, larger.clamp_max(length) - 1)
+    low, high = (queries.new_full(queries.shape, end, dtype=torch.int64) for end in (0, length))
+    for _ in range(length.bit_length()):
+        middle = (low + high) // 2
+        probe = sequence.gather(-1, middle.clamp_max(length - 1))
         beyond = probe > queries if right or side == "right" else probe >= queries
-        count = torch.where(beyond | (larger > length), count, larger)
-    return count.view(values.shape)
+        beyond |= low == high
+        low, high = low.where(beyond, middle + 1), middle.where(beyond, high)
+    return low.view(values.shape)
 
 
 @decomposes("bucketize.Tensor", "bucketize.Scalar")

@@ -115,13 +115,14 @@ def _row_chunks(rows: Tensor, others: Tensor) -> list[slice]:
 def cdist(rows: Tensor, others: Tensor, order: float, compute_mode: int | None) -> Tensor:
     require(rows.dim() >= 2 and others.dim() >= 2 and rows.shape[-1] == others.shape[-1])
     require(rows.dtype == others.dtype and order >= 0)
-    if rows.shape[-1] == 0:
-        order = 1
-    distances = [
-        torch.linalg.vector_norm(rows[..., chunk, None, :] - others[..., None, :, :], order, -1)
-        for chunk in _row_chunks(rows, others)
-    ]
-    return joined(distances, -2)
+
+    def for_rows(chunk: slice) -> Tensor:
+        difference = rows[..., chunk, None, :] - others[..., None, :, :]
+        if order == 0 or rows.shape[-1] == 0:
+            return difference.abs().ceil().clamp_max(1).sum(-1)
+        return torch.linalg.vector_norm(difference, order, -1)
+
+    return joined([for_rows(chunk) for chunk in _row_chunks(rows, others)], -2)
 
 
 @decomposes("_cdist_backward", dtypes=FULL_FLOATS)

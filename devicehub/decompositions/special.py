@@ -138,7 +138,7 @@ def polygamma(order: int, x: Tensor) -> Tensor:
         return x.digamma()
     if order == 1:
         result = _hurwitz(2, torch.where(x < 0, 1 - x, x))
-        return torch.where(x < 0, (math.pi / _half_turns(x).sin()).square() - result, result)
+        return torch.where(x < 0, (math.pi / (x * math.pi).sin()).square() - result, result)
     # Beyond this the factorial overflows float32, and the powers vanish before it.
     require(order <= 20)
     return _zeta(order + 1, x) * float(math.factorial(order) * (-1) ** (order + 1))

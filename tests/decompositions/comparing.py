@@ -19,7 +19,8 @@ def with_gradients(function):
         if not outputs:
             return result
         upstream = [
-            (torch.arange(each.numel()) % 7 - 2.5).view(each.shape).to(each) for each in outputs
+            (torch.arange(each.numel()) + 1.0).square().sin().view(each.shape).to(each)
+            for each in outputs
         ]
         return result, torch.autograd.grad(outputs, inputs, upstream, allow_unused=True)
 
