@@ -130,7 +130,7 @@ def test_options_come_from_the_environment():
         env=environment(
             DEVICEHUB_DEVICE="npu",
             DEVICEHUB_FALLBACK="error",
-            DEVICEHUB_DISABLE_KERNELS="aten::erf, mm",
+            DEVICEHUB_DISABLE_KERNELS="aten::erf, mm, bmm",
         ),
         check=False,
     )
