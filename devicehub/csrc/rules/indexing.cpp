@@ -89,7 +89,37 @@ Results put(const Inputs& in) {
   return unchanged(in);
 }
 
+// With a mask among the indices, the shape that the values must fit depends on data.
+Results index_put(const Inputs& in) {
+  const at::Tensor &self = in.tensor(0), &values = in.tensor(2);
+  const auto indices = in[1].toListRef();
+  require_one_dtype(in, {0, 2});
+  c10::DimVector picked, kept;
+  int64_t first = -1, last = -1, count = 0;
+  for (int64_t dim = 0; dim < std::ssize(indices); ++dim) {
+    if (!indices[dim].isTensor() || !indices[dim].toTensor().defined()) continue;
+    const at::Tensor& index = indices[dim].toTensor();
+    if (index.scalar_type() == at::kBool || index.scalar_type() == at::kByte) return unchanged(in);
+    require(index.scalar_type() == at::kLong || index.scalar_type() == at::kInt);
+    require(dim < self.dim() && (self.size(dim) > 0 || index.numel() == 0));
+    picked = at::infer_size_dimvector(picked, index.sizes());
+    if (count++ == 0) first = dim;
+    last = dim;
+  }
+  require(count > 0 && std::ssize(indices) <= self.dim());
+  for (int64_t dim = 0; dim < self.dim(); ++dim) {
+    const bool indexed =
+        dim <= last && indices[dim].isTensor() && indices[dim].toTensor().defined();
+    if (!indexed) kept.push_back(self.size(dim));
+  }
+  // Indices side by side keep their place; others move to the front.
+  kept.insert(kept.begin() + (last - first + 1 == count ? first : 0), picked.begin(), picked.end());
+  require(broadcasts_to(values.sizes(), kept));
+  return unchanged(in);
+}
+
 const Rules kRules{
+    {"_index_put_impl_", index_put},
     {"index_select", index_select},
     {"take",
      [](const Inputs& in) -> Results {

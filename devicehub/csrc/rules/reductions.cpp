@@ -1,4 +1,4 @@
-// Reductions, order statistics, matrix products and random sampling.
+// Reductions, order statistics, and the matrix operators that are not structured.
 #include <bitset>
 
 #include "rules/common.h"
@@ -72,6 +72,21 @@ Results addbmm(const Inputs& in) {
   return Specs{contiguous_spec(sizes, in.dtype(0))};
 }
 
+c10::DimVector common_batch(const at::Tensor& a, const at::Tensor& b) {
+  require(a.dim() >= 2 && b.dim() >= 2);
+  return at::infer_size_dimvector(a.sizes().slice(0, a.dim() - 2), b.sizes().slice(0, b.dim() - 2));
+}
+
+Results distances(const Inputs& in) {
+  require_floating(in, 0);
+  require_one_dtype(in, {0, 1});
+  const at::Tensor &first = in.tensor(0), &second = in.tensor(1);
+  c10::DimVector sizes = common_batch(first, second);
+  require(first.size(-1) == second.size(-1) && in[2].toDouble() >= 0);
+  sizes.append({first.size(-2), second.size(-2)});
+  return Specs{contiguous_spec(sizes, in.dtype(0))};
+}
+
 // LAPACK leaves its results in column-major order.
 Results solve_triangular(const Inputs& in) {
   require_one_dtype(in, {0, 1});
@@ -79,32 +94,12 @@ Results solve_triangular(const Inputs& in) {
   require(a.dim() >= 2 && b.dim() >= 2 && a.size(-1) == a.size(-2) &&
           a.size(-1) == b.size(in[3].toBool() ? -2 : -1));
   require(a.itemsize() >= 4 && !c10::isIntegralType(in.dtype(0), true));
-  const auto batch = [](const at::Tensor& matrix) {
-    return matrix.sizes().slice(0, matrix.dim() - 2);
-  };
-  c10::DimVector sizes = at::infer_size_dimvector(batch(a), batch(b));
+  c10::DimVector sizes = common_batch(a, b);
   sizes.append({b.size(-1), b.size(-2)});
   Spec spec = contiguous_spec(sizes, in.dtype(0));
   std::swap(spec.sizes.end()[-1], spec.sizes.end()[-2]);
   std::swap(spec.strides.end()[-1], spec.strides.end()[-2]);
   return Specs{spec};
-}
-
-Results multinomial(const Inputs& in) {
-  require_floating(in, 0);
-  const at::Tensor& weights = in.tensor(0);
-  const int64_t samples = in[1].toInt();
-  require((weights.dim() == 1 || weights.dim() == 2) && samples > 0 && weights.size(-1) > 0 &&
-          (in[2].toBool() || samples <= weights.size(-1)));
-  c10::DimVector sizes(weights.sizes());
-  sizes.back() = samples;
-  return Specs{contiguous_spec(sizes, at::kLong)};
-}
-
-Results dropout(const Inputs& in) {
-  require_floating(in, 0);
-  require(in[1].toDouble() >= 0 && in[1].toDouble() <= 1);
-  return Specs{dense_like(in.tensor(0), in.dtype(0)), dense_like(in.tensor(0), at::kBool)};
 }
 
 const Rules kRules{
@@ -157,6 +152,7 @@ const Rules kRules{
     {"dot vdot", dot},
     {"addbmm", addbmm},
     {"linalg_solve_triangular", solve_triangular},
+    {"_cdist_forward", distances},
     {"_pdist_forward",
      [](const Inputs& in) -> Results {
        require_floating(in, 0);
@@ -164,9 +160,6 @@ const Rules kRules{
        const int64_t rows = in.tensor(0).size(0);
        return Specs{contiguous_spec({rows * (rows - 1) / 2}, in.dtype(0))};
      }},
-
-    {"multinomial", multinomial},
-    {"native_dropout", dropout},
 };
 
 }  // namespace

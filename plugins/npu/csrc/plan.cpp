@@ -212,7 +212,7 @@ void Plan::shrink(const Tensor& output, const Tensor& written) {
     return binding.tensor.storage == written.storage;
   });
   program_.shrinks_.push_back({program_.allocations_[output.slot - program_.slot_count_].output,
-                               uint32_t(bindings.rend() - found - 1)});
+                               output.dtype, uint32_t(bindings.rend() - found - 1)});
 }
 
 void Plan::fill(const Tensor& tensor, Arg number) {

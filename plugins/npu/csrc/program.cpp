@@ -262,14 +262,13 @@ void Program::run_phase_one(Step& step) {
 
 void Program::read_results(dh_launch& launch, void* const* addresses) {
   check(runtime->aclrtSynchronizeStream(launch.stream), "aclrtSynchronizeStream");
-  for (auto [output, index] : shrinks_) {
-    const Binding& binding = bindings_[index];
+  for (auto [output, dtype, binding] : shrinks_) {
     int64_t* sizes = nullptr;
     uint64_t rank = 0;
-    check(opbase->aclGetViewShape(binding.handle, &sizes, &rank), "aclGetViewShape");
+    check(opbase->aclGetViewShape(bindings_[binding].handle, &sizes, &rank), "aclGetViewShape");
     std::unique_ptr<int64_t[]> owner(sizes);
     void* address = nullptr;
-    check_core(launch.output(&launch, output, binding.tensor.dtype, rank, sizes, &address));
+    check_core(launch.output(&launch, output, dtype, rank, sizes, &address));
   }
   if (flag_slot_ != Tensor::kAbsent) {
     uint8_t flag = 0;

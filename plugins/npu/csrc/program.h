@@ -59,6 +59,7 @@ class Program {
   // An output whose real shape CANN writes into the descriptor of a binding.
   struct Shrink {
     int32_t output;
+    dh_dtype dtype;
     uint32_t binding;
   };
 

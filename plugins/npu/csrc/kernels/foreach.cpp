@@ -148,6 +148,23 @@ void check_and_unscale(Plan& plan, Value gradients, Value found_inf, Value inver
   }
 }
 
+void zero(Plan& plan, Value self) {
+  List tensors = uniform_list(self, self);
+  for (size_t start = 0; start < tensors.size(); start += kTensorsPerLaunch) {
+    plan.call_listed(plan.kernel.aclnn, {piece(tensors, start, kTensorsPerLaunch)});
+  }
+}
+
+void update_scale(Plan& plan, const Tensor& scale, const Tensor& tracker, const Tensor& found_inf,
+                  Value growth, Value backoff, Value interval) {
+  decline_if(!scale.is(kF32) || !tracker.is(kI32) || !found_inf.is(kF32) ||
+                 scale.numel() * tracker.numel() * found_inf.numel() != 1,
+             "the tensors are not a float32 scale, an int32 count and a float32 flag");
+  Tensor value = scale.reshaped({1}), count = tracker.reshaped({1});
+  plan.call_listed(plan.kernel.aclnn, {value, count, found_inf.reshaped({1}), growth, backoff,
+                                       interval, value, count});
+}
+
 // aclnnApplyAdamWV2 counts the step itself, which torch has already done.
 template <bool kDecoupledDecay>
 void adam(Plan& plan, Value parameters, Value gradients, Value averages, Value squares,
@@ -247,6 +264,12 @@ const Kernels kernels{
      aclnn<InList, Scalar, OutList>("ForeachNorm", kCoreFloats)},
     {"aten::_amp_foreach_non_finite_check_and_unscale_", "self found_inf inv_scale", kStrided,
      check_and_unscale},
+    {"aten::_amp_update_scale_",
+     "self growth_tracker found_inf scale_growth_factor scale_backoff_factor growth_interval",
+     kStrided, update_scale,
+     aclnn<In, Aux, In, Double, Double, Int, Out, AuxOut>("AmpUpdateScale", kF32, 1)},
+    {"aten::_foreach_zero_", "self", kStrided, zero,
+     aclnn<InList>("ForeachZeroInplace", kCoreFloats | kI16 | kI32)},
     {"aten::_fused_adam_", kAdamArguments, kStrided, adam<false>},
     {"aten::_fused_adamw_", kAdamArguments, kStrided, adam<true>},
     {"aten::_fused_sgd_",

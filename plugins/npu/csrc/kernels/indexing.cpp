@@ -135,6 +135,14 @@ void embedding_backward(Plan& plan, const Tensor& grad_output) {
   grad_output.numel() == 0 ? plan.fill(plan.out(), 0) : in_schema_order(plan);
 }
 
+void repeat_indices(Plan& plan, const Tensor& repeats, Value total) {
+  decline_if(
+      total.is_none() || total.integer() <= 0 || repeats.rank() != 1 || !repeats.is(kIndices),
+      "the size of the result has to be found first");
+  plan.call_listed(plan.kernel.aclnn,
+                   {repeats, total, plan.make_output(repeats.dtype, {total.integer()})});
+}
+
 constexpr const char* kSearchArguments = "sorted_sequence self out_int32 right side sorter";
 
 const Kernels kernels{
@@ -144,6 +152,8 @@ const Kernels kernels{
     {"aten::gather", "self dim index sparse_grad", kStrided,
      aclnn<In, Int, Aux, Out>("Gather", kReals | kWideUnsigned)},
     {"aten::take", "self index", kStrided, aclnn<In, Aux, Out>("Take", kAll | kWideUnsigned)},
+    {"aten::repeat_interleave.Tensor", "repeats output_size", kOwnOutputs, repeat_indices,
+     aclnn<In, Int, Out>("RepeatInterleaveTensor", kIndices, 1)},
     {"aten::embedding", "weight indices padding_idx scale_grad_by_freq sparse", kStrided,
      aclnn<In, Aux, Out>("Embedding", kAll, 2)},
     {"aten::embedding_dense_backward",

@@ -78,6 +78,12 @@ void solve_triangular(Plan& plan, Tensor a, Tensor b, bool upper, bool left, boo
   plan.call(TriangularSolve, {b, a, upper, !left, unit, x, plan.scratch(x.dtype, sizes)});
 }
 
+void distances(Plan& plan, const Tensor& first, Value second, double order) {
+  constexpr int kOnlyMode = 2;
+  if (first.numel() == 0) return plan.fill(plan.out(), 0);
+  plan.call_listed(plan.kernel.aclnn, {first, second, order, kOnlyMode, plan.out()});
+}
+
 const Kernels kernels{
     {"aten::mm", "self mat2", kStrided, product, Mm},
     {"aten::bmm", "self mat2", kStrided, product, BatchMatMul},
@@ -96,6 +102,8 @@ const Kernels kernels{
     {"aten::triangular_solve", "self A upper transpose unitriangular", kStrided, triangular_solve},
     {"aten::linalg_solve_triangular", "self B upper left unitriangular", kStrided,
      solve_triangular},
+    {"aten::_cdist_forward", "x1 x2 p compute_mode", kStrided, distances,
+     aclnn<In, In, Float, Int, Out>("Cdist", kCoreFloats)},
     {"aten::_pdist_forward", "self p", kStrided, aclnn<In, Float, Out>("Pdist", kF16 | kF32, 2)},
 };
 

@@ -1,5 +1,6 @@
 // Filling, copying, joining and padding.
 #include <algorithm>
+#include <optional>
 
 #include "kernel.h"
 
@@ -78,19 +79,49 @@ void sequence(Plan& plan, Value start, Value end, Value step) {
   plan.call_listed(plan.kernel.aclnn, {start, end, step, out.reshaped({out.numel()})});
 }
 
-// CANN's reflection and replication only add elements; torch's also crop.
-template <int kPaddingArgument>
-void pad_outwards(Plan& plan) {
-  Dims padding = plan.argument(kPaddingArgument).dims();
-  decline_if(std::ranges::min(padding) < 0, "CANN takes no negative padding");
-  in_schema_order(plan);
+// CANN's reflection and replication only add elements. Where torch's crop, the result is a part
+// of what the other sides alone would give.
+struct Cropping {
+  Dims added;
+  Tensor whole;
+  Tensor part;
+};
+
+std::optional<Cropping> cropping(Plan& plan, const Tensor& padded, const Dims& padding) {
+  if (std::ranges::min(padding) >= 0) return {};
+  Dims added = padding, sizes = padded.sizes;
+  for (int side = 0; side < padding.size(); ++side) {
+    added[side] = std::max<int64_t>(padding[side], 0);
+    sizes[-1 - side / 2] += added[side] - padding[side];
+  }
+  Tensor whole = plan.scratch(padded.dtype, sizes), part = whole;
+  for (int side = 0; side < padding.size(); side += 2) {
+    int dim = -1 - side / 2;
+    part = part.narrowed(dim, added[side] - padding[side], padded.sizes[dim]);
+  }
+  return Cropping{added, whole, part};
+}
+
+void pad(Plan& plan, Value self, const Dims& padding) {
+  auto crop = cropping(plan, plan.out(), padding);
+  if (!crop) return in_schema_order(plan);
+  plan.call_listed(plan.kernel.aclnn, {self, crop->added, crop->whole});
+  plan.copy(plan.out(), crop->part);
+}
+
+void pad_backward(Plan& plan, const Tensor& grad_output, Value self, const Dims& padding) {
+  auto crop = cropping(plan, grad_output, padding);
+  if (!crop) return in_schema_order(plan);
+  plan.fill(crop->whole, 0);
+  plan.copy(crop->part, grad_output);
+  plan.call_listed(plan.kernel.aclnn, {crop->whole, self, crop->added, plan.out()});
 }
 
 Kernels padding(const char* op, const char* backward_op, const char* name,
                 const char* backward_name, int max_rank) {
-  return {{op, "self padding", kStrided, pad_outwards<1>,
+  return {{op, "self padding", kStrided, pad,
            aclnn<In, Ints, Out>(name, kNumbers | kComplex, max_rank)},
-          {backward_op, "grad_output self padding", kStrided, pad_outwards<2>,
+          {backward_op, "grad_output self padding", kStrided, pad_backward,
            aclnn<In, In, Ints, Out>(backward_name, kFloats | kComplex, max_rank)}};
 }
 

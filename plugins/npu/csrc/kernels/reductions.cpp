@@ -80,6 +80,11 @@ void running_extreme(Plan& plan, Value self, Value values, Value indices, Value 
   plan.call_listed(plan.kernel.aclnn, {self, dim, values, indices});
 }
 
+void histogram(Plan& plan, const Tensor& self, Value, double low, double high) {
+  decline_if(low == high, "the range comes from the data, and has to be checked first");
+  self.numel() == 0 ? plan.fill(plan.out(), 0) : in_schema_order(plan);
+}
+
 constexpr const char* kSpreadArguments = "self dim correction keepdim";
 
 const Kernels kernels{
@@ -145,7 +150,7 @@ const Kernels kernels{
      aclnn<In, Int, Flag, Out, AuxOut>("MedianDim", kSortable)},
     {"aten::nanmedian.dim", "self dim keepdim", kStrided,
      aclnn<In, Int, Flag, Out, AuxOut>("NanMedianDim", kSortable)},
-    {"aten::histc", "self bins min max", kStrided,
+    {"aten::histc", "self bins min max", kStrided, histogram,
      aclnn<In, Int, Scalar, Scalar, Out>("Histc", kF16 | kF32)},
 };
 
