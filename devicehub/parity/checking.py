@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -50,8 +51,10 @@ def check(call: Call, outcome: Outcome, bits: int | None, tolerance: Tolerance |
 
     views = call.views()
     named = operator.named(*call.arguments(before, CPU))
+    if operator.family == "aten::native_dropout_backward" and named["mask"].dtype != torch.bool:
+        raise Uncheckable("its mask is in a form of the device's own")
     returned = [] if _returns_its_arguments(operator) else outcome.results
-    unwanted = operator.unwanted_results(named)
+    unwanted = operator.unwanted_results(named, returned)
     public = [p for p in range(len(returned))[: operator.public_results] if p not in unwanted]
     subjects = [f"result {p}" for p in public] + [views[p][0] for p in written]
     got = [returned[p] for p in public]
@@ -68,6 +71,9 @@ def check(call: Call, outcome: Outcome, bits: int | None, tolerance: Tolerance |
         expected = _expect(call, function, {views[p][1].memory for p in written}, got)
     except IndexError as error:
         return Finding(Verdict("accepted", f"the CPU refuses this call: {error}"), "the call")
+    if operator.family.endswith("_backward"):
+        sums = operator.family == "aten::matmul_backward"
+        got = [_as_autograd_takes_it(*pair, sums) for pair in zip(got, expected, strict=True)]
     if operator.free_statistics:
         got[1:], expected[1:] = _in_common_dtype(got[1:], expected[1:])
     verdict = judge(
@@ -198,6 +204,17 @@ def _expect(
 
 def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def _as_autograd_takes_it(gradient: Any, expected: Any, sums: bool) -> Any:
+    """Autograd narrows a gradient to its input's dtype, and sums it over what was broadcast."""
+    if not (_is_float(gradient) and _is_float(expected)):
+        return gradient
+    if sums:
+        with contextlib.suppress(RuntimeError):  # A shape that does not fit is the judge's to tell.
+            gradient = gradient.sum_to_size(expected.shape)
+    wider = gradient.is_floating_point() and gradient.dtype.itemsize > expected.dtype.itemsize
+    return gradient.to(expected.dtype) if wider else gradient
 
 
 def _in_common_dtype(got: list[Any], expected: list[Any]) -> tuple[list[Any], list[Any]]:

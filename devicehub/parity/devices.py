@@ -13,6 +13,8 @@ from devicehub.parity.report import ParityError
 if TYPE_CHECKING:
     import torch
 
+    from devicehub.parity.operators import Operator
+
 #: Before a name, asks for torch's own device of that name although a plugin has it too.
 NOT_A_PLUGIN = "torch:"
 
@@ -58,6 +60,30 @@ def label(device: torch.device) -> str:
     plugin = activation.active()
     emulated = plugin and is_plugin(device) and plugin.status.emulated
     return f"{device.type} (emulated)" if emulated else device.type
+
+
+@functools.cache
+def dispatch_key(kind: str) -> str:
+    import torch
+
+    return str(torch._C._dispatch_key_for_device(kind))
+
+
+@functools.cache
+def registered_route(operator: Operator, device: torch.device) -> tuple[str, str]:
+    """Without a plugin's own account of a call, go by what is registered with the dispatcher."""
+    key = dispatch_key(device.type)
+    if is_plugin(device) or operator.has_kernel(key):
+        return "native", ""
+    # A structured operator goes on to its out= form.
+    structured = operator.has_kernel("CompositeExplicitAutogradNonFunctional")
+    forms = operator.out_forms() if structured else []
+    if any(form.has_kernel(key) for form in forms):
+        return "native", ""
+    composite = structured or operator.has_kernel("CompositeExplicitAutograd")
+    if composite and not any(form.has_kernel("CPU") for form in forms):
+        return "decomposed", ""
+    return "fallback", f"{device.type} has no kernel for it"
 
 
 def declared_precision(device: torch.device) -> Mapping[str, int]:

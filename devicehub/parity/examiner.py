@@ -64,7 +64,7 @@ class Examiner:
         """Note a call that has just been made, and return its route."""
         self.report.calls += 1
         self.report.device = self.report.device or devices.label(device)
-        route, reason = routing.last_route() or _route_without_plugin(operator, device)
+        route, reason = routing.last_route() or devices.registered_route(operator, device)
         if route == "fallback":
             self.remark(self.report.fallbacks, operator.name, reason, site)
         return route
@@ -115,8 +115,8 @@ class Examiner:
 
     def _may_be_misled(self, call: Call, site: Site) -> bool:
         """The reference computes saved values afresh, where the device has to trust them."""
-        trusts = call.operator.portable and not call.portable and site.phase == "backward"
-        return bool(trusts) and any(d.site.phase == "forward" for d in self.report.divergences)
+        trusts = call.operator.trusts_forward and not call.portable and site.phase == "backward"
+        return trusts and any(d.site.phase == "forward" for d in self.report.divergences)
 
     def _note_first_nan_or_infinity(self, call: Call, outcome: Outcome, site: Site) -> None:
         report = self.report
@@ -160,21 +160,6 @@ class Examiner:
             return None
         same_kind = invalid == (finding.verdict.kind == "accepted")
         return finding if same_kind and not finding.verdict.ok else None
-
-
-def _route_without_plugin(operator: Operator, device: torch.device) -> tuple[str, str]:
-    """Without a plugin's own account, go by what is registered with the dispatcher."""
-    if devices.is_plugin(device) or operator.has_kernel(dispatch_key(device.type)):
-        return "native", ""
-    composites = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-    if any(map(operator.has_kernel, composites)):
-        return "decomposed", ""
-    return "fallback", f"{device.type} has no kernel for it"
-
-
-@functools.cache
-def dispatch_key(device_type: str) -> str:
-    return str(torch._C._dispatch_key_for_device(device_type))
 
 
 def _oddities(values: list[Any]) -> set[str]:

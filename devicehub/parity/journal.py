@@ -25,6 +25,7 @@ MODULE_VALUES = 1024
 RESULT_VALUES = 1 << 16
 #: Drift builds up gradually. This many times all earlier drift, at one stroke, is something else.
 JUMP = 32
+KINKS = "at a kink, such as ReLU's, gradients magnify rounding"
 #: A run on the CPU skips these, where they only move data, or has another layout.
 TRANSFERS = ("aten::_to_copy", "aten::copy_", "aten::clone", "aten::_local_scalar_dense")
 
@@ -64,6 +65,8 @@ class Journal:
         for tensor in tensors:
             if tensor.is_floating_point():
                 self.roundoff = max(self.roundoff, torch.finfo(tensor.dtype).eps / 2)
+        if site.phase == "optimizer" and self.excuse == KINKS:
+            self.excuse = None  # Give the later reason to what comes later.
         if self.excuse:
             return
         places = [t.device for t in tensors] + [v for v in values if isinstance(v, torch.device)]
@@ -72,7 +75,7 @@ class Journal:
         elif site.phase == "optimizer":
             self.excuse = f"the optimizer at {site.line and site.line.short} can magnify rounding"
         elif self.rounded and site.phase == "backward":
-            self.excuse = "at a kink, such as ReLU's, gradients magnify rounding"
+            self.excuse = KINKS
         elif self.rounded and _chooses(operator):
             self.excuse = f"{operator.name} at {site} can turn rounding into another choice"
 

@@ -24,6 +24,8 @@ PORTABLE: dict[str, Callable[..., Any]] = {
     r"_scaled_dot_product_(flash|efficient|cudnn|fused)_attention\w*": portable.attention,
     r"(cudnn|miopen)_batch_norm": portable.batch_norm,
     r"(native_|cudnn_|miopen_)?batch_norm_backward": portable.batch_norm_backward,
+    r"matmul_backward": portable.matmul_backward,
+    r"linear_backward": portable.linear_backward,
     r"_softmax": portable.softmax,
     r"_log_softmax": portable.log_softmax,
     r"log_sigmoid_backward": portable.log_sigmoid_backward,
@@ -78,6 +80,7 @@ class Operator:
             re.fullmatch(r"_foreach_(?!norm|max|powsum)\w+|_to_copy|copy_|cat|fill_", short)
         )
         self.portable = None if self.has_out else _look_up(PORTABLE, short)
+        self.trusts_forward = self.portable in (portable.attention, portable.batch_norm_backward)
         self.public_results: int | None = _look_up(PUBLIC_RESULTS, short)
         self.free_statistics = bool(FREE_STATISTICS.fullmatch(short))
         self._seeded = torch.Tag.nondeterministic_seeded in overload.tags
@@ -85,6 +88,11 @@ class Operator:
     @functools.cache  # noqa: B019 - operators live as long as the process.
     def has_kernel(self, key: str) -> bool:
         return self.dispatched and (torch._C._dispatch_has_kernel_for_dispatch_key(self.name, key))
+
+    def out_forms(self) -> list[Operator]:
+        schemas = torch._C._jit_get_schemas_for_operator(self.family.removesuffix("_"))
+        forms = (find(f"{schema.name}.{schema.overload_name or 'default'}") for schema in schemas)
+        return [form for form in forms if form and form.has_out]
 
     def named(self, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return {**self._defaults, **dict(zip(self.parameters, args, strict=False)), **kwargs}
@@ -109,12 +117,16 @@ class Operator:
             return max((t.numel() // max(t.shape[1], 1) for t in tensors), default=None)
         return None
 
-    def unwanted_results(self, named: Mapping[str, Any]) -> set[int]:
-        """Results that were not asked for, in which a device may put anything."""
+    def unwanted_results(self, named: Mapping[str, Any], results: list[Any]) -> set[int]:
+        """Results that were not asked for, or that a device keeps in a form of its own."""
         mask = named.get("output_mask") or named.get("grad_input_mask") or ()
+        if self.family == "aten::matmul_backward":
+            mask = named["mask"]
         unwanted = {position for position, wanted in enumerate(mask) if not wanted}
         if self.family.startswith("aten::nll_loss") and named["reduction"] == 0:
             unwanted.add(1)
+        if "max_pool" in self.family and len(results) == 2 and results[1].dtype.itemsize == 1:
+            unwanted.add(1)  # A bit mask in place of indices.
         if "unique" in self.family:
             extras = enumerate(("return_inverse", "return_counts"), 1)
             unwanted |= {position for position, flag in extras if not named.get(flag)}

@@ -46,6 +46,17 @@ def batch_norm_backward(**a: Any) -> Any:
     )
 
 
+def matmul_backward(**a: Any) -> Any:
+    with torch.enable_grad():
+        inputs = [a[name].detach().requires_grad_() for name in ("self", "other")]
+        return torch.autograd.grad(torch.matmul(*inputs), inputs, a["grad"])
+
+
+def linear_backward(**a: Any) -> Any:
+    gradient, x = (a[name].reshape(-1, a[name].shape[-1]) for name in ("grad_output", "self"))
+    return a["grad_output"] @ a["weight"], gradient.T @ x, gradient.sum(0)
+
+
 def softmax(**a: Any) -> Any:
     x = a["self"]
     wider = torch.promote_types(x.dtype, torch.float32) if a["half_to_float"] else None

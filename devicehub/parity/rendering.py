@@ -61,6 +61,7 @@ class Section:
     title: str
     columns: tuple[str, ...]
     rows: list[tuple[str, ...]]
+    terminal_rows: int = TERMINAL_ROWS
 
 
 def _sections(report: Report) -> list[Section]:
@@ -75,7 +76,7 @@ def _sections(report: Report) -> list[Section]:
             (name, f"{largest[name]:.2g}")
             for name in sorted(largest, key=largest.__getitem__)[::-1]
         ]
-        return Section(title, ("name", "relative distance"), list(rows))
+        return Section(title, ("name", "relative distance"), list(rows), terminal_rows=3)
 
     sections = [
         remarks("Ran on the CPU", report.fallbacks),
@@ -130,10 +131,10 @@ def _parts(report: Report) -> Iterator[RenderableType]:
     if len(report.divergences) > TERMINAL_ROWS:
         yield f"\nand {len(report.divergences) - TERMINAL_ROWS} more divergences"
     for section in _sections(report):
-        more = len(section.rows) > TERMINAL_ROWS
-        part = f" ({TERMINAL_ROWS} of {len(section.rows)})" if more else ""
+        rows = section.rows[: section.terminal_rows]
+        part = f" ({len(rows)} of {len(section.rows)})" if rows != section.rows else ""
         yield _text(f"\n{section.title}{part}", "bold")
-        yield _table(section.rows[:TERMINAL_ROWS], section.columns, header=True)
+        yield _table(rows, section.columns, header=True)
     yield ""
     yield from map(_text, _notes(report))
 

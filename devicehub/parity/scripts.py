@@ -110,9 +110,10 @@ def _memory(memory: Memory) -> str:
 def _tensors(call: Call) -> tuple[dict[View, str], list[str]]:
     """A variable for each tensor argument, and the lines that make them."""
     names: dict[View, str] = {}
+    parameters = call.operator.parameters
     for name, view in call.views():
-        name = re.sub(r"\W", "", name)
-        taken = keyword.iskeyword(name) or name in ("device", "result", "torch", "unpack")
+        name = re.sub(r"\W", "", re.sub(r"^self\b", "x", name) if "x" not in parameters else name)
+        taken = keyword.iskeyword(name) or name in ("device", "result", "torch", "unpack", "float")
         names.setdefault(view, f"{name}_" if taken else name)
     lines = []
     for position, memory in enumerate(call.memories):

@@ -18,7 +18,7 @@ SECONDS = 30
 #: More values than this are not worth reading.
 READABLE = 64
 #: Kernels that trust their indices or workspaces to fit their sizes, and may crash otherwise.
-TRUSTING = re.compile(r"embedding_bag|rnn|ctc|sparse|segment|unsafe|unpool|lu_|ldl|as_strided")
+TRUSTING = re.compile(r"embedding_bag|rnn|ctc|sparse|segment|unsafe|unpool|[_:]lu_|ldl|as_strided")
 #: Arguments that repeat a tensor's sizes.
 SIZES = re.compile(r"\w*(size|sizes|shape)|num_weights|N|C|groups")
 
@@ -28,7 +28,8 @@ def shrink(call: Call, fails: Callable[[Call], Finding | None]) -> tuple[Call, F
     if (finding := fails(call)) is None:
         return None
     deadline = time.monotonic() + SECONDS
-    for simplify in (_portable, _one_of_each_list, _halves, _plainer_layouts, _plainer_values):
+    smaller = (_halves, _halves_of_one_dimension)
+    for simplify in (_portable, _one_of_each_list, *smaller, _plainer_layouts, _plainer_values):
         candidates = simplify(call)
         while time.monotonic() < deadline:
             with unobserved():
@@ -106,6 +107,16 @@ def _halves(call: Call) -> Iterator[Call]:
                 yield cut  # The fault may need the aliasing that a new layout loses.
 
 
+def _halves_of_one_dimension(call: Call) -> Iterator[Call]:
+    """Equal lengths need not stay equal in an elementwise operator, or in a lone tensor."""
+    views = {view for _, view in call.views()}
+    if _lengths(call) and (call.operator.pointwise or len(views) == 1):
+        for dim, length in sorted({(-d, n) for v in views for d, n in enumerate(v.shape[::-1], 1)}):
+            half = (length + 1) // 2
+            for start in (0, length - half) if length > 1 else ():
+                yield _laid_out(_cut(call, length, start, half, dim), like=call)
+
+
 def _map_views(call: Call, change: Callable[[View], View], memories: list[Memory]) -> Call:
     def leaf(value: Any) -> Any:
         return change(value) if isinstance(value, View) else value
@@ -120,14 +131,15 @@ def _without_unused_memory(call: Call) -> Call:
     return _map_views(call, lambda view: replace(view, memory=used.index(view.memory)), memories)
 
 
-def _cut(call: Call, length: int, start: int, kept: int) -> Call:
-    """Narrow every dimension of one length, since equal lengths usually have to stay equal."""
+def _cut(call: Call, length: int, start: int, kept: int, only: int | None = None) -> Call:
+    """Narrow every dimension of one length, or ``only`` one of them, counted from the end."""
 
     def narrow(view: View) -> View:
-        steps = zip(view.shape, view.strides or (), strict=True)
-        offset = view.offset + start * sum(stride for size, stride in steps if size == length)
-        shape = tuple(kept if size == length else size for size in view.shape)
-        return replace(view, shape=shape, offset=offset)
+        shape, offset = list(view.shape), view.offset
+        for dim, stride in enumerate(view.strides or (), -len(shape)):
+            if shape[dim] == length and only in (None, dim):
+                shape[dim], offset = kept, offset + start * stride
+        return replace(view, shape=tuple(shape), offset=offset)
 
     def resize(name: str, value: Any) -> Any:
         if not SIZES.fullmatch(name) or name == "kernel_size":
@@ -229,9 +241,11 @@ def _stand_ins(memory: Memory, seed: int) -> Iterator[Memory]:
             yield replace(memory, data=torch.tensor(rounded, dtype=data.dtype))
     elif data.is_floating_point() or data.is_complex():
         for draw in (torch.randn, torch.rand):
-            values = draw(count, generator=torch.Generator().manual_seed(seed)).to(data.dtype)
+            values = draw(count, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
+            values = values.to(data.dtype)
             recipe = f"torch.{draw.__name__}({count}, generator=torch.manual_seed({seed}))"
-            yield replace(memory, data=values, recipe=f"{recipe}.to({data.dtype})")
+            cast = "" if data.dtype == torch.float32 else f".to({data.dtype})"
+            yield replace(memory, data=values, recipe=recipe + cast)
     elif (bound := int(data.max()) + 1) > 0:
         recipe = f"(torch.arange({count}) % {bound}).to({data.dtype})"
         yield replace(memory, data=(torch.arange(count) % bound).to(data.dtype), recipe=recipe)

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from devicehub import routing
 from devicehub.parity import devices
 from devicehub.parity.calls import Outcome, capture, leaves, unobserved
-from devicehub.parity.examiner import Examiner, dispatch_key
+from devicehub.parity.examiner import Examiner
 from devicehub.parity.journal import Journal
 from devicehub.parity.operators import Operator, describe
 from devicehub.parity.recording import DEFAULT_LIMIT, Recorder
@@ -96,7 +96,7 @@ class _Watcher(TorchDispatchMode):
         operator = describe(func)
         values = list(leaves((args, *kwargs.values())))
         device = self._device_of(values)
-        key = dispatch_key(device.type) if device else "CPU"
+        key = devices.dispatch_key(device.type) if device else "CPU"
         if operator.composite and not operator.has_kernel(key):
             # Autograd would have taken it apart, but inference mode skips autograd.
             with self:
