@@ -25,7 +25,9 @@ BLOCKED = {
     Format.NDC1HWC0: [(2, 17, 3, 2, 2), (1, 32, 2, 1, 3)],
     Format.FRACTAL_Z_3D: [(33, 17, 2, 3, 2), (2, 3, 1, 1, 1)],
 }
-EXAMPLES = [(format, (3, 17, 2, 2, 3)[: max(4, len(shapes[0]))]) for format, shapes in BLOCKED.items()]
+EXAMPLES = [
+    (format, (3, 17, 2, 2, 3)[: max(4, len(shapes[0]))]) for format, shapes in BLOCKED.items()
+]
 
 
 def packed_by_numpy(values, format):
