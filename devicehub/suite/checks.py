@@ -32,7 +32,8 @@ NEEDS_DISTINCT_INDICES = re.compile(
 #: NaN has no integer, no place in a sorted sequence, and no meaning to LAPACK.
 NEEDS_NUMBERS = re.compile(
     r"byte|char|short|int|long|to|searchsorted|bucketize|histogram(dd)?|histc|linalg\..*"
-    r"|.*(svd|pca|cholesky|qr|lu|solve|inverse|logdet|matrix_exp).*|norm\.nuc|(lin|log)space.*"
+    r"|(svd|pca|cholesky|lu|lin|log)(space.*|_lowrank|_solve|_inverse|_unpack)|svd|cholesky|lu|qr"
+    r"|geqrf|ormqr|triangular_solve|pinverse|logdet|matrix_exp|norm\.nuc"
 )
 #: Time grows with the square of the rows, though the result does not.
 QUADRATIC = re.compile(
@@ -76,6 +77,7 @@ def all_checks(formats: Mapping[str, int]) -> list[Check]:
         Check("error", lambda subject, call: call, "errors"),
         Check("nan", _nan, synthetic=True),
         Check("extremes", _extremes, synthetic=True),
+        Check("scaled", _scaled, synthetic=True),
         Check("empty", _empty, synthetic=True),
         Check("large", _large, synthetic=True),
         Check("high-rank", _high_rank, synthetic=True),
@@ -218,6 +220,20 @@ def _extremes(subject: Subject, call: Call) -> Call | None:
         lambda t: (grid if t is operands[0] else grid.T).to(t.dtype).contiguous(),
         refusal_binds=False,
     )
+
+
+def _scaled(subject: Subject, call: Call) -> Call | None:
+    """Floats whose exponentials overflow, and integers that need all 64 bits."""
+    first = call.first
+    if first is None or torch.float32 not in subject.dtypes or _among(subject, NEEDS_NUMBERS):
+        return None
+    if first.dtype == torch.int64 and subject.source != "module":
+        factor = 2**33 + 1
+    elif first.dtype == torch.float32 and not subject.elementwise:
+        factor = 64
+    else:
+        return None
+    return call.with_operands(lambda t: t * factor if t is first else None, refusal_binds=False)
 
 
 def _with_rows(call: Call, count: int, **fields: Any) -> Call | None:

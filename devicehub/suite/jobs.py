@@ -21,8 +21,8 @@ from devicehub.suite.trial import Bench, Trial
 
 #: A check gives up on a subject after this many samples that the CPU refuses to be tested on.
 MOST_MISSES = 24
-#: Sums in half precision go wrong only when they are long, so even a quick run tries one.
-QUICK_IN_FLOAT16 = ("large", "backward")
+#: What even a quick run tries once, as float32 cannot show it: narrow sums and narrow integers.
+ALWAYS = {(torch.float16, "large"), (torch.float16, "backward"), (torch.int64, "scaled")}
 
 
 class Job(Protocol):
@@ -111,7 +111,7 @@ class SubjectJob:
             quota = quotas.synthetic[other]
         else:
             quota = getattr(quotas, check.name, quotas.variant)[other]
-        return quota or int(self.dtype == torch.float16 and check.name in QUICK_IN_FLOAT16)
+        return quota or int((self.dtype, check.name) in ALWAYS)
 
     def _samples(self, kind: str) -> list[tuple[int, Call]]:
         """In the order in which to choose them: at random, but trivial ones last."""
