@@ -240,6 +240,8 @@ def test_loss_scaling(device):
     ("call", "message"),
     [
         (lambda x: x.index_put_((x[0, :2].long(),), x[:, :1].clone()), "shape mismatch"),
+        (lambda x: x.half().fill_(1e9), "overflow"),
+        (lambda x: x.half().masked_fill_(x > 0, -1e9), "overflow"),
         (lambda x: x.uniform_(2, 1), "from"),
         (lambda x: x.normal_(0, -1), "std"),
         (lambda x: x.to(torch.int8).random_(0, 300), "out of bounds"),

@@ -4,9 +4,8 @@ import json
 from collections import Counter
 
 import pytest
-from processes import run_code
-
 from devicehub_npu import emulate
+from processes import run_code
 
 PROGRAM = """
     import devicehub

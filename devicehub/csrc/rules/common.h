@@ -34,6 +34,9 @@ inline void require_one_dtype(const Inputs& in, std::initializer_list<size_t> po
   for (size_t i : positions) require(!in.given(i) || in.dtype(i) == in.dtype(*positions.begin()));
 }
 
+// torch refuses to fill a tensor with a number that overflows its dtype.
+void require_fits(const c10::IValue& number, at::ScalarType dtype);
+
 inline bool broadcasts_to(c10::IntArrayRef sizes, c10::IntArrayRef target) {
   return sizes.size() <= target.size() &&
          std::equal(sizes.rbegin(), sizes.rend(), target.rbegin(),

@@ -79,6 +79,7 @@ Results roll(const Inputs& in) {
 Results masked_fill(const Inputs& in) {
   require(in.dtype(1) == at::kBool && broadcasts_to(in.tensor(1).sizes(), in.tensor(0).sizes()));
   require(!in[2].isTensor() || in.tensor(2).dim() == 0);
+  require_fits(in[2], in.dtype(0));
   return unchanged(in);
 }
 
@@ -137,6 +138,13 @@ const Rules kRules{
     {"flip", flip},
     {"roll", roll},
 
+    {"fill_.Scalar",
+     [](const Inputs& in) {
+       // A single half-precision element just becomes infinite.
+       if (in.tensor(0).numel() > 1 || !at::isReducedFloatingType(in.dtype(0)))
+         require_fits(in[1], in.dtype(0));
+       return unchanged(in);
+     }},
     {"masked_fill_.Scalar masked_fill_.Tensor", masked_fill},
     {"masked_scatter_",
      [](const Inputs& in) {
@@ -149,6 +157,7 @@ const Rules kRules{
      [](const Inputs& in) {
        wrapped_dim(in, 0, 1);
        require(in.dtype(2) == at::kLong && in.tensor(2).dim() <= 1);
+       require_fits(in[3], in.dtype(0));
        return unchanged(in);
      }},
     {"put_", put},

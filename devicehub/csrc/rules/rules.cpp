@@ -41,6 +41,20 @@ Spec broadcast_spec(const Inputs& inputs, at::ScalarType dtype) {
   return contiguous_spec(shape, dtype);
 }
 
+void require_fits(const c10::IValue& number, at::ScalarType dtype) {
+  if (!number.isScalar()) return;
+  const c10::Scalar scalar = number.toScalar();
+  switch (dtype) {
+#define CONVERT(Type, name)  \
+  case at::ScalarType::name: \
+    return void(scalar.to<Type>());
+    AT_FORALL_SCALAR_TYPES_AND2(Half, BFloat16, CONVERT)
+#undef CONVERT
+    default:
+      return;
+  }
+}
+
 at::ScalarType promoted_dtype(const Inputs& inputs, std::initializer_list<size_t> positions) {
   at::native::ResultTypeState state;
   for (size_t i : positions) {

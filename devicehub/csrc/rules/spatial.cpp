@@ -255,6 +255,7 @@ const Rules kRules{
     {"_adaptive_avg_pool3d_backward", image_gradient<3>},
     {"constant_pad_nd",
      [](const Inputs& in) -> Results {
+       require_fits(in[2], in.dtype(0));
        return Specs{in_memory_format_of(in.tensor(0), padded(in.tensor(0), in[1]))};
      }},
     {"reflection_pad2d", reflection_pad2d},

@@ -233,6 +233,11 @@ Tensor Plan::staged(dh_dtype dtype, const Tensor& out) {
   return !out || out.dtype == dtype ? out : scratch(dtype, out.sizes);
 }
 
+Tensor Plan::staged_indices(const Tensor& out, int64_t extent) {
+  decline_if(extent > INT32_MAX, "CANN's indices are int32, and would overflow");
+  return staged(DH_INT32, out);
+}
+
 Tensor Plan::as(dh_dtype dtype, const Tensor& tensor) {
   Tensor result = staged(dtype, tensor);
   copy(result, tensor);

@@ -11,7 +11,7 @@ namespace npu {
 // An argument of an aclnn call. It borrows what it is made from.
 class Arg {
  public:
-  Arg() : value_{.kind = DH_NONE} {}
+  Arg() { value_.kind = DH_NONE; }
   Arg(Value value) : value_(value.raw()) {}
   Arg(const Tensor& tensor) : source_(kTensors), count_(1), tensors_(&tensor) {}
   Arg(std::span<const Tensor> tensors)
@@ -86,6 +86,9 @@ class Plan {
   Tensor contiguous(const Tensor& tensor);
   // What to give an operator that writes `out` only in `dtype`. Follow with copy(out, staged).
   Tensor staged(dh_dtype dtype, const Tensor& out);
+
+  // The same for an operator that gives int32 indices into `extent` elements.
+  Tensor staged_indices(const Tensor& out, int64_t extent);
 
   // For DH_MAKES_OUTPUTS: the next output.
   Tensor make_output(dh_dtype dtype, const Dims& sizes);

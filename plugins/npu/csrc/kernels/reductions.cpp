@@ -40,8 +40,8 @@ void arg_extreme(Plan& plan, const Tensor& self, Value dim) {
   plan.call_listed(plan.kernel.aclnn, {flat, 0, false, plan.out().reshaped({})});
 }
 
-void min_along(Plan& plan, Value self, Value dim, Value keepdim) {
-  Tensor indices = plan.staged(DH_INT32, plan.out(1));
+void min_along(Plan& plan, const Tensor& self, Value dim, Value keepdim) {
+  Tensor indices = plan.staged_indices(plan.out(1), self.numel() / plan.out().numel());
   plan.call(MinDim, {self, dim, keepdim, plan.out(), indices});
   plan.copy(plan.out(1), indices);
 }

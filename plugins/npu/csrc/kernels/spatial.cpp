@@ -56,9 +56,20 @@ Tensor batched(Plan& plan, const Tensor& tensor) {
   return tensor.rank() < plan.kernel.aclnn->max_rank ? tensor.unsqueezed(0) : tensor;
 }
 
+// Indices count within one channel of `image`.
+Tensor pooling_indices(Plan& plan, const Tensor& image, const Tensor& indices) {
+  return plan.staged_indices(indices, batched(plan, image).selected(0, 0).selected(0, 0).numel());
+}
+
+Tensor narrowed_indices(Plan& plan, const Tensor& image, const Tensor& indices) {
+  Tensor narrow = pooling_indices(plan, image, indices);
+  plan.copy(narrow, indices);
+  return narrow;
+}
+
 void max_pool(Plan& plan, const Tensor& self, Value kernel, Value stride, Value padding,
               Value dilation, Value ceil_mode) {
-  Tensor indices = plan.staged(DH_INT32, plan.out(1));
+  Tensor indices = pooling_indices(plan, self, plan.out(1));
   plan.call_listed(plan.kernel.aclnn,
                    {batched(plan, self), kernel, stride.size() ? stride : kernel, padding, dilation,
                     ceil_mode, batched(plan, plan.out()), batched(plan, indices)});
@@ -69,19 +80,21 @@ void max_pool_backward(Plan& plan, const Tensor& grad_output, const Tensor& self
                        Value stride, Value padding, Value dilation, Value ceil_mode,
                        const Tensor& indices) {
   plan.call_listed(plan.kernel.aclnn, {batched(plan, grad_output), batched(plan, self),
-                                       batched(plan, plan.as(DH_INT32, indices)), kernel,
+                                       batched(plan, narrowed_indices(plan, self, indices)), kernel,
                                        stride.size() ? stride : kernel, padding, dilation,
                                        ceil_mode, batched(plan, plan.out())});
 }
 
-void adaptive_max_pool3d(Plan& plan, Value self, Value output_size) {
-  Tensor indices = plan.staged(DH_INT32, plan.out(1));
+void adaptive_max_pool3d(Plan& plan, const Tensor& self, Value output_size) {
+  Tensor indices = pooling_indices(plan, self, plan.out(1));
   plan.call_listed(plan.kernel.aclnn, {self, output_size, plan.out(), indices});
   plan.copy(plan.out(1), indices);
 }
 
-void adaptive_max_pool_backward(Plan& plan, Value grad_output, Value self, const Tensor& indices) {
-  plan.call_listed(plan.kernel.aclnn, {grad_output, self, plan.as(DH_INT32, indices), plan.out()});
+void adaptive_max_pool_backward(Plan& plan, Value grad_output, const Tensor& self,
+                                const Tensor& indices) {
+  plan.call_listed(plan.kernel.aclnn,
+                   {grad_output, self, narrowed_indices(plan, self, indices), plan.out()});
 }
 
 void grid_sampler_backward(Plan& plan, Value grad_output, const Tensor& input, const Tensor& grid,
