@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_npu.testing.common_utils import is_iterable, set_npu_device
+from .common_utils import is_iterable, set_npu_device
 
 # What torch_npu adds to the denominator of a relative error.
 _FLOOR = 1e-9
@@ -32,7 +32,7 @@ def _outliers(x: Any, y: Any, tolerance: float, floor: float) -> int:
     with np.errstate(all="ignore"):
         error = np.where(np.isnan(x), 0, np.abs(y - x))
         relative = error / (np.maximum(np.abs(x), np.abs(y)) + floor)
-    return min(np.sum(~(error <= tolerance)), np.sum(~(relative <= tolerance)))
+    return min(int(np.sum(~(measure <= tolerance))) for measure in (error, relative))
 
 
 def _largest_error(x: torch.Tensor, y: torch.Tensor, skipped: torch.Tensor) -> float:
@@ -105,7 +105,7 @@ class TestCase(unittest.TestCase):
             prec, message = None, prec
         return self.precision if prec is None else prec, message
 
-    def assertEqual(  # type: ignore[override]
+    def assertEqual(
         self,
         x: Any,
         y: Any,
@@ -182,9 +182,7 @@ class TestCase(unittest.TestCase):
     ) -> None:
         self.assertEqual(x, y, 10**-places if places else delta, msg, allow_inf)
 
-    def assertNotEqual(  # type: ignore[override]
-        self, x: Any, y: Any, prec: Any = None, message: str = ""
-    ) -> None:
+    def assertNotEqual(self, x: Any, y: Any, prec: Any = None, message: str = "") -> None:
         prec, message = self._tolerance(prec, message)
         if torch.is_tensor(x) and torch.is_tensor(y):
             x, y = x.detach().cpu(), y.detach().cpu().to(x.dtype)
