@@ -151,3 +151,13 @@ def test_set_default(device):
         assert torch.ones(1).device.type == device.type
     finally:
         torch.set_default_device(None)
+
+
+def test_moving_a_module_keeps_its_parameters_and_their_ties(device):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    weight = model[1].weight = model[0].weight
+    for place in (device, "cpu"):
+        model.to(place)
+        assert model[0].weight is model[1].weight is weight
+        model(torch.ones(2, device=place)).sum().backward()
+        assert weight.device.type == weight.grad.device.type == torch.device(place).type

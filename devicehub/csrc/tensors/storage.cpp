@@ -104,6 +104,16 @@ void record_tensor_stream(at::Tensor& self, c10::Stream stream) {
   record_stream(self.storage().data_ptr(), Stream::from(stream));
 }
 
+// Otherwise `Module.to` makes new parameters, which unties shared weights and strands optimizers.
+bool can_take_data_of(const at::Tensor& self, const at::Tensor& from) {
+  const auto ordinary = [](const at::Tensor& tensor) {
+    return (tensor.is_cpu() || tensor.is_privateuseone()) && !tensor.is_nested() &&
+           !tensor.is_quantized();
+  };
+  return (ordinary(self) && ordinary(from) && self.layout() == from.layout()) ||
+         self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
+}
+
 }  // namespace
 
 c10::Storage storage_over(c10::DataPtr memory, size_t bytes) {
@@ -182,6 +192,11 @@ void install_tensor_operators() {
   library.impl("unfold", TORCH_FN(at::native::unfold));
   library.impl("view_as_real", TORCH_FN(at::native::view_as_real));
   library.impl("view_as_complex", TORCH_FN(at::native::view_as_complex));
+
+  for (auto key : {c10::DispatchKey::PrivateUse1, c10::DispatchKey::AutogradPrivateUse1}) {
+    (new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__))
+        ->impl("_has_compatible_shallow_copy_type", TORCH_FN(can_take_data_of));
+  }
 }
 
 }  // namespace devicehub
