@@ -185,6 +185,8 @@ def _expect(
         raise
     except Exception as error:
         refusal = str(error).partition("\n")[0][:200]
+        if re.search(r"index .*out of (bounds|range)", refusal):
+            raise IndexError(refusal) from None
     finally:
         if state is not None and not torch.equal(state, torch.get_rng_state()):
             torch.set_rng_state(state)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import faulthandler
 import os
 import re
 import sys
@@ -94,6 +95,7 @@ def _main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if program and not args.module and not os.path.exists(program[0]):
         parser.error(f"there is no script {program[0]}")
     folder = args.scripts.absolute()
+    faulthandler.enable()  # A kernel that ends the process still leaves the line that called it.
     try:
         report, failure = _run(args, program)
         if args.json:

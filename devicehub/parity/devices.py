@@ -57,8 +57,8 @@ def is_plugin(device: torch.device) -> bool:
 
 @functools.cache
 def label(device: torch.device) -> str:
-    plugin = activation.active()
-    emulated = plugin and is_plugin(device) and plugin.status.emulated
+    """A plugin also knows when another package's device of its name runs on its emulator."""
+    emulated = device.type in registry.installed() and registry.status(device.type).emulated
     return f"{device.type} (emulated)" if emulated else device.type
 
 

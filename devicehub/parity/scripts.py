@@ -25,7 +25,7 @@ LARGEST = 64 << 20
 
 PLUGIN_START = """import devicehub
 
-if DEVICE in [plugin.name for plugin in devicehub.plugins()]:
+if DEVICE in devicehub.registry.installed():
     devicehub.use(DEVICE)
 """
 UNPACK = """def unpack(text, dtype):

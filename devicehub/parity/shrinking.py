@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from devicehub.parity.calls import Call, Memory, View, convert, unobserved
 from devicehub.parity.checking import Finding, require_valid
 from devicehub.reference import extent, is_plain
 
-SECONDS = 30
+SECONDS = 20
 #: More values than this are not worth reading.
 READABLE = 64
 #: Kernels that trust their indices or workspaces to fit their sizes, and may crash otherwise.
@@ -25,20 +26,57 @@ SIZES = re.compile(r"\w*(size|sizes|shape)|num_weights|N|C|groups")
 
 def shrink(call: Call, fails: Callable[[Call], Finding | None]) -> tuple[Call, Finding] | None:
     """The simplest failing call found in time; None if the call does not fail on its own."""
+    smallest = _descend(call, fails, lambda same: same)
+    if smallest and any(m.data.numel() > READABLE and not m.recipe for m in smallest[0].memories):
+        # A larger call on random numbers makes a shorter script than a small one on its own data.
+        return _descend(call, fails, _on_random_numbers) or smallest
+    return smallest
+
+
+def _on_random_numbers(call: Call) -> Call:
+    def stand_in(position: int, memory: Memory) -> Memory:
+        data = memory.data
+        many = is_plain(data) and data.is_floating_point() and data.numel() > READABLE
+        return next(_stand_ins(memory, position)) if many and not memory.recipe else memory
+
+    with unobserved():
+        return replace(call, memories=list(itertools.starmap(stand_in, enumerate(call.memories))))
+
+
+def _descend(
+    call: Call, fails: Callable[[Call], Finding | None], dress: Callable[[Call], Call]
+) -> tuple[Call, Finding] | None:
+    call = dress(call)
     if (finding := fails(call)) is None:
         return None
     deadline = time.monotonic() + SECONDS
     smaller = (_halves, _halves_of_one_dimension)
+    # A part in which the fault hardly shows would make a poor example.
+    evident = min(finding.verdict.error, 1.0) / 4 if finding.verdict.kind == "value" else 0.0
     for simplify in (_portable, _one_of_each_list, *smaller, _plainer_layouts, _plainer_values):
-        candidates = simplify(call)
+        candidates = map(dress, simplify(call))
         while time.monotonic() < deadline:
             with unobserved():
                 candidate = next(candidates, None)
             if candidate is None:
                 break
-            if found := fails(candidate):
-                call, finding, candidates = candidate, found, simplify(candidate)
+            found = fails(candidate)
+            clear = found and (simplify not in smaller or found.verdict.error >= evident)
+            if found and clear and fails(_followed_by_zeros(candidate)):
+                call, finding, candidates = candidate, found, map(dress, simplify(candidate))
     return call, finding
+
+
+def _followed_by_zeros(call: Call) -> Call:
+    """A kernel that reads past the end may fail only by what this process left there."""
+
+    def pad(memory: Memory) -> Memory:
+        if memory.packing or not is_plain(memory.data):
+            return memory
+        return replace(memory, data=torch.cat([memory.data, memory.data.new_zeros(READABLE)]))
+
+    with unobserved():
+        return replace(call, memories=list(map(pad, call.memories)))
 
 
 def crop(call: Call, size: int) -> Call | None:

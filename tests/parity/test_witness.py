@@ -36,6 +36,7 @@ def test_the_approximate_gelu_is_found_and_nothing_else(tmp_path):
     assert done.returncode == 1, done.stderr
     report = json.loads((tmp_path / "r.json").read_text())
     assert [each["op"] for each in report["divergences"]] == ["aten::gelu", "aten::gelu_backward"]
+    assert report["device"] == "npu (emulated)"
     assert report["divergences"][0]["site"]["module"] == "Sequential.4"
     assert [each["op"] for each in report["fallbacks"]] == ["aten::special_airy_ai"]
     assert len(report["end_to_end"]["modules"]) == 6
