@@ -9,6 +9,7 @@ from pathlib import Path
 SETTINGS_VARIABLE = "DEVICEHUB_EMULATOR"
 
 _ROOT = Path(__file__).resolve().parent / "emulated_cann"
+_FAULTS = ("call", "allocation", "copy", "launch", "sync", "kernel", "card")
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
 
@@ -57,6 +58,12 @@ def _size(text: str) -> int:
     return size
 
 
+def _fault(text: str) -> str:
+    if not re.fullmatch(rf"({'|'.join(_FAULTS)}|(acl|Hccl)\w+):[1-9]\d*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not KIND:N, such as allocation:3")
+    return text
+
+
 def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "run any command with the emulator in CANN's place"
     parser = commands.add_parser("emulate", help=summary, description=summary)
@@ -75,6 +82,17 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     parser.add_argument(
         "--trace", type=Path, metavar="FILE", help="write a JSON line for each CANN call"
     )
+    parser.add_argument(
+        "--sanitize",
+        action="store_true",
+        help="make races between streams, and early frees, errors",
+    )
+    parser.add_argument(
+        "--fail",
+        type=_fault,
+        metavar="KIND:N",
+        help=f"make the Nth of a kind fail: {', '.join(_FAULTS)}, or a CANN function's name",
+    )
     parser.add_argument("program", nargs="+", metavar="COMMAND", help="put -- before it")
     parser.set_defaults(main=main)
 
@@ -88,6 +106,8 @@ def main(args: argparse.Namespace) -> int:
             kernels=args.kernels,
             cann=args.cann,
             trace=args.trace and args.trace.resolve(),
+            sanitize=1 if args.sanitize else None,
+            fail=args.fail,
         )
         if args.trace:
             args.trace.write_bytes(b"")

@@ -1,16 +1,28 @@
-// The operator interface from before aclnn. torch_npu casts formats with its Identity, and turns
-// to it in silence whenever an aclnn operator is missing, so every other operator is an error.
+// The operator interface from before aclnn. torch_npu turns to it in silence whenever an aclnn
+// operator is missing, so all but the operators that it has no other way to reach are errors.
 #include <algorithm>
 #include <cstdio>
 #include <map>
+#include <set>
 
-#include "opapi/identity.h"
+#include "opapi/legacy_operators.h"
 #include "runtime/api.h"
 
 namespace emulator {
 
 struct TensorDesc {
   Layout layout;
+  bool on_host = false;
+};
+
+extern "C" int aclrtMalloc(void**, size_t, int);
+extern "C" int aclrtMemcpy(void*, size_t, const void*, size_t, int);
+extern "C" int aclrtSynchronizeStream(Stream*);
+extern "C" int aclrtFree(void*);
+
+// The names of the flags that are true. No emulated operator has attributes of another type.
+struct Attributes {
+  std::set<std::string> set;
 };
 
 struct DataBuffer {
@@ -29,7 +41,10 @@ std::string option(int name) {
   return options[name];
 }
 
-TensorHandle* describe(const TensorDesc* desc, const DataBuffer* buffer) {
+// An input on the host is uploaded, and its copy noted so that it can be freed.
+TensorHandle* describe(const TensorDesc* desc, const DataBuffer* buffer,
+                       std::vector<void*>& uploads) {
+  if (pointee(desc).layout.dtype == kUndefinedType) return nullptr;
   require(itemSize(pointee(desc).layout.dtype), kRefused, "the data type is not emulated");
   TensorHandle* tensor = TensorHandle::create();
   Layout& layout = tensor->layout = desc->layout;
@@ -37,32 +52,52 @@ TensorHandle* describe(const TensorDesc* desc, const DataBuffer* buffer) {
   for (int64_t axis = layout.rank() - 1; axis > 0; --axis) {
     layout.strides[axis - 1] = layout.strides[axis] * layout.shape[axis];
   }
-  // Between base formats Identity moves no element.
+  // Base formats are only labels here.
   if (!isPrivate(layout.format)) layout.format = kND;
   tensor->address = pointee(buffer).address;
+  if (const size_t bytes = layout.numel() * itemSize(layout.dtype); desc->on_host && bytes > 0) {
+    require(aclrtMalloc(&tensor->address, bytes, 0) == kSuccess, kOutOfMemory,
+            "no room for an input");
+    uploads.push_back(tensor->address);
+    require(aclrtMemcpy(tensor->address, bytes, buffer->address, bytes, 1) == kSuccess, kInternal,
+            "an input could not be uploaded");
+  }
   return tensor;
 }
 
 int execute(const char* call, const char* type, int inputs, const TensorDesc* const* input_descs,
             const DataBuffer* const* input_buffers, int outputs,
             const TensorDesc* const* output_descs, const DataBuffer* const* output_buffers,
-            Stream* stream) {
+            const Attributes* attributes, Stream* stream) {
   return api(call, [&] {
     const std::string_view name = &pointee(type);
-    if (name != "Identity" || inputs != 1 || outputs != 1) {
-      if (tracing()) traceMembers("\"legacy\":" + quoted(name));
-      fail(kNoLegacyOperator, "the legacy operator ", name, " is not emulated");
+    if (tracing()) traceMembers("\"legacy\":" + quoted(name));
+    require(name == "Identity" || name == "ApplyAdamW", kNoLegacyOperator, "the legacy operator ",
+            name, " is not emulated");
+    const Operator& op = name == "Identity" ? identity() : applyAdamW();
+    std::vector<TensorHandle*> tensors;
+    std::vector<void*> uploads;
+    for (int i = 0; i < inputs; ++i)
+      tensors.push_back(describe(input_descs[i], input_buffers[i], uploads));
+    for (int i = 0; i < outputs; ++i)
+      tensors.push_back(describe(output_descs[i], output_buffers[i], uploads));
+    std::vector<Word> words;
+    for (const TensorHandle* tensor : tensors) words.push_back({tensor});
+    if (name == "ApplyAdamW") {
+      for (const char* flag : {"amsgrad", "maximize"})
+        words.push_back({.integer = attributes && attributes->set.contains(flag)});
     }
-    TensorHandle* source = describe(pointee(input_descs), pointee(input_buffers));
-    TensorHandle* target = describe(pointee(output_descs), pointee(output_buffers));
-    const Word words[] = {{source}, {target}};
+    require(words.size() == op.parameters.size(), kBadArgument, name, " takes other arguments");
     uint64_t workspace;
     Executor* executor;
-    int status = plan(identity(), words, &workspace, &executor);
-    if (status == kSuccess) status = launch(identity(), nullptr, 0, executor, stream);
-    source->destroy();
-    target->destroy();
-    require(status == kSuccess, Status(status), "Identity failed");
+    int status = plan(op, words.data(), &workspace, &executor);
+    if (status == kSuccess) status = launch(op, nullptr, 0, executor, stream);
+    if (status == kSuccess && !uploads.empty()) status = aclrtSynchronizeStream(stream);
+    std::ranges::for_each(uploads, aclrtFree);
+    for (TensorHandle* tensor : tensors) {
+      if (tensor) tensor->destroy();
+    }
+    require(status == kSuccess, Status(status), name, " failed");
   });
 }
 
@@ -106,6 +141,10 @@ ACL_API int aclSetTensorShape(TensorDesc* desc, int rank, const int64_t* sizes) 
   return api(__func__, [&] { pointee(desc).layout.storage_shape.assign(sizes, sizes + rank); });
 }
 
+ACL_API int aclSetTensorPlaceMent(TensorDesc* desc, int placement) {
+  return api(__func__, [&] { pointee(desc).on_host = placement != 0; });
+}
+
 ACL_API DataType aclGetTensorDescType(const TensorDesc* desc) { return desc->layout.dtype; }
 ACL_API Format aclGetTensorDescFormat(const TensorDesc* desc) { return desc->layout.format; }
 ACL_API size_t aclGetTensorDescNumDims(const TensorDesc* desc) { return desc->layout.rank(); }
@@ -126,39 +165,44 @@ ACL_API int aclopCompileAndExecute(const char* type, int inputs,
                                    const TensorDesc* const* input_descs,
                                    const DataBuffer* const* input_buffers, int outputs,
                                    const TensorDesc* const* output_descs,
-                                   DataBuffer* const* output_buffers, const void* /*attributes*/,
+                                   DataBuffer* const* output_buffers, const Attributes* attributes,
                                    int /*engine*/, int /*compile*/, const char* /*path*/,
                                    Stream* stream) {
   return execute(__func__, type, inputs, input_descs, input_buffers, outputs, output_descs,
-                 output_buffers, stream);
+                 output_buffers, attributes, stream);
 }
 
 ACL_API int aclopCompileAndExecuteV2(const char* type, int inputs, TensorDesc** input_descs,
                                      DataBuffer** input_buffers, int outputs,
                                      TensorDesc** output_descs, DataBuffer** output_buffers,
-                                     void* /*attributes*/, int /*engine*/, int /*compile*/,
+                                     Attributes* attributes, int /*engine*/, int /*compile*/,
                                      const char* /*path*/, Stream* stream) {
   return execute(__func__, type, inputs, input_descs, input_buffers, outputs, output_descs,
-                 output_buffers, stream);
+                 output_buffers, attributes, stream);
 }
 
-// Identity has no use for names, placements or attributes. They are accepted so that the error
-// comes from the call that names the operator.
-#define UNUSED_BY_IDENTITY(name) \
+ACL_API Attributes* aclopCreateAttr() { return new Attributes; }
+ACL_API void aclopDestroyAttr(const Attributes* attributes) { delete attributes; }
+
+ACL_API int aclopSetAttrBool(Attributes* attributes, const char* name, uint8_t value) {
+  return api(__func__, [&] {
+    if (value) pointee(attributes).set.insert(&pointee(name));
+  });
+}
+
+// No emulated operator has a use for these. They are accepted so that the error comes from the call
+// that names the operator.
+#define UNUSED(name) \
   ACL_API int name() { return kSuccess; }
 
-ACL_API void* aclopCreateAttr() { return &options; }
-UNUSED_BY_IDENTITY(aclopDestroyAttr)
-UNUSED_BY_IDENTITY(aclopSetAttrBool)
-UNUSED_BY_IDENTITY(aclopSetAttrDataType)
-UNUSED_BY_IDENTITY(aclopSetAttrFloat)
-UNUSED_BY_IDENTITY(aclopSetAttrInt)
-UNUSED_BY_IDENTITY(aclopSetAttrListBool)
-UNUSED_BY_IDENTITY(aclopSetAttrListFloat)
-UNUSED_BY_IDENTITY(aclopSetAttrListInt)
-UNUSED_BY_IDENTITY(aclopSetAttrListListInt)
-UNUSED_BY_IDENTITY(aclopSetAttrString)
-UNUSED_BY_IDENTITY(aclSetTensorDescName)
-UNUSED_BY_IDENTITY(aclSetTensorPlaceMent)
+UNUSED(aclopSetAttrDataType)
+UNUSED(aclopSetAttrFloat)
+UNUSED(aclopSetAttrInt)
+UNUSED(aclopSetAttrListBool)
+UNUSED(aclopSetAttrListFloat)
+UNUSED(aclopSetAttrListInt)
+UNUSED(aclopSetAttrListListInt)
+UNUSED(aclopSetAttrString)
+UNUSED(aclSetTensorDescName)
 
 }  // namespace emulator

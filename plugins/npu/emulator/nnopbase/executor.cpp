@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "runtime/memory.h"
-#include "runtime/stream.h"
+#include "runtime/sanitizer.h"
 
 namespace emulator {
 namespace {
@@ -13,6 +13,7 @@ namespace {
 std::vector<Shape> execute(const Device& card, const Call& call,
                            const std::vector<void*>& addresses, void* workspace) {
   if (!mayRunKernel()) return {};
+  mayFail("kernel");
   std::vector<char*> memory(addresses.size());
   for (size_t i = 0; i < memory.size(); ++i) {
     const size_t bytes = call.tensors[i].extent() * itemSize(call.tensors[i].dtype);
@@ -31,6 +32,23 @@ void publishShapes(const Executor& executor, const std::vector<Shape>& shapes) {
   }
 }
 
+std::vector<Access> accessesOf(const Executor& executor, void* workspace) {
+  const Call& call = *executor.call;
+  std::vector<Access> accesses{{workspace, call.workspace, true}};
+  for (size_t i = 0; i < call.arguments.size(); ++i) {
+    for (const int index : call.arguments[i].tensors) {
+      if (index == Argument::kAbsent || call.tensors[index].numel() == 0) continue;
+      const Layout& layout = call.tensors[index];
+      const int64_t item = itemSize(layout.dtype), span = layout.extent() - layout.offset;
+      accesses.push_back(
+          {static_cast<char*>(executor.bindings[index].address) + layout.offset * item,
+           size_t(span * item), call.op->parameters[i].role != Role::kRead,
+           span <= layout.numel() || isPrivate(layout.format)});
+    }
+  }
+  return accesses;
+}
+
 void submit(const Executor& executor, void* workspace, Stream& stream) {
   std::vector<void*> addresses;
   addresses.reserve(executor.bindings.size());
@@ -38,6 +56,7 @@ void submit(const Executor& executor, void* workspace, Stream& stream) {
   auto work = [card = stream.card, call = executor.call, addresses = std::move(addresses),
                workspace] { return execute(*card, *call, addresses, workspace); };
   const auto lock = lockRuntime();
+  if (settings.sanitize) checkRaces(&stream, executor.op->name, accessesOf(executor, workspace));
   if (!executor.sizesOutputs()) return enqueue(stream, executor.op->name, std::move(work));
   synchronize(stream);
   publishShapes(executor, work());

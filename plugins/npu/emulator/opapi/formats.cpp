@@ -4,8 +4,8 @@
 #include <ATen/ops/zeros.h>
 
 #include "nnopbase/executor.h"
-#include "opapi/identity.h"
 #include "opapi/kernel.h"
+#include "opapi/legacy_operators.h"
 
 namespace emulator {
 namespace {

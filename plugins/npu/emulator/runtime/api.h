@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "runtime/error.h"
+#include "runtime/faults.h"
 #include "runtime/settings.h"
 
 #define ACL_API extern "C" __attribute__((visibility("default")))
@@ -24,6 +25,7 @@ template <class Body>
 Status api(const char* call, Body body) noexcept {
   Status status = kSuccess;
   try {
+    mayFail(call);
     body();
   } catch (...) {
     status = report(call);

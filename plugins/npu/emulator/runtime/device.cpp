@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <sstream>
+#include <utility>
 
 #include "runtime/stream.h"
 
@@ -67,6 +68,10 @@ ACL_API int aclInit(const char* /*config*/) {
   return api(__func__, [] {
     require(settings.problem.empty(), kBadArgument, settings.problem);
     if (tracing()) traceFile();
+    if (static bool armed = false; !settings.fail.empty() && !std::exchange(armed, true)) {
+      armFault(settings.fail);
+      mayFail("aclInit");
+    }
     require(!initialised.exchange(true), kRepeatedInit, "CANN is already initialised");
   });
 }

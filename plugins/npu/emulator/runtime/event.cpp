@@ -1,6 +1,6 @@
 // Events: the only thing that orders one stream after another.
 #include "runtime/graph.h"
-#include "runtime/stream.h"
+#include "runtime/sanitizer.h"
 
 namespace emulator {
 namespace {
@@ -15,6 +15,7 @@ struct Record {
   // Set if it was recorded into a graph, where it orders the capture and never happens.
   std::shared_ptr<Graph> graph;
   CapturePoint point;
+  Clock clock;
 
   bool happened() const { return queue->finished >= position; }
   void await() const { queue->runUntil(position); }
@@ -63,9 +64,11 @@ const Record* observe(Event* handle) {
 bool poll(Event* event) {
   const auto lock = lockRuntime();
   const Record* record = observe(event);
-  if (!record || record->happened()) return true;
+  if (!record) return true;
+  const bool happened = record->happened();
   record->await();
-  return false;
+  if (happened) orderAfter(nullptr, record->clock);
+  return happened;
 }
 
 }  // namespace
@@ -101,6 +104,7 @@ ACL_API int aclrtRecordEvent(Event* handle, Stream* stream_handle) {
       return;
     }
     enqueue(stream, "aclrtRecordEvent", [=] { record->time = std::chrono::steady_clock::now(); });
+    record->clock = clockOf(stream);
     record->queue = stream.queue;
     record->position = stream.queue->enqueued;
   });
@@ -125,6 +129,7 @@ ACL_API int aclrtStreamWaitEvent(Stream* stream_handle, Event* handle) {
     if (!record) return;
     if (record->graph) return joinCapture(stream, record->graph, record->point);
     require(!stream.capture, kCaptureDependency, "the event was recorded outside the capture");
+    orderAfter(&stream, record->clock);
     enqueue(stream, "aclrtStreamWaitEvent", [=] { record->await(); });
   });
 }
@@ -134,6 +139,7 @@ ACL_API int aclrtSynchronizeEvent(Event* event) {
     const auto lock = lockRuntime();
     if (const Record* record = observe(event)) {
       record->await();
+      orderAfter(nullptr, record->clock);
       record->queue->reportFault();
     }
   });

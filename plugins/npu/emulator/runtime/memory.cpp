@@ -7,7 +7,7 @@
 #include <map>
 
 #include "runtime/graph.h"
-#include "runtime/stream.h"
+#include "runtime/sanitizer.h"
 
 namespace emulator {
 namespace {
@@ -71,6 +71,8 @@ void release(void* address, bool from_device) {
   const auto found = allocations.find(static_cast<char*>(address));
   require(found != allocations.end() && onDevice(address) == from_device, kBadArgument, address,
           " is not the start of a live ", from_device ? "device" : "pinned", " allocation");
+  checkRaces(nullptr, from_device ? "aclrtFree" : "aclrtFreeHost",
+             {{{address, found->second.bytes, true}}});
   if (from_device) device(found->second.card).allocated -= found->second.bytes;
   allocations.erase(found);
   std::free(withTag(address, false));
@@ -104,6 +106,11 @@ void checkCopy(void* to, size_t capacity, const void* from, size_t bytes) {
           "peer access between cards ", source, " and ", target, " is not enabled");
 }
 
+void checkCopyRaces(const Stream* stream, const char* name, void* to, const void* from,
+                    size_t bytes) {
+  checkRaces(stream, name, {{{to, bytes, true}, {from, bytes, false}}});
+}
+
 void copy(void* to, const void* from, size_t bytes) {
   if (bytes > 0) std::memmove(withTag(to, false), withTag(from, false), bytes);
 }
@@ -116,6 +123,7 @@ void copyOnStream(void* to, size_t capacity, const void* from, size_t bytes, Str
   require(onDevice(to) || onDevice(from), kUnsupported, "host to host copies cannot be queued");
   if (find(to, bytes) && find(from, bytes)) {
     spend(kLaunchCost);
+    checkCopyRaces(&stream, "aclrtMemcpyAsync", to, from, bytes);
     enqueue(stream, "aclrtMemcpyAsync", [=] {
       allocationOf(to, bytes), allocationOf(from, bytes);
       copy(to, from, bytes);
@@ -123,6 +131,7 @@ void copyOnStream(void* to, size_t capacity, const void* from, size_t bytes, Str
   } else {
     spend(kBlockingCopyCost);
     synchronize(stream);
+    checkCopyRaces(nullptr, "aclrtMemcpyAsync", to, from, bytes);
     copy(to, from, bytes);
   }
 }
@@ -196,6 +205,7 @@ ACL_API int aclrtMemcpy(void* to, size_t capacity, const void* from, size_t byte
     requireBlockingAllowed();
     require(!kernelsWereAbandoned(), kInternal, "the process is exiting, and kernels have stopped");
     checkCopy(to, capacity, from, bytes);
+    checkCopyRaces(nullptr, "aclrtMemcpy", to, from, bytes);
     copy(to, from, bytes);
   });
 }
@@ -216,6 +226,7 @@ ACL_API int aclrtMemset(void* address, size_t capacity, int32_t value, size_t by
     currentDevice();
     requireBlockingAllowed();
     checkSize(address, capacity, bytes);
+    checkRaces(nullptr, "aclrtMemset", {{{address, bytes, true}}});
     allocationOf(address, bytes);
     std::memset(withTag(address, false), value, bytes);
   });
@@ -228,7 +239,9 @@ ACL_API int aclrtMemsetAsync(void* address, size_t capacity, int32_t value, size
     const auto lock = lockRuntime();
     checkSize(address, capacity, bytes);
     allocationOf(address, bytes);
-    enqueue(currentStream(stream), "aclrtMemsetAsync", [=] {
+    Stream& own = currentStream(stream);
+    checkRaces(&own, "aclrtMemsetAsync", {{{address, bytes, true}}});
+    enqueue(own, "aclrtMemsetAsync", [=] {
       allocationOf(address, bytes);
       std::memset(withTag(address, false), value, bytes);
     });

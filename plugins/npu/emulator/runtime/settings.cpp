@@ -51,6 +51,10 @@ void apply(Settings& result, const std::string& name, const std::string& value) 
     result.cann = choice<Release>(value, {{"8.5", kCann85}, {"9.0", kCann90}, {"9.1", kCann91}});
   } else if (name == "trace") {
     result.trace = value;
+  } else if (name == "sanitize") {
+    result.sanitize = number(value, 0, 1);
+  } else if (name == "fail") {
+    result.fail = value;
   } else {
     fail(kBadArgument, "there is no such setting");
   }

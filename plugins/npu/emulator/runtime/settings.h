@@ -16,6 +16,9 @@ struct Settings {
   Kernels kernels = Kernels::kReal;
   Release cann = kCann91;
   std::string trace;
+  bool sanitize = false;
+  // A fault to inject, from aclInit on.
+  std::string fail;
   // Why the variable could not be read; aclInit fails with it.
   std::string problem;
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "runtime/graph.h"
+#include "runtime/sanitizer.h"
 
 namespace emulator {
 namespace {
@@ -40,6 +41,11 @@ Stream& anyStream(Stream* handle) {
   return handle ? Stream::get(handle) : *currentDevice().default_stream;
 }
 
+void finish(Stream& stream) {
+  stream.queue->runUntil(stream.queue->enqueued);
+  orderAfter(nullptr, clockOf(stream));
+}
+
 Status create(const char* call, Stream** stream) {
   return api(call, [&] {
     const auto lock = lockRuntime();
@@ -60,8 +66,7 @@ Status synchronizeDevice(const char* call) {
     const auto lock = lockRuntime();
     const auto& streams = currentDevice().streams;
     for (Stream* stream : streams) requireNotCapturing(*stream);
-    std::for_each(streams.rbegin(), streams.rend(),
-                  [](Stream* stream) { stream->queue->runUntil(stream->queue->enqueued); });
+    std::for_each(streams.rbegin(), streams.rend(), [](Stream* stream) { finish(*stream); });
     for (Stream* stream : streams) stream->queue->reportFault();
   });
 }
@@ -97,7 +102,7 @@ Stream* createStream(Device& card) {
 }
 
 void destroyStream(Stream& stream) {
-  stream.queue->runUntil(stream.queue->enqueued);
+  finish(stream);
   std::erase(stream.card->streams, &stream);
   stream.queue = nullptr;
   stream.capture = nullptr;
@@ -124,7 +129,7 @@ void enqueue(Stream& stream, const char* name, std::function<void()> work) {
 
 void synchronize(Stream& stream) {
   requireNotCapturing(stream);
-  stream.queue->runUntil(stream.queue->enqueued);
+  finish(stream);
   stream.queue->reportFault();
 }
 
@@ -164,6 +169,16 @@ ACL_API int aclrtSetStreamFailureMode(Stream* stream, uint64_t /*mode*/) {
   return api(__func__, [&] { anyStream(stream); });
 }
 
+// Of the attributes, the failure mode (1) and what is kept for the profiler (4) change nothing
+// here.
+ACL_API int aclrtSetStreamAttribute(Stream* stream, int attribute, void* /*value*/) {
+  return api(__func__, [&] {
+    anyStream(stream);
+    require(attribute == 1 || attribute == 4, kUnsupported, "attribute ", attribute,
+            " is not emulated");
+  });
+}
+
 ACL_API int aclrtSynchronizeStream(Stream* stream) { return synchronizeStream(__func__, stream); }
 
 ACL_API int aclrtSynchronizeStreamWithTimeout(Stream* stream, int32_t /*milliseconds*/) {
@@ -183,6 +198,7 @@ ACL_API int aclrtStreamQuery(Stream* handle, int* not_ready) {
     Stream& stream = anyStream(handle);
     requireNotCapturing(stream);
     pointee(not_ready) = !stream.queue->tasks.empty();
+    if (!*not_ready) orderAfter(nullptr, clockOf(stream));
     stream.queue->runUntil(stream.queue->enqueued);
   });
 }

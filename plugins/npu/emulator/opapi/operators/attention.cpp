@@ -194,10 +194,11 @@ void backward(const Options& options, In query, In key, In value, In grad, Opt r
 }
 
 constexpr Dtypes MASK = BOOL | U8;
+// The padding mask is not emulated, so it takes no dtype.
 constexpr Limits kForward =
-    takes({FLOATS, FLOATS, FLOATS, FLOATS, U8, FLOATS, MASK, F32, F32, FLOATS}).rank(3, 4);
+    takes({FLOATS, FLOATS, FLOATS, FLOATS, U8, 0, MASK, F32, F32, FLOATS}).rank(3, 4);
 constexpr Limits kBackward =
-    takes({FLOATS, FLOATS, FLOATS, FLOATS, FLOATS, U8, FLOATS, MASK, F32, F32, FLOATS}).rank(3, 4);
+    takes({FLOATS, FLOATS, FLOATS, FLOATS, FLOATS, U8, 0, MASK, F32, F32, FLOATS}).rank(3, 4);
 
 }  // namespace
 

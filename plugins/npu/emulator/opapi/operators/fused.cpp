@@ -40,7 +40,8 @@ Tensor rowsAt(In permuted, In places) {
 enum GroupType { kUngrouped = -1, kByRows = 0, kByDepth = 2 };
 
 // The results are one tensor if the split item is 2 or 3, and otherwise one for each group.
-Tensors groupedMatmul(List x, List weight, List bias, Ints ends, int64_t split, int64_t type) {
+void groupedMatmul(List out, List x, List weight, List bias, Ints ends, int64_t split,
+                   int64_t type) {
   const Tensors weights = weight.at(0).dim() == 3 ? weight[0].unbind() : weight;
   const bool cut = x.size() == 1 && !ends.empty();
   Tensors results;
@@ -52,11 +53,12 @@ Tensors groupedMatmul(List x, List weight, List bias, Ints ends, int64_t split, 
                                        : (cut ? part(x[0], 0) : x[i]).matmul(weights.at(i)));
     if (!bias.empty()) results.back() += bias[0].dim() == 2 ? bias[0][i] : bias.at(i);
   }
-  if (split < 2) return results;
-  if (type == kByDepth) return {at::stack(results)};
+  if (split >= 2) results = {type == kByDepth ? at::stack(results) : at::cat(results)};
+  require(results.size() == out.size(), kRefused, "there must be ", results.size(), " outputs");
   // A card leaves the rows after the last group unwritten.
-  return {
-      at::constant_pad_nd(at::cat(results), {0, 0, 0, cut ? x[0].size(0) - ends.back() : 0}, NAN)};
+  const bool stops_early = cut && split >= 2 && type != kByDepth;
+  for (size_t i = 0; i < out.size(); ++i)
+    assign(stops_early ? out[i].slice(0, 0, ends.back()) : out[i], results[i]);
 }
 
 // The list holds where the groups end (type 0), or how long they are (type 1).
@@ -71,9 +73,7 @@ Shape groupEnds(Opt list, int64_t list_type) {
 void groupedInto(List out, List x, List weight, List bias, Opt list, int64_t split, int64_t type,
                  int64_t list_type, int64_t activation) {
   require(activation == 0, kUnsupported, "fused activations are not emulated");
-  const Tensors results = groupedMatmul(x, weight, bias, groupEnds(list, list_type), split, type);
-  require(results.size() == out.size(), kRefused, "there must be ", results.size(), " outputs");
-  for (size_t i = 0; i < out.size(); ++i) assign(out[i], results[i]);
+  groupedMatmul(out, x, weight, bias, groupEnds(list, list_type), split, type);
 }
 
 // Quantised products are not emulated: their scales and offsets take no dtype.
@@ -148,7 +148,8 @@ ACLNN(MoeTokenUnpermuteGrad, takes({FLOATS, FLOATS, I32, FLOATS}),
 
 ACLNN(GroupedMatmul, takes({FLOATS, FLOATS, FLOATS, 0, 0, 0, 0, FLOATS}),
       [](List x, List weight, OptList bias, OptList, OptList, OptList, OptList, OptInts ends,
-         int64_t split, OutList) { return groupedMatmul(x, weight, bias, ends, split, kByRows); });
+         int64_t split,
+         OutList out) { groupedMatmul(out, x, weight, bias, ends, split, kByRows); });
 ACLNN(GroupedMatmulV4, kGrouped,
       [](List x, List weight, OptList bias, OptList, OptList, OptList, OptList, OptList, Opt list,
          OptList, OptList, OptList, int64_t split, int64_t type, int64_t list_type,

@@ -34,6 +34,7 @@
 #include <ATen/ops/tanh.h>
 
 #include "opapi/kernel.h"
+#include "opapi/legacy_operators.h"
 
 namespace emulator {
 namespace {
@@ -212,5 +213,25 @@ ACLNN(FusedSgd, takes({FLOATS}).since(kCann91),
         at::_fused_sgd_(weights, grads, buffers, decay, momentum, double{rate}, dampening, nesterov,
                         maximize, first, scale);
       });
+
+// The powers are those of the step before.
+const Operator& applyAdamW() {
+  static constexpr auto kKernel = +[](In weight, In mean, In square, In power1, In power2, In rate,
+                                      In decay, In beta1, In beta2, In eps, In given, Opt, Out, Out,
+                                      Out, bool amsgrad, bool maximize) {
+    require(!amsgrad, kUnsupported, "an A2 has no amsgrad here");
+    const Tensor grad = maximize ? -given : given;
+    const Tensor new_mean = grad.lerp(mean, beta1), new_square = grad.square().lerp(square, beta2);
+    const Tensor spread = (new_square / (1 - power2 * beta2)).sqrt() + eps;
+    return std::tuple(weight * (1 - rate * decay) - rate / (1 - power1 * beta1) * new_mean / spread,
+                      new_mean, new_square);
+  };
+  using Kernel = Signature<decltype(kKernel)>;
+  static constexpr Limits kLimits = takes({FLOATS});
+  static constexpr Operator kOperator{"ApplyAdamW", "ApplyAdamWCompile", Kernel::kParameters,
+                                      kLimits,      runKernel,           Kernel::invoke,
+                                      &kKernel};
+  return kOperator;
+}
 
 }  // namespace emulator

@@ -63,6 +63,13 @@ ACLNN(Cast, moves({STANDARD | WIDE_UINTS}).check(sameShape), [](In x, Dtype dtyp
   require(dtype == out.scalar_type(), kRefused, "the output does not have the dtype asked for");
   out.copy_(x);
 });
+ACLNN(Quantize, takes({FLOATS, FLOATS, BYTES | I32 | BF16, BYTES | I32}),
+      [](In x, In scales, Opt zeros, Dtype dtype, int32_t axis, Out) {
+        const Tensor steps = x.movedim(axis, -1) / scales;
+        const double most = std::ldexp(1, 8 * c10::elementSize(dtype) - (dtype != at::kByte));
+        const Tensor whole = (zeros ? steps + *zeros : steps).round().to(at::kDouble);
+        return whole.clamp(dtype == at::kByte ? 0 : -most, most - 1).to(dtype).movedim(-1, axis);
+      });
 ACLNN(InplaceZero, moves({STANDARD | U16}), [](InOut x) { x.zero_(); });
 ACLNN(InplaceOne, moves({REALS | U16 | BOOL}), [](InOut x) { x.fill_(1); });
 ACLNN(InplaceFillScalar, moves({STANDARD | WIDE_UINTS}),

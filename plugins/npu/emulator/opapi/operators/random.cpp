@@ -65,7 +65,7 @@ ACLNN(InplaceUniform, moves({REALS}),
       [](InOut x, double low, double high, uint64_t seed, uint64_t offset) {
         return uniform(x, low, high, generator(seed, offset));
       });
-ACLNN(InplaceUniformTensor, moves({REALS, U64}).dense({1, 2}),
+ACLNN(InplaceUniformTensor, moves({REALS, I64 | U64}).dense({1, 2}),
       [](InOut x, double low, double high, In seed, In offset, uint64_t within) {
         return uniform(x, low, high, generator(seed, offset, within));
       });

@@ -120,7 +120,8 @@ ACLNN_TWINS(Sigmoid, pointwise({FLOATS}).inPlace(FLOATS | COMPLEX | F64), unary<
 ACLNN(Sign, pointwise({FLOATS | INDEX | COMPLEX | F64 | BOOL}), unary<at::sgn_out>);
 ACLNN(Signbit, pointwise({REALS | WIDE_UINTS | BOOL, BOOL}), unary<at::signbit_out>);
 ACLNN_TWINS(Sin, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS), unary<at::sin_out>);
-ACLNN_TWINS(Sinc, pointwise({REALS | BOOL, FLOATS | F64}), unary<at::sinc_out>);
+ACLNN_TWINS(Sinc, pointwise({REALS | BOOL, FLOATS | F64}).inPlace(FLOATS | F64),
+            unary<at::sinc_out>);
 ACLNN_TWINS(Sinh, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS | COMPLEX | F64),
             unary<at::sinh_out>);
 ACLNN_TWINS(Sqrt, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS | COMPLEX | F64),
