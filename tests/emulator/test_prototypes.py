@@ -1,0 +1,96 @@
+"""The emulator's prototypes and limits, against CANN's documents and headers."""
+
+import os
+import re
+import subprocess
+
+import processes
+from emulator import client
+from witness import evidence
+
+SOURCES = processes.ROOT / "plugins" / "npu" / "emulator"
+
+
+def disagreements(op):
+    entry = evidence.documents()[op["name"]]
+    if entry["a2"] is False:
+        yield "an A2 does not have it"
+    if op["since"] != entry.get("seen_in", "8.5.0")[:3]:
+        yield f"first released in {entry.get('seen_in')}"
+    types = [
+        re.sub(r"^int$", "int32_t", ctype.removeprefix("const ")) for ctype, _ in entry["params"]
+    ]
+    if types != [parameter["type"] for parameter in op["parameters"]]:
+        yield f"takes {types}"
+        return
+    names = [name for _, name in entry["params"]]
+    tensors = [
+        (name, ours) for name, ours in zip(names, op["parameters"], strict=True) if "dtypes" in ours
+    ]
+    for name, ours in tensors:
+        documented = evidence.documented_dtypes(op["name"], name)
+        witnessed = evidence.UNDOCUMENTED_DTYPES.get((op["name"], name), set())
+        if documented and (extra := set(ours["dtypes"]) - documented - witnessed):
+            yield f"{name} does not take {sorted(extra)}"
+    if op["most_rank"] > entry.get("max_dims", {}).get(tensors[0][0], 8):
+        yield "takes fewer dimensions"
+
+
+@evidence.needs_shared
+def test_operators_take_no_more_than_the_documents_allow():
+    assert len(client.operators()) > 600
+    found = {name: list(disagreements(op)) for name, op in client.operators().items()}
+    assert {name: faults for name, faults in found.items() if faults} == {}
+
+
+# Two parameters are alike if the calling convention treats them alike.
+CHECK = """
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+#include "acl/acl.h"
+#include "acl/acl_op_compiler.h"
+template <class T> constexpr int shape() {
+  if constexpr (std::is_void_v<T>) return 0;
+  else if constexpr (std::is_pointer_v<T>) return -1;
+  else return sizeof(T) + 100 * std::is_floating_point_v<T>;
+}
+template <class R, class... A> auto shapes(R (*)(A...)) -> std::integer_sequence<int, shape<R>(), shape<A>()...>;
+template <class R, class... A> auto shapes(R (*)(A..., ...)) -> std::integer_sequence<int, shape<R>(), shape<A>()...>;
+"""
+
+
+def plain(declaration):
+    """A parameter or result of ours, in types that need none of our headers."""
+    declaration = re.sub(r"/\*.*?\*/", "", declaration).strip()
+    if "*" in declaration:
+        return "void*"
+    kind = declaration.split()[0]
+    return "int32_t" if kind in ("DataType", "Format") else kind
+
+
+@evidence.needs_wheel
+def test_the_runtime_matches_the_headers_in_the_genuine_wheel():
+    headers = evidence.WHEEL / "torch_npu" / "include" / "third_party" / "acl" / "inc"
+    declared = "".join(file.read_text(errors="replace") for file in headers.glob("acl/*.h"))
+    ours = "".join(
+        file.read_text() for file in [*SOURCES.glob("runtime/*.cpp"), SOURCES / "legacy.cpp"]
+    )
+    checks = []
+    for result, name, parameters in re.findall(
+        r"^ACL_API ([\w *]+?) ?(acl\w+)\((.*?)\) \{", ours, re.M | re.S
+    ):
+        if not re.search(rf"\b{name}\s*\(", declared):
+            continue
+        types = ", ".join(plain(each) for each in re.split(r",(?![^<]*>)", parameters) if each)
+        # Some headers add a C++ overload, so ours picks the one with its number of parameters.
+        checks.append(
+            f'static_assert(std::is_same_v<decltype(shapes(({plain(result)} (*)({types}))0)), decltype(shapes(&{name}))>, "{name}");'
+        )
+    assert len(checks) > 70
+    compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", "-w", "-x", "c++", "-"]
+    source = "#include <utility>" + CHECK + "\n".join(checks)
+    done = subprocess.run(
+        [*compiler, f"-I{headers}"], input=source, text=True, capture_output=True, check=False
+    )
+    assert done.returncode == 0, done.stderr

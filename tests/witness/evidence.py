@@ -1,0 +1,47 @@
+"""What the emulator is checked against, none of which is part of the project."""
+
+import functools
+import json
+import sys
+
+import processes
+import pytest
+
+WHEEL = processes.ROOT / ".witness"
+SHARED = processes.ROOT.parent / "shared"
+
+needs_wheel = pytest.mark.skipif(
+    not (WHEEL / "torch_npu").is_dir(), reason="the genuine torch_npu is not in .witness"
+)
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is absent")
+
+# Dtypes that CANN's documents leave out, and that torch_npu passes in its everyday work.
+UNDOCUMENTED_DTYPES = {
+    ("aclnnMinDim", "indices"): {"INT64"},
+    ("aclnnInplaceUniformTensor", "seedTensor"): {"INT64"},
+    ("aclnnInplaceUniformTensor", "offsetTensor"): {"INT64"},
+    ("aclnnCumsum", "self"): {"BOOL"},
+    ("aclnnIsFinite", "self"): {"BOOL", "INT8", "INT16", "INT32", "INT64", "UINT8"},
+}
+
+
+@functools.cache
+def documents():
+    return json.loads((SHARED / "data" / "aclnn.json").read_text())
+
+
+def documented_dtypes(operator, parameter):
+    """None where the documents do not say."""
+    entry = documents()[operator]
+    if listed := entry.get("dtypes", {}).get(parameter):
+        disputed = entry.get("disputed_dtypes", ())
+        return {*listed} - {*disputed}
+    return None
+
+
+def emulate(*arguments, options=(), genuine=True, check=True, **variables):
+    """Runs this Python under `devicehub emulate`, with the genuine torch_npu on its path."""
+    paths = [WHEEL] * genuine + [processes.ROOT / "tests", processes.ROOT / "examples"]
+    env = processes.environment(*paths, OMP_NUM_THREADS="1", **variables)
+    command = ["emulate", *options, "--", sys.executable, *arguments]
+    return processes.run_devicehub(*command, env=env, check=check)

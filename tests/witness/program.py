@@ -1,0 +1,82 @@
+"""A small computation that runs on any device, and the way to judge its results."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+def values(*shape, seed=0):
+    """Fixed random numbers, which get a gradient in a program that asks for `backward`."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator).requires_grad_()
+
+
+def assert_same(actual, expected):
+    """Values must agree. Dtypes need not: torch_npu gives some indices as int32."""
+    assert len(actual) == len(expected)
+    for ours, theirs in zip(actual, expected, strict=True):
+        tolerance = TOLERANCES.get(getattr(theirs, "dtype", None), 2e-4)
+        torch.testing.assert_close(
+            ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True, check_dtype=False
+        )
+
+
+def assert_same_shapes(actual, expected):
+    """For random results. Unwritten memory would show as NaN."""
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.shape == theirs.shape
+        assert not ours.isnan().any() or theirs.isnan().any()
+
+
+def on_cpu(value):
+    if not isinstance(value, torch.Tensor):
+        return value
+    return (value if value.layout == torch.strided else value.to_dense()).detach().cpu()
+
+
+@dataclass
+class Program:
+    name: str
+    function: Callable
+    arguments: tuple = ()
+    backward: bool = False
+    check: Callable = assert_same
+
+    def run(self, device):
+        """The results, and with `backward` the gradients too, as a flat list on the CPU."""
+
+        def place(tensor):
+            copy = tensor.detach().to(device, copy=True)
+            return copy.requires_grad_(self.backward and tensor.requires_grad)
+
+        torch.manual_seed(0)
+        arguments = tree_map_only(torch.Tensor, place, self.arguments)
+        results = tree_leaves(self.function(device, *arguments))
+        if self.backward:
+            results += gradients(results, tree_leaves(arguments))
+        return [on_cpu(result) for result in results]
+
+
+def gradients(outputs, inputs):
+    outputs, inputs = (
+        [value for value in values if getattr(value, "requires_grad", False)]
+        for values in (outputs, inputs)
+    )
+    if not outputs:
+        return []
+    seeds = [
+        torch.linspace(0.5, 1.5, output.numel())
+        .view(output.shape)
+        .to(output.dtype)
+        .to(output.device)
+        for output in outputs
+    ]
+    found = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True)
+    return [
+        torch.zeros(leaf.shape) if gradient is None else gradient
+        for leaf, gradient in zip(inputs, found, strict=True)
+    ]

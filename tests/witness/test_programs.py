@@ -1,0 +1,128 @@
+"""One program for each operator, under the genuine torch_npu and under our plugin.
+
+To look at some of them by hand, see `run_programs.py`.
+"""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from witness import comparison, evidence
+
+HERE = Path(__file__).parent
+
+
+def table(name):
+    """The lines of a file, each split at its first two spaces into a pattern and a reason."""
+    lines = (HERE / name).read_text().splitlines()
+    return dict(re.split(r"  +", line, maxsplit=1) for line in lines if line and line[0] != "#")
+
+
+def run(folder, client, pattern="", **variables):
+    trace, report = folder / "trace", folder / "report"
+    evidence.emulate(
+        *(HERE / "run_programs.py", client, trace, report, pattern),
+        options=["--trace", trace, "--sanitize"],
+        genuine=client == "torch_npu",
+        **variables,
+    )
+    trace.unlink()
+    return [json.loads(line) for line in report.read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def theirs(tmp_path_factory):
+    """Its compatible mode picks the operators that behave like torch's. A few more programs
+    reach those that it picks by default. Its task queue would not outlive an error."""
+    compatible, default = map(tmp_path_factory.mktemp, ("compatible", "default"))
+    return [
+        *run(compatible, "torch_npu", TASK_QUEUE_ENABLE="0", TORCH_NPU_USE_COMPATIBLE_IMPL="1"),
+        *run(
+            default, "torch_npu", r"^(gelu\.|max_pool\.|native_layer_norm)", TASK_QUEUE_ENABLE="0"
+        ),
+    ]
+
+
+@pytest.fixture(scope="module")
+def ours(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("devicehub"), "devicehub")
+
+
+@evidence.needs_wheel
+def test_torch_npu_gets_the_cpus_results(theirs):
+    known = table("failures.txt")
+    failed = {
+        program["name"]: " ".join(
+            [program["name"], *program["refusals"], *program["detail"].split()]
+        )
+        for program in theirs
+        if program["verdict"] in ("wrong", "error")
+    }
+    unexplained = [text for text in failed.values() if not any(re.search(p, text) for p in known)]
+    assert not unexplained, "\n".join(unexplained)
+    assert [p for p in known if not any(re.search(p, text) for text in failed.values())] == []
+    assert sum(program["verdict"] == "right" for program in theirs) > 2000
+
+
+@evidence.needs_wheel
+def test_the_list_of_witnessed_operators_is_current(theirs, tmp_path):
+    right = [program for program in theirs if program["verdict"] == "right"]
+    names = sorted({name for p in right for name, _ in p["launches"] if name.startswith("aclnn")})
+    (tmp_path / "witnessed.txt").write_text("\n".join(names) + "\n")
+    listed = (HERE / "witnessed.txt").read_text().split()
+    assert listed == names, f"the current list is {tmp_path / 'witnessed.txt'}"
+
+
+@evidence.needs_wheel
+def test_we_call_operators_as_torch_npu_does(theirs, ours):
+    known = table("differences.txt")
+    our_launches = {program["name"]: program["launches"] for program in ours}
+    compared, unexplained = set(), {}
+    for program in theirs:
+        pairs = comparison.paired_calls(program["launches"], our_launches[program["name"]])
+        for operator, differences in pairs:
+            compared.add(operator)
+            for position, aspect, their_way, our_way in differences:
+                what = f"{operator} {position} {aspect}"
+                text = f"{what} {their_way} > {our_way} in {program['name']}"
+                if not any(re.match(pattern, text) for pattern in known):
+                    unexplained.setdefault(what, text)
+    assert not unexplained, "\n".join(unexplained.values())
+    assert len(compared) > 300
+
+
+def test_the_comparison_finds_what_differs():
+    def tensor(shape, dtype="FLOAT", format="ND"):
+        return {"dtype": dtype, "format": format, "shape": shape, "strides": []}
+
+    theirs = [["aclnnX", [tensor([2]), tensor([3]), [tensor([1])], None, 1]]]
+    ours = [["aclnnX", [tensor([3]), tensor([3], "INT32"), [tensor([1], format="NCL")], [0], 2]]]
+    ((_, found),) = comparison.paired_calls(theirs, ours)
+    aspects = ["shape", "dtype", "format", "presence", "value"]
+    assert [difference[:2] for difference in found] == list(enumerate(aspects))
+
+
+def undocumented(operator, arguments):
+    entry = evidence.documents()[operator]
+    if entry["a2"] is False:
+        yield "is not on an A2"
+    for (_, name), argument in zip(entry["params"], arguments, strict=True):
+        for tensor in argument if isinstance(argument, list) else [argument]:
+            # A tensor of shape [0] stands for an absent one.
+            if not isinstance(tensor, dict) or tensor.get("shape", [0]) == [0]:
+                continue
+            dtypes = evidence.documented_dtypes(operator, name)
+            if dtypes and tensor["dtype"] not in dtypes:
+                yield f"{name} is {tensor['dtype']}"
+            if len(tensor["shape"]) > entry.get("max_dims", {}).get(name, 8):
+                yield f"{name} has {len(tensor['shape'])} dimensions"
+
+
+@evidence.needs_shared
+def test_our_calls_keep_to_the_documents(ours):
+    launches = [launch for program in ours for launch in program["launches"]]
+    assert len(launches) > 5000
+    assert {
+        f"{name}: {fault}" for name, given in launches for fault in undocumented(name, given)
+    } == set()

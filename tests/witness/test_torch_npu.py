@@ -1,0 +1,87 @@
+"""Huawei's own torch_npu, unmodified, on the emulator."""
+
+import json
+import re
+
+import pytest
+from witness import evidence
+
+pytestmark = evidence.needs_wheel
+QUEUE_MODES = pytest.mark.parametrize("mode", ["0", "1", "2"])
+
+
+@evidence.needs_shared
+@QUEUE_MODES
+def test_the_acceptance_programs_pass(mode):
+    folder = evidence.SHARED / "acceptance"
+    done = evidence.emulate(
+        *("-B", "-m", "unittest", "discover", "-s", folder), check=False, TASK_QUEUE_ENABLE=mode
+    )
+    assert "Ran 31 tests" in done.stderr, done.stderr
+    # One skips itself, and one needs named tensors, which torch 2.13 no longer has on any device.
+    assert re.findall(r"^(?:ERROR|FAIL): (\w+)", done.stderr, re.M) == [
+        "test_zeros_shape_format_names"
+    ]
+    assert "unexpected keyword argument 'names'" in done.stderr
+    assert "(errors=1, skipped=1)" in done.stderr
+
+
+TRAIN = """
+import json, torch_npu, demo
+print(json.dumps([[demo.train(name, device) for device in ("npu", "cpu")] for name in demo.TASKS]))
+"""
+
+
+@QUEUE_MODES
+def test_the_demo_models_train_to_the_cpus_losses(mode, tmp_path):
+    trace = tmp_path / "trace"
+    done = evidence.emulate(
+        *("-c", TRAIN),
+        options=["--sanitize", "--trace", trace],
+        TASK_QUEUE_ENABLE=mode,
+        # Otherwise its GELU is the tanh approximation.
+        TORCH_NPU_USE_COMPATIBLE_IMPL="1",
+    )
+    for on_npu, on_cpu in json.loads(done.stdout.splitlines()[-1]):
+        assert on_npu == pytest.approx(on_cpu, abs=1e-3)
+        assert on_npu[-1] < on_npu[0] / 2
+    assert "fall back to run on the CPU" not in done.stderr
+    calls = trace.read_text()
+    assert 0 < calls.count('"aclnnAddmmGetWorkspaceSize"') < calls.count('"aclnnAddmm"') / 10, (
+        "the executor cache is idle"
+    )
+
+
+STREAMS = """
+import torch, torch_npu
+x = torch.ones(4, device="npu")
+graph = torch.npu.NPUGraph()
+with torch.npu.graph(graph):
+    y, noise = x * 2, torch.rand(8, device="npu")
+    kept = torch.nn.functional.dropout(torch.ones(64, device="npu"))
+    normal, whole = torch.randn(8, device="npu"), torch.randint(99, (8,), device="npu")
+draws = set()
+for value in (3, 4):
+    x.fill_(value)
+    graph.replay()
+    assert y.tolist() == [2 * value] * 4
+    draws |= {tuple(draw.tolist()) for draw in (noise, kept, normal, whole)}
+assert len(draws) == 8
+
+assert x.to("npu:1").add(1).cpu().tolist() == [5] * 4
+pinned = torch.empty(4).pin_memory().copy_(x, non_blocking=True)
+torch.npu.synchronize()
+assert pinned.tolist() == [4] * 4
+
+with torch.npu.stream(torch.npu.Stream()):
+    x.mul_(2)
+try:
+    x.neg().cpu()
+except RuntimeError as error:
+    print(error)
+"""
+
+
+def test_graphs_cards_and_the_sanitizer_work_for_it():
+    done = evidence.emulate("-c", STREAMS, options=["--sanitize"], TASK_QUEUE_ENABLE="0")
+    assert re.search(r"race: aclnnNeg on stream \d+ reads .* aclnnInplaceMuls on", done.stdout)
