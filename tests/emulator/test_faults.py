@@ -68,15 +68,17 @@ def test_the_sanitizer_names_both_sides_of_each_race():
             return Tensor([2], storage=[4], strides=[2], offset=offset, address=x.address)
         def negate(x):
             launch("aclnnNeg", x, Tensor(x.shape), stream=b)
+        def zero(x):
+            launch("aclnnInplaceZero", x, stream=a)
         for case in [
             lambda x: negate(x),
             lambda x: x.peek(),
             lambda x: call("aclrtFree", x.address),
-            lambda x: (order(a, b), negate(x), launch("aclnnInplaceZero", x, stream=a)),
+            lambda x: (order(a, b), negate(x), zero(x)),
             lambda x: (order(a, b), negate(x)),
             lambda x: (order(a, None), order(None, b), negate(x)),
             lambda x: (call("aclrtSynchronizeStream", a), negate(x), x.peek()),
-            lambda x: (x.read(), launch("aclnnInplaceZero", view(x, 0), stream=a), negate(view(x, 1))),
+            lambda x: (x.read(), zero(view(x, 0)), negate(view(x, 1))),
         ]:
             x = Tensor([4])
             launch("aclnnInplaceOne", x, stream=a)

@@ -243,7 +243,8 @@ def test_format_casts_put_each_element_in_its_place(format, channels):
 def test_a_release_lacks_what_came_later(release, has):
     code = """
         start()
-        image, packed = Tensor([1] * 4, format=NCHW), Tensor([1] * 4, format=NC1HWC0, storage=[1, 1, 1, 1, 16])
+        image = Tensor([1] * 4, format=NCHW)
+        packed = Tensor([1] * 4, format=NC1HWC0, storage=[1, 1, 1, 1, 16])
         look_up = ctypes.CDLL(None).dlsym
         look_up.restype = c_void_p
         print(bool(look_up(c_void_p(library()._handle), b"aclnnCdist")))

@@ -48,6 +48,7 @@ CHECK = """
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 #include "acl/acl.h"
 #include "acl/acl_op_compiler.h"
 template <class T> constexpr int shape() {
@@ -55,8 +56,10 @@ template <class T> constexpr int shape() {
   else if constexpr (std::is_pointer_v<T>) return -1;
   else return sizeof(T) + 100 * std::is_floating_point_v<T>;
 }
-template <class R, class... A> auto shapes(R (*)(A...)) -> std::integer_sequence<int, shape<R>(), shape<A>()...>;
-template <class R, class... A> auto shapes(R (*)(A..., ...)) -> std::integer_sequence<int, shape<R>(), shape<A>()...>;
+template <class R, class... A>
+auto shapes(R (*)(A...)) -> std::integer_sequence<int, shape<R>(), shape<A>()...>;
+template <class R, class... A>
+auto shapes(R (*)(A..., ...)) -> std::integer_sequence<int, shape<R>(), shape<A>()...>;
 """
 
 
@@ -83,13 +86,11 @@ def test_the_runtime_matches_the_headers_in_the_genuine_wheel():
         if not re.search(rf"\b{name}\s*\(", declared):
             continue
         types = ", ".join(plain(each) for each in re.split(r",(?![^<]*>)", parameters) if each)
-        # Some headers add a C++ overload, so ours picks the one with its number of parameters.
-        checks.append(
-            f'static_assert(std::is_same_v<decltype(shapes(({plain(result)} (*)({types}))0)), decltype(shapes(&{name}))>, "{name}");'
-        )
+        own = f"decltype(shapes(({plain(result)} (*)({types}))0))"
+        checks.append(f'static_assert(std::is_same_v<{own}, decltype(shapes(&{name}))>, "{name}");')
     assert len(checks) > 70
     compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", "-w", "-x", "c++", "-"]
-    source = "#include <utility>" + CHECK + "\n".join(checks)
+    source = CHECK + "\n".join(checks)
     done = subprocess.run(
         [*compiler, f"-I{headers}"], input=source, text=True, capture_output=True, check=False
     )

@@ -2,7 +2,9 @@
 
 import json
 import re
+import sys
 
+import processes
 import pytest
 from witness import evidence
 
@@ -85,3 +87,19 @@ except RuntimeError as error:
 def test_graphs_cards_and_the_sanitizer_work_for_it():
     done = evidence.emulate("-c", STREAMS, options=["--sanitize"], TASK_QUEUE_ENABLE="0")
     assert re.search(r"race: aclnnNeg on stream \d+ reads .* aclnnInplaceMuls on", done.stdout)
+
+
+def test_the_recipe_in_the_manual_runs_a_maintainers_tests(tmp_path):
+    """Its last line. `make test` has done the equivalent of those before it."""
+    manual = (processes.ROOT / "docs" / "emulator.md").read_text()
+    (line,) = re.findall(r"^devicehub emulate .*", manual, re.M)
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests" / "test_it.py").write_text(
+        "import torch, torch_npu\n"
+        "def test_it():\n"
+        "    assert '.witness' in torch_npu.__file__\n"
+        "    assert torch.ones(3).npu().sum().item() == 3\n"
+    )
+    words = [sys.executable if word == "python" else word for word in line.split()[1:]]
+    env = processes.environment(evidence.WHEEL)
+    assert "1 passed" in processes.run_devicehub(*words, env=env, cwd=tmp_path).stdout
