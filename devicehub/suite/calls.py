@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from devicehub.reference import is_plain
+from devicehub.reference import Window, is_plain, windows
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,11 @@ class Call:
             for position, leaf in enumerate(self.leaves)
             if isinstance(leaf, torch.Tensor) and is_plain(leaf) and position not in self.host
         }
+
+    @functools.cached_property
+    def memory(self) -> list[tuple[Window, torch.Tensor]]:
+        """Each storage that holds operands, and its elements."""
+        return [(each, each.flat()) for each in windows(self.operands.values(), whole=True)]
 
     @property
     def first(self) -> torch.Tensor | None:

@@ -29,12 +29,17 @@ EXTREMES = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 1e-4, 30.0, -30
 NEEDS_DISTINCT_INDICES = re.compile(
     r"scatter|put|index_(put|copy)|_unsafe_masked_index_put.*|.*max_unpool.*"
 )
-#: NaN has no integer, no place in a sorted sequence, and no meaning to LAPACK.
+#: NaN has no integer, and no place in a sorted sequence.
 NEEDS_NUMBERS = re.compile(
-    r"byte|char|short|int|long|to|searchsorted|bucketize|histogram(dd)?|histc|linalg\..*"
-    r"|(svd|pca|cholesky|lu|lin|log)(space.*|_lowrank|_solve|_inverse|_unpack)|svd|cholesky|lu|qr"
-    r"|geqrf|ormqr|triangular_solve|pinverse|logdet|matrix_exp|norm\.nuc"
+    r"byte|char|short|int|long|to|searchsorted|bucketize|histogram(dd)?|histc|(lin|log)space.*"
 )
+#: LAPACK promises nothing for NaN, nor for the singular matrices that repeated rows make.
+NEEDS_SOUND_MATRICES = re.compile(
+    r"linalg\.(?!vecdot|cross|vector_norm|diagonal|vander|multi_dot).*|(svd|pca)_lowrank|svd|qr"
+    r"|(cholesky|lu)(_.*)?|geqrf|ormqr|triangular_solve|pinverse|logdet|matrix_exp|norm\.nuc"
+)
+#: A NaN belongs in every result, and which of them an algorithm happens to spare is its own affair.
+SPREADS_NAN = re.compile(r"fft\.\w*fft[2n]?|i?stft")
 #: Time grows with the square of the rows, though the result does not.
 QUADRATIC = re.compile(
     r".*(attention|ctc_loss|index_fill|linear_cross_entropy|multilabel_margin).*"
@@ -108,6 +113,8 @@ def _in(layout: Layout, format: int | None = None) -> Derive:
 
 def _broadcast(subject: Subject, call: Call) -> Call | None:
     def spread(tensor: torch.Tensor) -> torch.Tensor | None:
+        if _among(subject, NEEDS_SOUND_MATRICES) and math.prod(tensor.shape[:-2]) < 2:
+            return None
         is_data = _inexact(tensor) or tensor is call.first or subject.elementwise > 0
         return layouts.broadcast(tensor) if is_data else None
 
@@ -201,11 +208,18 @@ def _nan(subject: Subject, call: Call) -> Call | None:
     first = call.first
     if first is None or not _inexact(first) or first.numel() < 2:
         return None
-    if subject.elementwise or _among(subject, NEEDS_NUMBERS):
+    if subject.elementwise or _among(subject, NEEDS_NUMBERS, NEEDS_SOUND_MATRICES):
         return None
     spoilt = first.contiguous().clone()
     spoilt.view(-1)[first.numel() // 2] = math.nan
-    return call.with_operands(lambda t: spoilt if t is first else None, refusal_binds=False)
+
+    def has_nan(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return call.function(*args, **kwargs).isnan().any()
+
+    function = has_nan if _among(subject, SPREADS_NAN) else call.function
+    return call.with_operands(
+        lambda t: spoilt if t is first else None, function=function, refusal_binds=False
+    )
 
 
 def _extremes(subject: Subject, call: Call) -> Call | None:

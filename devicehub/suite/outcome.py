@@ -19,6 +19,7 @@ class Outcome(NamedTuple):
     reason: str = ""
     #: Bytes that the call itself moved from the device to the host.
     downloaded: int = 0
+    cpu_seconds: float = 0.0
     #: Operators that ran on the CPU, each with the reason.
     fallbacks: tuple[tuple[str, str], ...] = ()
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from devicehub import _bridge
-from devicehub.reference import Window, is_plain, windows
+from devicehub.reference import Window, is_plain
 from devicehub.suite.calls import Call
 from devicehub.verdict import identical
 
@@ -18,20 +18,19 @@ CPU = torch.device("cpu")
 class Placement:
     def __init__(self, call: Call, device: torch.device) -> None:
         self.call, self.device = call, device
-        self.windows = windows(call.operands.values(), whole=True)
         #: Whether any buffer took the call's format.
         self.packed = False
-        self.buffers = [self._copy(window) for window in self.windows]
+        self.buffers = [self._copy(window, elements) for window, elements in call.memory]
         twins: dict[int, torch.Tensor] = {}
-        for window, buffer in zip(self.windows, self.buffers, strict=True):
+        for (window, _), buffer in zip(call.memory, self.buffers, strict=True):
             twins |= window.views(buffer)
         self.leaves = [
             twins[id(leaf)] if position in call.operands else self._other(position, leaf)
             for position, leaf in enumerate(call.leaves)
         ]
 
-    def _copy(self, window: Window) -> torch.Tensor:
-        buffer = window.flat().to(self.device, copy=True)
+    def _copy(self, window: Window, elements: torch.Tensor) -> torch.Tensor:
+        buffer = elements.to(self.device, copy=True)
         if self.call.format is None or self.device == CPU or not buffer.numel():
             return buffer
         row = window.tensors[0].shape[1:]
@@ -55,8 +54,8 @@ class Placement:
         """The positions of operands whose buffers changed, and whether a guard element did."""
         written: set[int] = set()
         overrun = False
-        for window, buffer in zip(self.windows, self.buffers, strict=True):
-            before, after = window.flat().reshape(-1), buffer.cpu().reshape(-1)
+        for (window, elements), buffer in zip(self.call.memory, self.buffers, strict=True):
+            before, after = elements.reshape(-1), buffer.cpu().reshape(-1)
             if identical(before, after):
                 continue
             inside = set(map(id, window.tensors))

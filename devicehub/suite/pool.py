@@ -67,10 +67,12 @@ class _Worker:
 
     def _work(self, job: Job, bench: Bench, done: set[str]) -> str:
         self._begin(f"{job.name}/start/0")
+        clock = time.process_time()
         try:
             for case, outcome in job.run(bench, self._begin, done):
                 works = outcome.kind == "values" or _works(bench.device)
-                self.connection.send((case, outcome))
+                before, clock = clock, time.process_time()
+                self.connection.send((case, outcome._replace(cpu_seconds=clock - before)))
                 if not works:
                     return BROKEN
         except Exception as error:

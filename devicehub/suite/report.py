@@ -13,6 +13,7 @@ from devicehub.suite.selection import UsageError
 
 #: The most that one call may download and still have moved only scalars and sizes.
 SCALAR_BYTES = 64
+TALLIES = ("routes", "bases", "forward", "backward")
 
 
 @dataclass
@@ -28,11 +29,14 @@ class Row:
     failed: int = 0
     expected: int = 0
     unjudged: int = 0
+    cpu_seconds: float = field(default=0.0, compare=False)
     #: Unchanged forward samples: by route if they gave a right result, else "refused" or "failed".
     forward: Counter[str] = field(default_factory=Counter)
-    #: The most bytes that one of those downloaded.
+    #: The same for unchanged backward samples.
+    backward: Counter[str] = field(default_factory=Counter)
+    #: The most bytes that a forward sample downloaded.
     downloaded: int = 0
-    #: Why operators ran on the CPU, in those samples and in all other cases.
+    #: Why operators ran on the CPU, in forward samples and in all other cases.
     forward_fallbacks: dict[str, str] = field(default_factory=dict)
     other_fallbacks: dict[str, str] = field(default_factory=dict)
 
@@ -83,11 +87,12 @@ class Report:
         if (key := f"{subject}/{dtype}") not in self.rows:
             self.rows[key] = Row(subject, dtype, source)
         row = self.rows[key]
-        if check == "forward":
-            how = {"error": "refused", "unjudged": "refused"}.get(outcome.kind, outcome.route)
-            row.forward["failed" if outcome.failed else how] += 1
-            if how != "refused":
-                row.downloaded = max(row.downloaded, outcome.downloaded)
+        row.cpu_seconds += outcome.cpu_seconds
+        how = "refused" if outcome.kind in ("error", "unjudged") else outcome.route
+        if check in ("forward", "backward"):
+            getattr(row, check)["failed" if outcome.failed else how] += 1
+        if check == "forward" and how != "refused":
+            row.downloaded = max(row.downloaded, outcome.downloaded)
         (row.forward_fallbacks if check == "forward" else row.other_fallbacks).update(
             outcome.fallbacks
         )
@@ -135,11 +140,10 @@ class Report:
         try:
             document = json.loads(file.read_bytes())
             del document["totals"]
-            rows = [Row(**row) for row in document.pop("rows")]
-            for row in rows:
-                row.routes, row.bases, row.forward = map(
-                    Counter, (row.routes, row.bases, row.forward)
-                )
+            rows = [
+                Row(**{key: Counter(v) if key in TALLIES else v for key, v in row.items()})
+                for row in document.pop("rows")
+            ]
             failures = [Failure(**failure) for failure in document.pop("failures")]
             named = {f"{row.subject}/{row.dtype}": row for row in rows}
             return cls(**document, rows=named, failures=failures)

@@ -51,6 +51,15 @@ class Trial:
 
     def outcome(self) -> Outcome | None:
         """None if the call turns out to test nothing."""
+        self.bench.on_device(True)
+        try:
+            placed = Placement(self.call, self.bench.device)
+        except Exception as error:
+            return Outcome("exception", f"copying the operands: {describe(error)}")
+        if self.call.format is not None and not placed.packed:
+            return None
+
+        self.bench.on_device(False)
         cpu = Placement(self.call, CPU)
         state = torch.default_generator.get_state()
         expected, refusal = None, None
@@ -68,13 +77,11 @@ class Trial:
         self.bench.on_device(True)
         try:
             if refusal:
-                found = self._judge_refusal(refusal)
+                found = self._judge_refusal(placed, refusal)
             else:
-                found = self._judge_result(cpu, expected, written, is_random)
+                found = self._judge_result(placed, cpu, expected, written, is_random)
         except Exception as error:
             found = Outcome("exception", describe(error))
-        if found is None:
-            return None
         return found._replace(route=self.route, reason=self.reason, downloaded=self.downloaded)
 
     def routes(self) -> routing.Routes:
@@ -95,8 +102,7 @@ class Trial:
         self.returned = True
         return result
 
-    def _judge_refusal(self, refusal: Exception) -> Outcome:
-        placed = Placement(self.call, self.bench.device)
+    def _judge_refusal(self, placed: Placement, refusal: Exception) -> Outcome:
         try:
             actual = _download(self._run(placed))
             torch.accelerator.synchronize()
@@ -132,12 +138,14 @@ class Trial:
         return self._judge_values(actual, expected, widened)
 
     def _judge_result(
-        self, cpu: Placement, expected: Any, cpu_written: set[int], is_random: bool
-    ) -> Outcome | None:
+        self,
+        placed: Placement,
+        cpu: Placement,
+        expected: Any,
+        cpu_written: set[int],
+        is_random: bool,
+    ) -> Outcome:
         device = self.bench.device
-        placed = Placement(self.call, device)
-        if self.call.format is not None and not placed.packed:
-            return None
         if is_random:
             torch.get_device_module(device).manual_seed(torch.initial_seed())
         result = self._run(placed)

@@ -1,4 +1,7 @@
+import json
+
 import faulty
+import processes
 import pytest
 from suite.forking import Commands
 
@@ -6,10 +9,28 @@ from devicehub.suite.report import Report
 
 
 @pytest.fixture(scope="session")
-def commands():
-    commands = Commands(faulty.environment())
+def declarations(tmp_path_factory):
+    file = tmp_path_factory.mktemp("declaring") / "declarations.json"
+    file.write_text("{}")
+    return file
+
+
+@pytest.fixture(scope="session")
+def commands(declarations):
+    folder = declarations.parent
+    processes.declare_plugins(folder, declaring="suite.declaring", opaque="plugins.opaque")
+    environment = faulty.environment(DECLARATIONS=str(declarations))
+    environment["PYTHONPATH"] += f":{folder}"
+    commands = Commands(environment)
     yield commands
     commands.close()
+
+
+@pytest.fixture
+def declare(declarations):
+    """Sets what the plugin ``declaring`` says of itself."""
+    yield lambda **declared: declarations.write_text(json.dumps(declared, default=str))
+    declarations.write_text("{}")
 
 
 @pytest.fixture

@@ -1,0 +1,115 @@
+"""Prints docs/operators.md from the JSON of `devicehub test -d npu --full`."""
+
+import argparse
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from devicehub.suite.report import SCALAR_BYTES, Report, Row
+from devicehub.suite.selection import DTYPES
+from devicehub_npu import library
+
+WITNESSED = Path(__file__).parent.parent / "tests" / "witness" / "witnessed.txt"
+HEADINGS = ("f32", "f16", "bf16", "f64", "i64", "bool", "c64", "grad")
+#: From worst to best.
+MARKS = {"failed": "x", "fallback": "**F**", "decomposed": "D", "native": "N", "view": "V"}
+SECTIONS = {"opinfo": "Functions", "module": "Modules", "extra": "Foreach, optimizers and others"}
+
+
+def mark(samples: Counter[str]) -> str:
+    return next((letter for route, letter in MARKS.items() if samples[route]), "")
+
+
+def listing(names: Iterable[str]) -> str:
+    return " ".join(f"`{name.replace('nn.functional.', 'F.')}`" for name in sorted(names))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def paragraph(text: str) -> str:
+    return textwrap.fill(" ".join(text.split()), 100, break_on_hyphens=False)
+
+
+def routes_table(report: Report, source: str) -> str:
+    groups = defaultdict(list)
+    for subject in {row.subject for row in report.rows.values() if row.source == source}:
+        rows = [report.rows.get(f"{subject}/{d}", Row(subject, d, source)) for d in DTYPES]
+        marks = (*(mark(row.forward) for row in rows), mark(rows[0].backward))
+        if any(marks):
+            groups[marks].append(subject)
+    rank = [*reversed(MARKS.values()), ""].index
+    order = sorted(groups, key=lambda marks: [rank(each) for each in marks])
+    return table((*HEADINGS, "Names"), ((*marks, listing(groups[marks])) for marks in order))
+
+
+def reasons_table(report: Report) -> str:
+    groups = defaultdict(set)
+    for row in report.rows.values():
+        if (row.source, row.dtype) != ("opinfo", "float32") or row.stays_on_device:
+            continue
+        reasons = set(row.forward_fallbacks.values())
+        if row.forward["failed"]:
+            reasons.add("a sample fails")
+        elif not reasons and row.downloaded > SCALAR_BYTES:
+            reasons.add("torch reads an operand on the host")
+        for reason in reasons or ["torch has no CPU form of it to compare with"]:
+            groups[reason].add(row.subject)
+    rows = ((reason.replace("|", "/"), listing(names)) for reason, names in sorted(groups.items()))
+    return table(("Why", "Names"), rows)
+
+
+def witness_section() -> str:
+    called = {operator.name for operator in library.operators()}
+    unwitnessed = called - set(WITNESSED.read_text().split())
+    return paragraph(
+        f"""The plugin can call {len(called)} aclnn operators. Huawei's torch_npu launches
+        {len(called) - len(unwitnessed)} of them on the [emulator](emulator.md) with right results,
+        which confirms how they are called. These it does not, so they rest on CANN's documents
+        alone: {listing(unwitnessed)}"""
+    )
+
+
+def page(report: Report) -> str:
+    totals = report.totals()
+    parts = [
+        "# Operators on npu",
+        paragraph(
+            f"""Generated from a full run of the [suite](suite.md) on {report.label}, with torch
+            {report.versions["torch"]}: {totals["cases"]:,} cases, of which {totals["failed"]} failed
+            and {totals["expected"]} failed as expected. **{totals["float32_entries_on_device"]} of
+            the {totals["float32_entries"]} OpInfo entries that take float32** pass every forward
+            sample with no CPU fallback, and no download but scalars and sizes. To make this page
+            again:"""
+        ),
+        "```sh\ndevicehub test -d npu --full --json npu.json\n"
+        "python docs/make_operators.py npu.json > docs/operators.md\n```",
+        paragraph(
+            """Each cell is the worst route that a forward sample took; `grad` is the same for
+            backward in float32. N is a native kernel, D a decomposition into other kernels, **F**
+            the CPU fallback, V no computation (a view or an allocation) and x a failure. A cell is
+            empty where the CPU refuses the dtype too. Names that share a line share all its cells,
+            and `F.` is `torch.nn.functional`."""
+        ),
+    ]
+    for source, title in SECTIONS.items():
+        parts += [f"## {title}", routes_table(report, source)]
+    parts += ["## What leaves the device in float32", reasons_table(report)]
+    parts += ["## aclnn operators without a witness", witness_section()]
+    return "\n\n".join(parts)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("report", type=Path)
+    report = Report.load(parser.parse_args().report)
+    if (report.device, report.partial) != ("npu", False) or report.sampling == "quick":
+        parser.error("the report must be of a whole --full run on npu")
+    print(page(report))
+
+
+if __name__ == "__main__":
+    main()
