@@ -127,7 +127,7 @@ def _out(layout: Layout) -> Derive:
 
     def derive(subject: Subject, call: Call) -> Call | None:
         result = _on_cpu(call) if subject.has_out else None
-        results = list(result) if isinstance(result, tuple | list) else [result]
+        results: list[Any] = list(result) if isinstance(result, tuple | list) else [result]
         if not all(isinstance(each, torch.Tensor) and is_plain(each) for each in results):
             return None
         laid_out = [destination(each) for each in results]
@@ -301,7 +301,7 @@ def _mixed_dtypes(subject: Subject, call: Call) -> Call | None:
     floats = [t for t in call.operands.values() if t.dtype == torch.float32]
     if len(set(map(id, floats))) < 2:
         return None
-    return call.with_operands(lambda t: t.half() if t is floats[0] else None, refusal_binds=False)
+    return call.with_operands(lambda t: t.half() if t is floats[0] else None)
 
 
 def _host_scalar(subject: Subject, call: Call) -> Call | None:

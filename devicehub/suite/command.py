@@ -6,12 +6,14 @@ import argparse
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from devicehub import activation, registry
 from devicehub.suite.report import Report
 from devicehub.suite.selection import DTYPES, Selection, UsageError
 
 MOST_DEFAULT_WORKERS = 8
+INTERRUPTED = 130
 
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -31,7 +33,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
             f"--{sampling}", action="store_const", const=sampling, dest="sampling", help=meaning
         )
 
-    def narrow(option: str, meaning: str, metavar: str, **more: object) -> None:
+    def narrow(option: str, meaning: str, metavar: str, **more: Any) -> None:
         parser.add_argument(
             option, nargs="+", action="extend", default=[], metavar=metavar, help=meaning, **more
         )
@@ -72,7 +74,7 @@ def main(args: argparse.Namespace) -> int:
         print(f"devicehub: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        return 130
+        return INTERRUPTED
 
 
 def _selection(args: argparse.Namespace) -> Selection:
@@ -120,4 +122,4 @@ def _test(args: argparse.Namespace) -> int:
     print(*rendering.summary(report), sep="\n")
     if args.require_hardware:
         print(f"Please send {file} to the plugin's authors, whether or not anything failed.")
-    return int(bool(report.unexpected))
+    return INTERRUPTED if report.interrupted else int(bool(report.unexpected))

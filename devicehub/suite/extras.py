@@ -12,18 +12,22 @@ import torch.nn.functional as F
 from devicehub.suite.calls import Call, Subject
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+OPTIMIZERS: dict[str, dict[str, Any]] = {
+    "SGD": {"momentum": 0.9},
+    "Adam": {"amsgrad": True},
+    "AdamW": {},
+}
 Make = Callable[..., torch.Tensor]
 
 
 def subjects() -> list[Subject]:
-    optimizers = [("SGD", {"momentum": 0.9}), ("Adam", {"amsgrad": True}), ("AdamW", {})]
     return [
         _subject("attention.masks", _attention, "scaled_dot_product_attention"),
         _subject("matmul.long", _long_products, "mm", "bmm", "addmm", "linear", "matmul"),
         _subject("convolution.wide", _wide_convolutions, "convolution"),
         *(
             _optimizer(name, {**options, way: True})
-            for name, options in optimizers
+            for name, options in OPTIMIZERS.items()
             for way in ("foreach", "fused")
         ),
     ]

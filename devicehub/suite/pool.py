@@ -12,7 +12,7 @@ import tempfile
 import time
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import NoReturn
 
 import torch
@@ -54,6 +54,7 @@ class _Worker:
         try:
             for descriptor in (1, 2):
                 os.dup2(self.log.fileno(), descriptor)
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
             warnings.simplefilter("ignore")
             # The route of a call is known by thread.
             torch.autograd.set_multithreading_enabled(False)
@@ -125,7 +126,7 @@ class Pool:
         self.workers: list[_Worker] = []
         self.finished = 0
 
-    def run(self, workers: int) -> Iterator[tuple[Job, str, Outcome]]:
+    def run(self, workers: int) -> Generator[tuple[Job, str, Outcome], None, None]:
         try:
             while self.waiting or self.workers:
                 while self.waiting and len(self.workers) < workers:

@@ -60,6 +60,7 @@ def print_failures(report: Report, console: Console) -> None:
 def summary(report: Report) -> list[str]:
     totals = report.totals()
     extent = f"{'part of the ' if report.partial else ''}{report.sampling} run"
+    extent += ", interrupted" * report.interrupted
     share = totals["expected"] / max(totals["cases"], 1)
     lines = [
         f"{report.label}, {extent}: {totals['cases']} cases in {report.seconds:.0f} s "

@@ -66,9 +66,10 @@ class Report:
     emulated: bool
     #: "quick", "full" or "exhaustive".
     sampling: str
-    #: Whether options narrowed the run.
+    #: Whether options narrowed the run, or Ctrl-C cut it short.
     partial: bool
     versions: dict[str, str]
+    interrupted: bool = False
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     rows: dict[str, Row] = field(default_factory=dict)
@@ -141,7 +142,7 @@ class Report:
             document = json.loads(file.read_bytes())
             del document["totals"]
             rows = [
-                Row(**{key: Counter(v) if key in TALLIES else v for key, v in row.items()})
+                Row(**(row | {name: Counter(row[name]) for name in TALLIES}))
                 for row in document.pop("rows")
             ]
             failures = [Failure(**failure) for failure in document.pop("failures")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import platform
@@ -41,24 +42,32 @@ def run(plugin: ActivePlugin, selection: Selection, workers: int, timeout: float
         plugin.name, status.summary, status.emulated, selection.sampling, partial, versions
     )
     pool = Pool(jobs, torch.device(plugin.name), conformance.precision, timeout)
+    try:
+        _gather(pool, workers, expected, report)
+    except KeyboardInterrupt:
+        report.partial = report.interrupted = True
+    if not (report.rows or report.interrupted):
+        raise UsageError("No case fits these options.")
+    report.seconds, report.cpu_seconds = time.monotonic() - started, sum(os.times()[:4])
+    return report
+
+
+def _gather(pool: Pool, workers: int, expected: ExpectedFailures, report: Report) -> None:
     console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns,
+    progress = Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
         console=console,
         auto_refresh=False,
         transient=True,
         redirect_stdout=False,
         redirect_stderr=False,
         disable=not console.is_terminal,
-    ) as progress:
-        task, shown = progress.add_task(report.label, total=len(jobs)), 0.0
-        for job, case, outcome in pool.run(workers):
+    )
+    with progress, contextlib.closing(pool.run(workers)) as outcomes:
+        task, shown = progress.add_task(report.label, total=len(pool.jobs)), 0.0
+        for job, case, outcome in outcomes:
             report.add(job.source, case, outcome, expected.cause(case))
             if time.monotonic() - shown > 0.2:
                 shown = time.monotonic()
                 progress.update(task, completed=pool.finished, refresh=True)
-    if not report.rows:
-        raise UsageError("No case fits these options.")
-    report.seconds, report.cpu_seconds = time.monotonic() - started, sum(os.times()[:4])
-    return report

@@ -12,6 +12,7 @@ DTYPES = ("float32", "float16", "bfloat16", "float64", "int64", "bool", "complex
 #: Stands for the dtype of a case that has none.
 NO_DTYPE = "any"
 EVERY = 1 << 30
+ALL = (EVERY, EVERY)
 
 
 class UsageError(ValueError):
@@ -34,8 +35,8 @@ class Quotas:
 
 SAMPLINGS = {
     "quick": Quotas((8, 2), (2, 0), (1, 0), (1, 0), errors=4, generated=12),
-    "full": Quotas((EVERY, EVERY), (EVERY, 6), (EVERY, 2), (2, 1), errors=EVERY, generated=EVERY),
-    "exhaustive": Quotas(*[(EVERY, EVERY)] * 4, errors=EVERY, generated=EVERY),
+    "full": Quotas(ALL, (EVERY, 6), (EVERY, 2), (2, 1), errors=EVERY, generated=EVERY),
+    "exhaustive": Quotas(ALL, ALL, ALL, ALL, errors=EVERY, generated=EVERY),
 }
 
 

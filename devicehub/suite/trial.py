@@ -70,7 +70,8 @@ class Trial:
         is_random = not torch.equal(state, torch.default_generator.get_state())
         written, overrun = cpu.writes()
         if overrun or any(0 in self.call.leaves[i].stride() for i in written if not refusal):
-            return None
+            unsound = Outcome("unjudged", "the CPU writes outside a tensor, or to a broadcast one")
+            return unsound if self.call.refusal_binds else None
         if refusal and not self.call.refusal_binds:
             return None
 

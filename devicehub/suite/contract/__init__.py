@@ -12,6 +12,7 @@ from devicehub.suite.contract import (
     copies,
     formats,
     generator,
+    process,
     saving,
     sparse,
     streams,
@@ -23,7 +24,7 @@ from devicehub.suite.selection import NO_DTYPE, Selection
 from devicehub.suite.trial import Bench
 
 CHECK = "contract"
-PARTS = (allocator, cards, copies, formats, generator, saving, sparse, streams)
+PARTS = (allocator, cards, copies, formats, generator, process, saving, sparse, streams)
 
 
 @dataclass(frozen=True)

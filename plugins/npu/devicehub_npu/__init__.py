@@ -72,7 +72,8 @@ def devicehub_activated(module: ModuleType) -> None:
 def devicehub_conformance() -> Conformance:
     from devicehub_npu import settings
 
-    return Conformance(precision=settings.mantissa_bits())
+    expected = Path(__file__).with_name("expected_failures.txt")
+    return Conformance(precision=settings.mantissa_bits(), expected_failures=expected)
 
 
 @hookimpl
