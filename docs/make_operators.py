@@ -6,9 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from devicehub_npu import library
+
 from devicehub.suite.report import SCALAR_BYTES, Report, Row
 from devicehub.suite.selection import DTYPES
-from devicehub_npu import library
 
 WITNESSED = Path(__file__).parent.parent / "tests" / "witness" / "witnessed.txt"
 HEADINGS = ("f32", "f16", "bf16", "f64", "i64", "bool", "c64", "grad")
@@ -79,9 +80,10 @@ def page(report: Report) -> str:
         "# Operators on npu",
         paragraph(
             f"""Generated from a full run of the [suite](suite.md) on {report.label}, with torch
-            {report.versions["torch"]}: {totals["cases"]:,} cases, of which {totals["failed"]} failed
-            and {totals["expected"]} failed as expected. **{totals["float32_entries_on_device"]} of
-            the {totals["float32_entries"]} OpInfo entries that take float32** pass every forward
+            {report.versions["torch"]}: {totals["cases"]:,} cases, of which {totals["failed"]}
+            failed and {totals["expected"]} failed as expected.
+            **{totals["float32_entries_on_device"]} of the
+            {totals["float32_entries"]} OpInfo entries that take float32** pass every forward
             sample with no CPU fallback, and no download but scalars and sizes. To make this page
             again:"""
         ),

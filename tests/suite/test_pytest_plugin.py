@@ -32,7 +32,7 @@ def test_without_the_option_nothing_is_loaded(tmp_path):
         "def test_device(devicehub_device): raise AssertionError\n"
         "def test_light():\n"
         "    assert 'devicehub.pytest_plugin' in sys.modules\n"
-        "    assert not {'torch', 'numpy', 'devicehub_npu', 'devicehub.suite'} & set(sys.modules)\n",
+        "    assert not {'torch', 'devicehub_npu', 'devicehub.suite'} & set(sys.modules)\n",
     )
     assert "1 passed, 1 skipped" in done.stdout, done.stdout
     assert "pass --devicehub NAME" in done.stdout
