@@ -78,7 +78,8 @@ Results roll(const Inputs& in) {
 
 Results masked_fill(const Inputs& in) {
   require(in.dtype(1) == at::kBool && broadcasts_to(in.tensor(1).sizes(), in.tensor(0).sizes()));
-  require(!in[2].isTensor() || in.tensor(2).dim() == 0);
+  require(!in[2].isTensor() ||
+          (in.tensor(2).dim() == 0 && (!in.tensor(2).is_complex() || in.tensor(0).is_complex())));
   require_fits(in[2], in.dtype(0));
   return unchanged(in);
 }

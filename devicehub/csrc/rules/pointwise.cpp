@@ -52,6 +52,12 @@ const Rules kRules{
                c10::canCast(in[2].toScalar().type(), dtype) && !in[2].toScalar().isBoolean());
        return Specs{broadcast_spec(in, dtype)};
      }},
+    {"gelu gelu_backward",
+     [](const Inputs& in) -> Results {
+       const std::string& approximate = in[in.size() - 1].toStringRef();
+       require(approximate == "none" || approximate == "tanh");
+       return kUnknown;
+     }},
     {"where.self",
      [](const Inputs& in) -> Results {
        require(in.dtype(0) == at::kBool);

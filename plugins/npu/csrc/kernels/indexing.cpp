@@ -136,9 +136,9 @@ void embedding_backward(Plan& plan, const Tensor& grad_output) {
 }
 
 void repeat_indices(Plan& plan, const Tensor& repeats, Value total) {
-  decline_if(
-      total.is_none() || total.integer() <= 0 || repeats.rank() != 1 || !repeats.is(kIndices),
-      "the size of the result has to be found first");
+  decline_if(total.is_none() || total.integer() <= 0 || repeats.rank() != 1 ||
+                 repeats.numel() == 0 || !repeats.is(kIndices),
+             "the size of the result has to be found first");
   plan.call_listed(plan.kernel.aclnn,
                    {repeats, total, plan.make_output(repeats.dtype, {total.integer()})});
 }
