@@ -72,8 +72,10 @@ class Verdict:
 
 
 def working_bits(precision: Mapping[str, int], operators: Iterable[str]) -> int | None:
-    """The fewest mantissa bits declared for any of the operators, with or without its overload."""
-    names = {name for operator in operators for name in (operator, operator.partition(".")[0])}
+    """The fewest mantissa bits declared for any of the operators, by any of its names."""
+    names = set(operators)
+    names |= {name.partition(".")[0] for name in names}
+    names |= {name.removesuffix("_") for name in names}
     return min((precision[name] for name in names & precision.keys()), default=None)
 
 

@@ -172,3 +172,14 @@ def test_cancellation_inside_an_operator_is_rounding():
     assert function(x) == 0.25
     assert judge(function(x) + 2**-17, function, (torch.tensor([63.9]),), terms=1).ok
     assert not judge(function(x) + 0.01, function, (torch.tensor([63.9]),), terms=1).ok
+
+
+def test_integers_that_become_floats_are_widened_too():
+    exact = find_reference()(torch.sin, (torch.tensor([22]),), {})
+    assert exact.dtype == torch.float64 and exact == torch.tensor(22.0).double().sin()
+    assert find_reference()(torch.neg, (torch.tensor([2**60 + 1]),), {}) == -(2**60) - 1
+
+
+def test_declared_precision_covers_the_in_place_form():
+    assert working_bits({"aten::addmm": 10}, ["aten::addmm_"]) == 10
+    assert working_bits({"aten::addmm": 10}, ["aten::mm"]) is None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from devicehub.reference import mirror
+from devicehub.reference import mirror, tensors_in
 
 
 def widen(dtype: torch.dtype) -> torch.dtype:
@@ -24,6 +25,17 @@ def reference(
 
     The copies keep strides, offsets and aliasing. To see what it wrote to them, return them.
     """
-    arguments = mirror((args, dict(kwargs)), "cpu", widen)
-    wide_args, wide_kwargs = pytree.tree_map_only(torch.dtype, widen, arguments)
-    return function(*wide_args, **wide_kwargs)
+
+    def call(retype: Callable[[torch.dtype], torch.dtype]) -> Any:
+        arguments = mirror((args, dict(kwargs)), "cpu", retype)
+        wide_args, wide_kwargs = pytree.tree_map_only(torch.dtype, widen, arguments)
+        return function(*wide_args, **wide_kwargs)
+
+    result = call(widen)
+    dtypes = [tensor.dtype for tensor in tensors_in((args, dict(kwargs)))]
+    only_integers = dtypes and not any(d.is_floating_point or d.is_complex for d in dtypes)
+    if only_integers and any(tensor.dtype == torch.float32 for tensor in tensors_in(result)):
+        # As in sin(integers). torch's default dtype would widen that too, but for every thread.
+        with contextlib.suppress(RuntimeError, IndexError, TypeError):
+            return call(lambda dtype: torch.float64)
+    return result
