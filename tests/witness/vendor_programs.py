@@ -43,6 +43,14 @@ add(
 add("fast_gelu", lambda x: torch_npu.npu_fast_gelu(x), lambda x: x * (1.702 * x).sigmoid(), X)
 
 
+add(
+    "dtype_cast",
+    lambda x: torch_npu.npu_dtype_cast(x, torch.int32),
+    torch.Tensor.int,
+    X.detach() * 5,
+)
+
+
 def adam_w(weight, mean, square, gradient):
     state = weight, mean, square
     torch_npu.npu_apply_adam_w(
@@ -213,3 +221,17 @@ add(
     3,
     *QKV,
 )
+
+
+def attend_with_bias(kind, q, k, v, bias):
+    options = {"pse": bias, "pse_type": kind, "scale": 0.5}
+    return torch.ops.npu.npu_fusion_attention_v2(q, k, v, 4, "BNSD", **options)[0]
+
+
+def attend_with_bias_plainly(kind, q, k, v, bias):
+    return F.scaled_dot_product_attention(q, k, v, bias * 0.5**kind, scale=0.5, enable_gqa=True)
+
+
+for kind in (0, 1):
+    bias = values(2, 4, 5, 7).detach()
+    add(f"attention.bias.{kind}", attend_with_bias, attend_with_bias_plainly, kind, *QKV, bias)
