@@ -25,6 +25,8 @@ def run(folder, client, pattern="", **variables):
         *(HERE / "run_programs.py", client, trace, report, pattern),
         options=["--trace", trace, "--sanitize"],
         genuine=client == "torch_npu",
+        # Some of torch's samples come in the order of a set.
+        PYTHONHASHSEED="0",
         **variables,
     )
     trace.unlink()
