@@ -11,10 +11,11 @@ from typing import Any
 import pluggy
 import torch
 
-from devicehub import _bridge, decompositions, registry
+from devicehub import _bridge, decompositions, distributed, registry
 from devicehub.plugin import (
     ActivationError,
     Allocator,
+    Collectives,
     Decomposition,
     Device,
     Kernel,
@@ -71,6 +72,7 @@ def bind(name: str, hooks: pluggy.HookRelay) -> Mapping[str, int]:
     except RuntimeError as error:
         raise ActivationError(f"The plugin {name!r} does not fit: {error}.") from None
     decompositions.set_plugins_own(written_in_torch)
+    distributed.set_library(ask("devicehub_collectives", Collectives))
     return storage.formats if storage else {}
 
 
@@ -96,6 +98,7 @@ def install(name: str, module: ModuleType) -> None:
     _bridge.install(decompositions.find)
     decompositions.install_recurrent_cells()
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    distributed.register_backends(name)
     # It may have been asked before there was an accelerator.
     torch.get_device_module.cache_clear()
     atexit.register(_bridge.prepare_for_exit)

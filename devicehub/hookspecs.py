@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from devicehub.plugin import (
         Allocator,
+        Collectives,
         Conformance,
         Decomposition,
         Device,
@@ -99,6 +100,15 @@ def devicehub_packages() -> Path:
 @hookspec
 def devicehub_activated(module: ModuleType) -> None:
     """Optional. The device works now: add the vendor's own names to ``torch.<device>``."""
+
+
+@hookspec(firstresult=True)
+def devicehub_collectives() -> Collectives:
+    """Optional. Return the device's library for ``torch.distributed`` (``collectives.h``).
+
+    Without one, collectives pass through the host.
+    """
+    raise NotImplementedError
 
 
 @hookspec(firstresult=True)

@@ -190,6 +190,14 @@ class TorchCpuKernels:
 
 
 @dataclass(frozen=True)
+class Collectives:
+    """A communication library: its ``torch.distributed`` name, and a ``dh_collectives_api``."""
+
+    backend: str
+    table: Native
+
+
+@dataclass(frozen=True)
 class Conformance:
     """What the shared suite and the parity tool hold the device to."""
 

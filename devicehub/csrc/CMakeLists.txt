@@ -9,3 +9,8 @@ target_link_libraries(_bridge PRIVATE devicehub_abi torch_cpu_library torch_pyth
 # GCC takes the inline buffer of every c10::SmallVector for an uninitialised read.
 target_compile_options(_bridge PRIVATE -fno-plt $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 set_target_properties(_bridge PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CORE_PACKAGE}")
+
+# These share torch's slowest headers, so they compile as one.
+file(GLOB distributed_sources distributed/*.cpp)
+set_source_files_properties(${distributed_sources} PROPERTIES UNITY_GROUP distributed)
+set_target_properties(_bridge PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)

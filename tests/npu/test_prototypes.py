@@ -115,13 +115,16 @@ struct Against<Result (*)(P...)> {
 """
 
 
-def compile_errors(checks):
+def compile_errors(checks, preamble=""):
     if not HEADERS.exists():
         pytest.skip("the genuine torch_npu, which has CANN's headers, is not installed")
-    source = SAME_ABI + "".join(f"static_assert({check});\n" for check in checks)
+    source = SAME_ABI + preamble + "".join(f"static_assert({check});\n" for check in checks)
     command = ["c++", "-std=c++20", "-fsyntax-only", "-w", "-iquote", SOURCE, "-I", HEADERS]
     return subprocess.run(
-        [*command, "-xc++", "-"], input=source, text=True, capture_output=True
+        [*command, "-I", HEADERS.parents[2], "-xc++", "-"],
+        input=source,
+        text=True,
+        capture_output=True,
     ).stderr
 
 

@@ -6,6 +6,7 @@
 
 #include "dispatch/plan_cache.h"
 #include "dispatch/routes.h"
+#include "distributed/python.h"
 #include "python/convert.h"
 #include "python/decompositions.h"
 #include "python/lifetime.h"
@@ -115,6 +116,7 @@ PYBIND11_MODULE(_bridge, module) {
   bind_routes(module);
   bind_formats(module);
   bind_launch(module);
+  distributed::bind_process_groups(module);
 }
 
 }  // namespace devicehub

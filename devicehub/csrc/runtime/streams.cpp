@@ -2,6 +2,8 @@
 
 #include <mutex>
 
+#include "runtime/host_wait.h"
+
 namespace devicehub {
 namespace {
 
@@ -57,6 +59,7 @@ void Stream::synchronize() const {
   if (!slots[card][index].created) return;
   WithoutGil unlocked;
   call("waiting for a stream", backend.device.stream_synchronize, card, handle());
+  after_host_wait();
 }
 
 bool Stream::idle() const {
@@ -103,6 +106,7 @@ void Event::synchronize() const {
   if (!backend.asynchronous()) return;
   WithoutGil unlocked;
   call("waiting for an event", backend.device.event_synchronize, card_, handle_);
+  after_host_wait();
 }
 
 bool Event::done() const {

@@ -7,6 +7,7 @@
 
 #include "dispatch/dispatch.h"
 #include "dispatch/shapes.h"
+#include "runtime/host_wait.h"
 #include "runtime/pinned.h"
 #include "tensors/formats.h"
 #include "tensors/storage.h"
@@ -195,6 +196,7 @@ void copy_bytes(void* to, const void* from, size_t bytes, dh_direction direction
   check(api.copy(api.table.context, stream.card, to, from, bytes, direction, stream.handle(),
                  blocking),
         api.table, "a copy");
+  if (blocking && direction == DH_TO_HOST) after_host_wait();
 }
 
 uint64_t downloaded_bytes() { return downloaded; }

@@ -80,9 +80,13 @@ acl::Symbol acl::Library::need(const char* name) const {
 
 Release cann_release() { return installation.release; }
 
+acl::Library open_installed_library(const char* name) {
+  return open_library(installation.folder + "/" + name);
+}
+
 void load_operator_libraries() {
   if (opbase) return;
-  acl::Library base = open_library(installation.folder + "/libnnopbase.so");
+  acl::Library base = open_installed_library("libnnopbase.so");
   // CANN does not support mixing the split libraries with the single one.
   std::vector<std::string> paths = libraries_named("libopapi_*.so");
   if (paths.empty()) paths = libraries_named("libopapi.so");

@@ -18,6 +18,8 @@ extern const acl::OperatorBase* opbase;  // set when the first card starts
 
 Release cann_release();
 
+acl::Library open_installed_library(const char* name);
+
 // The operator libraries are large, so they wait until a card is used.
 void load_operator_libraries();
 

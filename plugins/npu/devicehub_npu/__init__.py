@@ -6,7 +6,15 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from devicehub.plugin import ActivationError, Conformance, Native, Status, Storage, hookimpl
+from devicehub.plugin import (
+    ActivationError,
+    Collectives,
+    Conformance,
+    Native,
+    Status,
+    Storage,
+    hookimpl,
+)
 from devicehub_npu import library, runtime
 from devicehub_npu.format_numbers import Format
 
@@ -53,6 +61,11 @@ def devicehub_storage() -> Storage:
 @hookimpl
 def devicehub_kernels() -> list[Native]:
     return [Native(library.kernel_table())]
+
+
+@hookimpl
+def devicehub_collectives() -> Collectives:
+    return Collectives("hccl", Native.load(library.PATH, "devicehub_npu_collectives"))
 
 
 @hookimpl

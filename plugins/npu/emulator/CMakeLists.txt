@@ -29,7 +29,9 @@ target_link_libraries(opapi PUBLIC nnopbase PRIVATE torch_cpu_library)
 add_library(acl_op_compiler SHARED legacy.cpp)
 target_link_libraries(acl_op_compiler PRIVATE opapi)
 
-foreach(library acl_rt acl_tdt_channel ge_runner graph hccl)
+foreach(library acl_rt acl_tdt_channel ge_runner graph)
   add_library(${library} SHARED empty.cpp)
   target_link_libraries(${library} PRIVATE ascendcl)
 endforeach()
+
+add_subdirectory(hccl)

@@ -1,0 +1,135 @@
+"""The plugin's declarations against HCCL's header, and what the emulator's HCCL refuses."""
+
+import ctypes
+import os
+import re
+import sys
+from datetime import timedelta
+
+import processes
+import pytest
+import torch
+import torch.distributed as dist
+from distributed import ranks
+from npu.test_prototypes import compile_errors
+
+PARAMETER, NULL, NOT_SUPPORTED = 1, 2, 5
+INT16, FP32, UINT8, FP64, BFP16, INT128 = 1, 4, 7, 10, 11, 12
+SUM, PROD = 0, 1
+
+CONFIG_MEMBERS = {
+    "buffer_megabytes": "hcclBufferSize",
+    "deterministic": "hcclDeterministic",
+    "traffic_class": "hcclRdmaTrafficClass",
+    "service_level": "hcclRdmaServiceLevel",
+    "timeout_seconds": "hcclExecTimeOut",
+    "quality_of_service": "hcclQos",
+    "symmetric_gigabytes": "hcclSymWinMaxMemSizePerRank",
+}
+TRANSFER_MEMBERS = {"address": "buf", "count": "count", "type": "dataType", "peer": "remoteRank"}
+PREFIXES = {"DataType": "DATA_TYPE_", "ReduceOp": "REDUCE_"}
+
+
+def test_prototypes_constants_and_layouts_match_hccls_header():
+    header = (processes.ROOT / "plugins/npu/csrc/hccl.h").read_text()
+    functions = re.findall(r'\(\*(\w+)\)\([^;]*?"\1"\);', header)
+    assert len(functions) == header.count("(*") > 10
+    checks = [f"Against<decltype(Functions::{name})>::same({name})" for name in functions]
+    for enum, body in re.findall(r"enum class (\w+) : int32_t {(.*?)}", header, re.S):
+        for name in re.findall(r"k(\w+) =", body):
+            checks.append(f"int({enum}::k{name}) == HCCL_{PREFIXES.get(enum, '')}{name.upper()}")
+    for ours, theirs, members in [
+        ("Config", "HcclCommConfig", CONFIG_MEMBERS),
+        ("Transfer", "HcclSendRecvItem", TRANSFER_MEMBERS),
+    ]:
+        checks += [f"offsetof({ours}, {a}) == offsetof({theirs}, {b})" for a, b in members.items()]
+    checks.append("Config().magic == HCCL_COMM_CONFIG_MAGIC_WORD")
+    checks.append("Config().version == HCCL_COMM_CONFIG_VERSION")
+    preamble = """
+        #include <third_party/hccl/inc/hccl/hccl.h>
+        #include "hccl.h"
+        using namespace npu::hccl;
+    """
+    assert not compile_errors(checks, preamble)
+
+
+def check_what_an_a2_refuses(me):
+    hccl, runtime = ctypes.CDLL("libhccl.so"), ctypes.CDLL("libascendcl.so")
+    tensor = torch.ones(8).to(me.device)
+    info = ctypes.create_string_buffer(4108)
+    comm, stream = ctypes.c_void_p(), ctypes.c_void_p()
+    assert hccl.HcclCommInitRootInfo(1, info, 0, ctypes.byref(comm)) == PARAMETER
+    assert hccl.HcclGetRootInfo(info) == 0
+    assert hccl.HcclCommInitRootInfo(1, info, 0, ctypes.byref(comm)) == 0
+    assert runtime.aclrtCreateStream(ctypes.byref(stream)) == 0
+
+    def all_reduce(address=None, count=2, dtype=FP32, op=SUM, stream=stream):
+        buffer = ctypes.c_void_p(tensor.data_ptr() if address is None else address)
+        return hccl.HcclAllReduce(buffer, buffer, ctypes.c_uint64(count), dtype, op, comm, stream)
+
+    for dtype, op in [(UINT8, SUM), (FP64, SUM), (INT128, SUM), (INT16, PROD), (BFP16, PROD)]:
+        assert all_reduce(dtype=dtype, op=op) == NOT_SUPPORTED
+    on_host = torch.ones(8)
+    assert all_reduce(op=4) == PARAMETER
+    assert all_reduce(on_host.data_ptr()) == PARAMETER
+    assert all_reduce(tensor.data_ptr() + 2) == PARAMETER
+    assert all_reduce(count=2**40) == PARAMETER
+    assert all_reduce(0) == all_reduce(stream=None) == NULL
+    assert all_reduce() == runtime.aclrtSynchronizeStream(stream) == 0
+    assert hccl.HcclCommDestroy(comm) == 0
+    assert all_reduce() == PARAMETER
+    runtime.aclGetRecentErrMsg()
+
+
+def fails_in_a_new_group(call, message):
+    group = dist.new_group(timeout=timedelta(seconds=20))
+    with pytest.raises(RuntimeError, match=message):
+        call(group)
+        torch.accelerator.current_stream().synchronize()
+    dist.destroy_process_group(group)
+
+
+def check_ranks_that_disagree(me):
+    tensor = torch.ones(2 + me.rank).to(me.device)
+    fails_in_a_new_group(lambda group: dist.all_reduce(tensor, group=group), "this rank expects")
+
+
+def check_an_input_that_changes_too_early(me):
+    def race(group):
+        tensor = torch.ones(2).to(me.device)
+        work = dist.all_reduce(tensor, group=group, async_op=True)
+        tensor.add_(1).cpu()
+        work.wait()
+
+    fails_in_a_new_group(race, "overwritten")
+
+
+def check_two_ranks_on_one_card(me):
+    tensor = torch.ones(2).to("npu:0")
+    fails_in_a_new_group(lambda group: dist.all_reduce(tensor, group=group), "both use card 0")
+
+
+def check_choosing_the_interface(me):
+    tensor = torch.ones(2).to(me.device)
+    os.environ["HCCL_SOCKET_IFNAME"] = "=lo"
+    dist.all_reduce(tensor, group=dist.new_group())
+    assert tensor.tolist() == [2, 2]
+    os.environ["HCCL_SOCKET_IFNAME"] = "=l"
+    assert ctypes.CDLL("libhccl.so").HcclGetRootInfo(ctypes.create_string_buffer(4108)) != 0
+    recent = ctypes.CDLL("libascendcl.so").aclGetRecentErrMsg
+    recent.restype = ctypes.c_char_p
+    assert b"matches no interface" in recent()
+    del os.environ["HCCL_SOCKET_IFNAME"]
+
+
+CHECKS = ranks.checks_of(sys.modules[__name__])
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    return ranks.Launch("distributed.test_hccl", CHECKS, tmp_path_factory, "npu", size=2)
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_the_emulator_is_strict(launch, check):
+    launch.assert_passed(check)
