@@ -102,6 +102,16 @@ def test_norms_in_mixed_precision(device, parameters):
         check(natives, function, x, weight, bias, rtol=2**-6, atol=2**-5)
 
 
+def test_rms_norm(device):
+    natives = "aten::_fused_rms_norm aten::_fused_rms_norm_backward"
+    check(natives, lambda x, w: F.rms_norm(x, (3, 4), w, 0.1), leaf(2, 3, 4), leaf(3, 4))
+    check(natives, lambda x: F.rms_norm(x * 1e-3, (4,)), leaf(2, 3, 4))
+    # CANN has none of these, and torch has the gradient only for CUDA.
+    for dtype, rows in [(torch.float64, 2), (torch.complex64, 2), (torch.float32, 0)]:
+        arguments = leaf(rows, 4, dtype=dtype), leaf(4, dtype=dtype)
+        check("", lambda x, w: F.rms_norm(x, (4,), w), *arguments)
+
+
 @pytest.mark.parametrize("shape", [(3, 7, 6), (2, 3, 7, 6)])
 def test_max_pooling_gives_torchs_indices(device, shape):
     check(

@@ -82,6 +82,24 @@ Results layer_norm_backward(const Inputs& in) {
   return masked({contiguous_like(in, 1), gradient, gradient}, in[7]);
 }
 
+Results rms_norm(const Inputs& in) {
+  const at::Tensor& input = in.tensor(0);
+  const auto normalized = in[1].toDimVector();
+  require_floating(in, 0);
+  require_one_dtype(in, {0, 2});
+  require_sizes(in, {2}, normalized);
+  return Specs{in_memory_format_of(input, input.sizes()),
+               contiguous_spec(statistics_sizes(input, normalized), at::toOpMathType(in.dtype(0)))};
+}
+
+Results rms_norm_backward(const Inputs& in) {
+  const auto normalized = in[2].toDimVector();
+  require_one_dtype(in, {0, 1, 4});
+  require_sizes(in, {0}, in.tensor(1).sizes());
+  require_sizes(in, {3}, statistics_sizes(in.tensor(1), normalized));
+  return masked({contiguous_like(in, 1), contiguous_spec(normalized, in.dtype(1))}, in[5]);
+}
+
 // From N, C, HxW and the number of groups at `first`.
 c10::DimVector group_sizes(const Inputs& in, const at::Tensor& input, size_t first) {
   const int64_t batch = in[first].toInt(), channels = in[first + 1].toInt();
@@ -234,6 +252,8 @@ const Rules kRules{
     {"native_batch_norm_backward", batch_norm_backward},
     {"native_layer_norm", layer_norm},
     {"native_layer_norm_backward", layer_norm_backward},
+    {"_fused_rms_norm", rms_norm},
+    {"_fused_rms_norm_backward", rms_norm_backward},
     {"native_group_norm", group_norm},
     {"native_group_norm_backward", group_norm_backward},
 

@@ -8,8 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from devicehub.plugin import (
     ActivationError,
+<<<<<<< Updated upstream
     Collectives,
     Conformance,
+=======
+    Conformance,
+    Decomposition,
+>>>>>>> Stashed changes
     Native,
     Status,
     Storage,
@@ -59,8 +64,10 @@ def devicehub_storage() -> Storage:
 
 
 @hookimpl
-def devicehub_kernels() -> list[Native]:
-    return [Native(library.kernel_table())]
+def devicehub_kernels() -> list[Native | Decomposition]:
+    from devicehub_npu import decompositions
+
+    return [Native(library.kernel_table()), *decompositions.ALL]
 
 
 @hookimpl

@@ -1,4 +1,7 @@
-// Batch, layer and group normalization. CANN keeps statistics and parameter gradients in float32.
+// Batch, layer, group and RMS normalization. CANN keeps statistics and parameter gradients in
+// float32.
+#include <cfloat>
+
 #include "device.h"
 #include "kernel.h"
 
@@ -14,6 +17,8 @@ const auto LayerNorm =
     aclnn<In, Ints, Aux, Aux, Double, Out, AuxOut, AuxOut>("LayerNorm", kCoreFloats);
 const auto LayerNormBackward = aclnn<In, In, Ints, Aux, Aux, Aux, Aux, Flags, Out, AuxOut, AuxOut>(
     "LayerNormBackward", kCoreFloats);
+const auto RmsNorm = aclnn<In, Aux, Double, Out, AuxOut>("RmsNorm", kCoreFloats);
+const auto RmsNormGrad = aclnn<In, In, Aux, Aux, Out, AuxOut>("RmsNormGrad", kCoreFloats);
 const auto GroupNorm =
     aclnn<In, In, In, Int, Int, Int, Int, Double, Out, Out, Out>("GroupNorm", kCoreFloats);
 const auto GroupNormBackward = aclnn<In, In, In, In, In, Int, Int, Int, Int, Flags, Out, Out, Out>(
@@ -133,6 +138,28 @@ void group_norm_backward(Plan& plan, const Tensor& grad_output, const Tensor& in
   gradients.deliver();
 }
 
+// CANN needs a weight, and finds the normalized dimensions from its shape.
+Tensor rms_weight(Plan& plan, const Tensor& input, const Dims& shape, const Tensor& weight) {
+  decline_if(input.numel() == 0 || !input.is(RmsNorm->dtypes),
+             "the input is empty, or of another dtype");
+  return weight ? weight : plan.full(input.dtype, shape, 1);
+}
+
+void rms_norm(Plan& plan, const Tensor& input, const Dims& shape, const Tensor& weight, Value eps) {
+  plan.call(RmsNorm, {input, rms_weight(plan, input, shape, weight), eps.real(FLT_EPSILON),
+                      plan.out(), plan.out(1)});
+}
+
+void rms_norm_backward(Plan& plan, Value grad_output, const Tensor& input, const Dims& shape,
+                       Value rstd, const Tensor& weight) {
+  Tensor grad_input = plan.out(), grad_weight = plan.out(1);
+  Tensor summed =
+      grad_weight ? plan.staged(DH_FLOAT32, grad_weight) : plan.scratch(DH_FLOAT32, shape);
+  plan.call(RmsNormGrad, {grad_output, input, rstd, rms_weight(plan, input, shape, weight),
+                          grad_input ? grad_input : plan.scratch_like(input), summed});
+  plan.copy(grad_weight, summed);
+}
+
 void batch_norm_without_running(Plan& plan, const Tensor& input, Value weight, Value bias,
                                 bool training, double momentum, double eps) {
   batch_norm_of(plan, input, weight, bias, {}, {}, training, momentum, eps);
@@ -153,6 +180,9 @@ const Kernels kernels{
     {"aten::native_layer_norm_backward",
      "grad_out input normalized_shape mean rstd weight bias output_mask", kStrided,
      layer_norm_backward},
+    {"aten::_fused_rms_norm", "input normalized_shape weight eps", kStrided, rms_norm},
+    {"aten::_fused_rms_norm_backward", "grad_out input normalized_shape rstd weight output_mask",
+     kStrided, rms_norm_backward},
     {"aten::native_group_norm", "input weight bias N C HxW group eps", kStrided, group_norm},
     {"aten::native_group_norm_backward",
      "grad_out input mean rstd weight N C HxW group output_mask", kStrided, group_norm_backward},
