@@ -8,13 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from devicehub.plugin import (
     ActivationError,
-<<<<<<< Updated upstream
     Collectives,
     Conformance,
-=======
-    Conformance,
     Decomposition,
->>>>>>> Stashed changes
     Native,
     Status,
     Storage,
