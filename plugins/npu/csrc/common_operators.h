@@ -28,8 +28,6 @@ inline const auto LogicalOr = aclnn<In, In, AuxOut>("LogicalOr", kAll);
 inline const auto SWhere = aclnn<Aux, In, In, Out>("SWhere", kAll | kWideUnsigned);
 inline const auto Triu = aclnn<In, Int, Out>("Triu", kReals | kWideUnsigned);
 inline const auto All = aclnn<In, Axes, Flag, AuxOut>("All", kReals);
-inline const auto RmsNorm = aclnn<In, Aux, Double, Out, AuxOut>("RmsNorm", kCoreFloats);
-inline const auto RmsNormGrad = aclnn<In, In, Aux, Aux, Out, AuxOut>("RmsNormGrad", kCoreFloats);
 inline const auto ReduceSum = aclnn<In, Axes, Flag, OutDtype, Out>("ReduceSum", kAll);
 
 }  // namespace npu
