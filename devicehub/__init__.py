@@ -1,4 +1,7 @@
-"""Turns a small plugin into a complete PyTorch device. Importing this does not import torch."""
+"""Turns a small plugin into a complete PyTorch device. Importing this does not import torch.
+
+PYTEST_DONT_REWRITE: `devicehub run` imports this before pytest starts, and pytest would warn.
+"""
 
 from __future__ import annotations
 

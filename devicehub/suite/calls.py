@@ -47,7 +47,10 @@ class Call:
         return {
             position: leaf
             for position, leaf in enumerate(self.leaves)
-            if isinstance(leaf, torch.Tensor) and is_plain(leaf) and position not in self.host
+            if isinstance(leaf, torch.Tensor)
+            and is_plain(leaf)
+            and leaf.is_cpu
+            and position not in self.host
         }
 
     @functools.cached_property

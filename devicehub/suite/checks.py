@@ -42,7 +42,7 @@ NEEDS_SOUND_MATRICES = re.compile(
 SPREADS_NAN = re.compile(r"fft\.\w*fft[2n]?|i?stft")
 #: Time grows with the square of the rows, though the result does not.
 QUADRATIC = re.compile(
-    r".*(attention|ctc_loss|index_fill|linear_cross_entropy|multilabel_margin).*"
+    r".*(attention|ctc_loss|index_fill|linear_cross_entropy|multilabel_margin|lowrank).*"
 )
 #: The CPU's kernel trusts its operands' shapes, and reads or returns stray memory for other ones.
 TRUSTS_SHAPES = re.compile(r"_segment_reduce.*|lu_unpack|.*multi_?(label)?_?margin_?loss", re.I)

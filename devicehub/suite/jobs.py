@@ -92,7 +92,8 @@ class SubjectJob:
                 if (outcome := trial.outcome()) is None:
                     misses += 1
                     continue
-                if outcome.route == "fallback" and outcome.reason not in explained:
+                computed_on_cpu = outcome.route == "fallback" and outcome.kind != "error"
+                if computed_on_cpu and outcome.reason not in explained:
                     explained.add(outcome.reason)
                     outcome = outcome._replace(fallbacks=tuple(trial.routes().reasons.items()))
                 quota -= 1

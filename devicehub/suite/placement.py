@@ -41,7 +41,7 @@ class Placement:
         return buffer
 
     def _other(self, position: int, leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
+        if isinstance(leaf, torch.Tensor) and not leaf.is_meta:
             return leaf.detach().to(CPU if position in self.call.host else self.device, copy=True)
         if isinstance(leaf, str | torch.device) and str(leaf) == "cpu":
             return self.device

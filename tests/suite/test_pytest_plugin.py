@@ -43,3 +43,17 @@ def test_an_unknown_device_is_a_usage_error(tmp_path):
     assert done.returncode == 4
     assert "Did you mean 'npu'?" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_devicehub_run_draws_no_warning_from_pytest(tmp_path):
+    """pytest rewrites the packages that a plugin's wheel lists. An editable install lists none."""
+    info = tmp_path / "as_a_wheel-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: as_a_wheel\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[pytest11]\ndevicehub = devicehub.pytest_plugin\n")
+    packages = ("devicehub", "devicehub_cpu_ref", "devicehub_npu")
+    (info / "RECORD").write_text("".join(f"{package}/__init__.py,,\n" for package in packages))
+    (tmp_path / "test_theirs.py").write_text("def test_nothing_else(): assert True\n")
+    for plugin in ("cpu_ref", "npu"):
+        command = ("run", "-d", plugin, "-m", "pytest", "-Werror")
+        assert "1 passed" in processes.run_devicehub(*command, cwd=tmp_path).stdout

@@ -1,4 +1,7 @@
-"""The reference device: two virtual cards in host memory, computing with torch's CPU kernels."""
+"""The reference device: two virtual cards in host memory, computing with torch's CPU kernels.
+
+PYTEST_DONT_REWRITE: `devicehub run` imports this before pytest starts, and pytest would warn.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The Huawei Ascend plugin. Its kernels, memory and streams are C++, in ``plugins/npu/csrc``."""
+"""The Huawei Ascend plugin. Its kernels, memory and streams are C++, in ``plugins/npu/csrc``.
+
+PYTEST_DONT_REWRITE: `devicehub run` imports this before pytest starts, and pytest would warn.
+"""
 
 from __future__ import annotations
 
