@@ -155,6 +155,16 @@ def test_a_dtype_that_an_operator_lacks_is_computed_in_a_wider_one(device):
     check("aten::max.dim", lambda x: x.max(0), torch.randperm(12).to(torch.int16).view(4, 3))
 
 
+@pytest.mark.parametrize("order", [1.0, 3.0, torch.inf])
+def test_distances_in_half_precision(device, order):
+    points = [torch.randn(3, 5).half(), torch.randn(4, 5).half()]
+    expected = results_on(
+        "cpu", lambda a, b: torch.cdist(a.float(), b.float(), order).half(), points
+    )
+    actual = results_on(device, lambda a, b: torch.cdist(a, b, order), points)
+    torch.testing.assert_close(actual, expected, check_device=False, rtol=2e-3, atol=2e-3)
+
+
 def test_a_zero_beta_hides_nan(device):
     check(
         "aten::addmm",

@@ -24,6 +24,11 @@ Results promoted_pair(const Inputs& in) {
   return Specs{broadcast_spec(in, dtype)};
 }
 
+Results from_two_parts(const Inputs& in) {
+  require(in.dtype(0) == in.dtype(1) && (in.dtype(0) == at::kFloat || in.dtype(0) == at::kDouble));
+  return Specs{broadcast_spec(in, c10::toComplexType(in.dtype(0)))};
+}
+
 const Rules kRules{
     {"relu hardtanh", like_real_input},
     {"hardswish logit native_dropout_backward", like_floating_input},
@@ -37,11 +42,11 @@ const Rules kRules{
        require(in.dtype(0) != at::kBool);
        return Specs{broadcast_spec(in, c10::toRealValueType(in.dtype(0)))};
      }},
-    {"complex polar",
-     [](const Inputs& in) -> Results {
-       require(in.dtype(0) == in.dtype(1) &&
-               (in.dtype(0) == at::kFloat || in.dtype(0) == at::kDouble));
-       return Specs{broadcast_spec(in, c10::toComplexType(in.dtype(0)))};
+    {"complex polar", from_two_parts},
+    {"complex.out polar.out",
+     [](const Inputs& in) {
+       require(in.destination().scalar_type() == c10::toComplexType(in.dtype(0)));
+       return from_two_parts(in);
      }},
     {"nan_to_num",
      [](const Inputs& in) -> Results { return Specs{broadcast_spec(in, in.dtype(0))}; }},
