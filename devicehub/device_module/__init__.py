@@ -6,18 +6,19 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from devicehub.device_module import cards, memory, random, streams
+from devicehub.device_module import cards, graphs, memory, random, streams
 
 
 def create(name: str) -> ModuleType:
     module = ModuleType(f"torch.{name}", __doc__)
     module.__spec__ = ModuleSpec(module.__name__, None, is_package=True)
     module.__path__ = []
-    for part in (cards, memory, random, streams):
+    for part in (cards, graphs, memory, random, streams):
         vars(module).update({public: getattr(part, public) for public in part.__all__})
-    for part in (memory, random, streams):
+    for part in (graphs, memory, random, streams):
         short = part.__name__.rpartition(".")[2]
         setattr(module, short, part)
         sys.modules[f"{module.__name__}.{short}"] = part
     vars(module)["default_generators"] = random.DefaultGenerators()
+    vars(module)[f"{name.upper()}Graph"] = graphs.Graph
     return module

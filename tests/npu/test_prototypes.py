@@ -83,6 +83,7 @@ CONSTANTS = {
     "DeviceAttribute::kTotalMemory": "ACL_DEV_ATTR_TOTAL_GLOBAL_MEM_SIZE",
     "StreamStatus::kComplete": "ACL_STREAM_STATUS_COMPLETE",
     "EventStatus::kComplete": "ACL_EVENT_RECORDED_STATUS_COMPLETE",
+    "CaptureMode::kRelaxed": "ACL_MODEL_RI_CAPTURE_MODE_RELAXED",
     "Package::kCann": "ACL_PKG_NAME_CANN",
 }
 PREFIXES = {"DataType": "ACL_", "Format": "ACL_FORMAT_", "CopyKind": "ACL_MEMCPY_"}

@@ -16,6 +16,12 @@ namespace {
 using Step = Plan::Step;
 
 std::shared_ptr<Plan> plan_for(const Call& call) {
+  if (Stream::current(call.card).capture()) [[unlikely]] {
+    // A graph keeps what it launches, so it shares no plan with eager calls.
+    auto plan = std::make_shared<Plan>();
+    make_plan(call, *plan);
+    return plan;
+  }
   const Signature signature(call);
   PlanCache& cache = PlanCache::of_this_thread();
   std::shared_ptr<Plan> plan = cache.find(signature);
@@ -166,13 +172,14 @@ void run_repack(const at::Tensor& to, const at::Tensor& from) {
   Call call(op, stack);
   const Signature signature(call);
   PlanCache& cache = PlanCache::of_this_thread();
-  const std::shared_ptr<Plan> known = cache.find(signature);
+  const bool captured = Stream::current(call.card).capture();
+  const std::shared_ptr<Plan> known = captured ? nullptr : cache.find(signature);
   if (known) {
     run_kernel(call, *known);
     return;
   }
   std::string refusal = "it has no kernel devicehub::repack";
-  const bool reused = cache.is_recurring(signature);
+  const bool reused = !captured && cache.is_recurring(signature);
   for (const Kernel& kernel : op.kernels) {
     const auto plan = std::make_shared<Plan>();
     plan->slots = {{0}, {1}};

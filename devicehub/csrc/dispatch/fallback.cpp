@@ -212,6 +212,8 @@ void run_cpu_kernel(Call& call) {
 void fall_back(Call& call, const std::string& reason) {
   if (backend.cpu_kernels && call.op.runs_on_cpu) return run_cpu_kernel(call);
   abandon_trial(call.op, reason);
+  TORCH_CHECK(!Stream::current(call.card).capture(), call.op.name,
+              " cannot be captured into a graph: it runs on the CPU, because ", reason, ".");
   TORCH_CHECK_NOT_IMPLEMENTED(call.op.runs_on_cpu, call.op.name, " cannot run on ", backend.name,
                               ": ", reason, ", and it has no CPU kernel either.");
   // The CPU goes first, on copies if the fallback is forbidden, so that an invalid call is

@@ -3,6 +3,7 @@
 #include <c10/util/accumulate.h>
 
 #include "runtime/allocator.h"
+#include "runtime/capture.h"
 #include "runtime/generator.h"
 #include "tensors/storage.h"
 
@@ -39,9 +40,24 @@ dh_status give_scratch(dh_launch* base, size_t bytes, void** address) {
 
 dh_status give_random(dh_launch* base, uint64_t increment, uint64_t* seed, uint64_t* offset) {
   return serve(base, [&](Launch& launch) {
+    Stream::current(launch.card).forbid_in_capture("A random kernel that takes its seed by value");
     const RandomState state = draw(launch.call.generator(), launch.card, increment);
     *seed = state.seed;
     *offset = state.offset;
+  });
+}
+
+dh_status give_random_in_graph(dh_launch* base, uint64_t increment, void** seed, void** offset,
+                               uint64_t* further_offset) {
+  return serve(base, [&](Launch& launch) {
+    Capture* capture = Stream::current(launch.card).capture();
+    TORCH_CHECK(capture, "The kernel for ", launch.call.op.name,
+                " called random_in_graph outside a capture.");
+    const auto [generator, further] =
+        capture->draw(launch.call.generator(), launch.card, increment);
+    *seed = storage_address(generator.seed);
+    *offset = storage_address(generator.offset);
+    *further_offset = further;
   });
 }
 
@@ -84,8 +100,11 @@ bool carries_no_value(const c10::Argument& declared) {
 
 KernelCall::KernelCall(const Kernel& kernel, const Operator& op, int card, bool reused)
     : kernel(kernel),
-      description_{.size = sizeof(dh_call), .op = op.name.c_str(), .card = card, .reused = reused} {
-}
+      description_{.size = sizeof(dh_call),
+                   .op = op.name.c_str(),
+                   .card = card,
+                   .reused = reused,
+                   .captured = Stream::current(card).capture() != nullptr} {}
 
 KernelCall::~KernelCall() {
   if (prepared_ && kernel.entry->release && backend.may_release())
@@ -175,7 +194,7 @@ bool KernelCall::prepare(const Call& call, c10::ArrayRef<dh_value> arguments,
 
 bool KernelCall::run(const Call& call, void* const* addresses, Tensors& made, c10::IValue& number) {
   Launch launch{{sizeof(dh_launch), call.card, Stream::current(call.card).handle(), addresses,
-                 give_scratch, give_random, give_output, take_result},
+                 give_scratch, give_random, give_output, take_result, give_random_in_graph},
                 call,
                 made,
                 number};

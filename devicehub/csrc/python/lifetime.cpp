@@ -5,7 +5,7 @@
 #include "dispatch/autocast.h"
 #include "dispatch/registration.h"
 #include "runtime/autograd_threads.h"
-#include "runtime/streams.h"
+#include "runtime/graph.h"
 #include "runtime/torch_interfaces.h"
 #include "tensors/copy.h"
 #include "tensors/storage.h"
@@ -30,6 +30,10 @@ void check_complete(const dh_device_api& device, const dh_allocator_api& allocat
                    device.event_create && device.event_destroy && device.event_record &&
                    device.event_synchronize && device.event_query && device.event_elapsed),
               "devicehub_device must fill in all of the stream and event functions, or none");
+  TORCH_CHECK(!device.capture_begin || (device.stream_create && device.capture_end &&
+                                        device.graph_launch && device.graph_destroy),
+              "devicehub_device must fill in all four graph functions, and have streams, to "
+              "capture graphs");
   TORCH_CHECK(allocator.allocate && allocator.free && allocator.copy,
               "devicehub_allocator must fill in allocate, free and copy");
   TORCH_CHECK(!allocator.allocate_pinned == !allocator.free_pinned,
@@ -79,6 +83,7 @@ void install() {
   install_copy_operators();
   install_operators();
   install_autocast();
+  install_graphs();
   add_missing_autograd_threads();
   Py_AtExit(shut_down);
 }

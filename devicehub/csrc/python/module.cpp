@@ -12,6 +12,7 @@
 #include "python/lifetime.h"
 #include "python/python_plugin.h"
 #include "runtime/generator.h"
+#include "runtime/graph.h"
 #include "tensors/copy.h"
 #include "tensors/formats.h"
 
@@ -95,6 +96,19 @@ void bind_routes(py::module_& module) {
   module.def("plan_count", [] { return PlanCache::of_this_thread().size(); });
 }
 
+void bind_graphs(py::module_& module) {
+  py::class_<Graph>(module, "Graph")
+      .def(py::init())
+      .def("begin", &Graph::begin)
+      .def("end", &Graph::end)
+      .def("replay", &Graph::replay, ReleaseGil())
+      .def("reset", &Graph::reset)
+      .def("pool", &Graph::pool);
+  module.def("new_graph_pool", Graph::new_pool);
+  module.def("can_capture", [] { return backend.device.capture_begin != nullptr; });
+  module.def("capturing", [] { return Stream::current(thread_state.card).capture() != nullptr; });
+}
+
 void bind_formats(py::module_& module) {
   module.def("packing", [](const at::Tensor& tensor) -> py::object {
     const dh_packing* packing =
@@ -114,6 +128,7 @@ PYBIND11_MODULE(_bridge, module) {
   bind_activation(module);
   bind_cards(module);
   bind_routes(module);
+  bind_graphs(module);
   bind_formats(module);
   bind_launch(module);
   distributed::bind_process_groups(module);

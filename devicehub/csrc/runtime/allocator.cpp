@@ -2,7 +2,10 @@
 
 #include <torch/version.h>
 
+#include <map>
+
 #include "runtime/block_pool.h"
+#include "runtime/capture.h"
 #include "runtime/deferred.h"
 
 namespace devicehub {
@@ -30,6 +33,11 @@ void count(StatArray& stats, bool small, int64_t change) {
   }
 }
 
+struct Pools {
+  std::unique_ptr<BlockPool> by_stream[kStreamsPerCard][2];  // large, then small
+  int graphs = 0;                                            // that hold these
+};
+
 // The plugin is never called under `mutex_`: a Python plugin takes the GIL, and a thread that holds
 // the GIL may be waiting for the mutex to free a tensor.
 class CardAllocator {
@@ -41,7 +49,9 @@ class CardAllocator {
     if (bytes > kLargestRequest) raise_out_of_memory(stream.card, bytes);
     const size_t size = round_up(bytes + backend.allocator.padding, kBlockAlignment);
     std::unique_lock lock(mutex_);
-    auto& pool = pools_[stream.index][size <= kLargestSmallBlock];
+    const Capture* capture = stream.capture();
+    Pools& pools = capture ? graph_pools_[capture->pool] : pools_;
+    auto& pool = pools.by_stream[stream.index][size <= kLargestSmallBlock];
     if (!pool) pool = std::make_unique<BlockPool>();
     Block* block = pool->take(size);
     if (!block) [[unlikely]] {
@@ -90,19 +100,21 @@ class CardAllocator {
     }
   }
 
+  void count_graph(uint64_t pool, int change) {
+    std::lock_guard lock(mutex_);
+    graph_pools_[pool].graphs += change;
+  }
+
   void release_cache(int card) {
+    if (capture_count) return;  // it would have to wait for the captured streams
     collect_deferred(true);
     std::vector<std::unique_ptr<Block>> segments;
     {
       std::lock_guard lock(mutex_);
-      for (auto& pools : pools_) {
-        for (bool small : {false, true}) {
-          const size_t first = segments.size();
-          if (pools[small]) pools[small]->take_unused_segments(segments);
-          for (size_t i = first; i < segments.size(); ++i)
-            count_segment(segments[i]->size, small, -1);
-        }
-      }
+      take_unused_segments(pools_, segments);
+      std::erase_if(graph_pools_, [&](auto& entry) {
+        return entry.second.graphs == 0 && take_unused_segments(entry.second, segments);
+      });
       stats_.num_device_free += static_cast<int64_t>(segments.size());
     }
     // Freed blocks may still have work queued, and the plugin's `free` waits for none.
@@ -154,6 +166,21 @@ class CardAllocator {
   void count_segment(size_t size, bool small, int64_t sign) {
     count(stats_.segment, small, sign);
     count(stats_.reserved_bytes, small, sign * static_cast<int64_t>(size));
+  }
+
+  // Returns whether no segment is left.
+  bool take_unused_segments(Pools& pools, std::vector<std::unique_ptr<Block>>& segments) {
+    bool none_left = true;
+    for (auto& of_stream : pools.by_stream) {
+      for (bool small : {false, true}) {
+        if (!of_stream[small]) continue;
+        const size_t first = segments.size();
+        none_left &= of_stream[small]->take_unused_segments(segments);
+        for (size_t i = first; i < segments.size(); ++i)
+          count_segment(segments[i]->size, small, -1);
+      }
+    }
+    return none_left;
   }
 
   void reuse(Block* block, std::unique_lock<std::mutex>& lock) {
@@ -215,7 +242,8 @@ class CardAllocator {
   }
 
   std::mutex mutex_;
-  std::unique_ptr<BlockPool> pools_[kStreamsPerCard][2];
+  Pools pools_;
+  std::map<uint64_t, Pools> graph_pools_;
   DeviceStats stats_;
   Deferred<Block> deferred_;
   std::atomic<uint64_t> limit_ = kNoLimit;
@@ -310,6 +338,9 @@ const dh_packing* packing_of(const c10::DataPtr& memory) {
 void set_packing(const c10::DataPtr& memory, const dh_packing& packing) {
   block_of(memory)->packing = std::make_unique<dh_packing>(packing);
 }
+
+void retain_pool(int card, uint64_t pool) { cards[card].count_graph(pool, 1); }
+void release_pool(int card, uint64_t pool) { cards[card].count_graph(pool, -1); }
 
 MemoryInfo memory_info(int card) {
   MemoryInfo memory{0, describe(card).total_memory};

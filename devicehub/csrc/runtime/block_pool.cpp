@@ -16,6 +16,7 @@ Block* BlockPool::take_best_fit(size_t size) {
 
 Block* BlockPool::take_from_new_segment(char* address, size_t segment_size, Stream stream,
                                         size_t size) {
+  ++segment_count_;
   return split(new Block{address, segment_size, stream, this}, size);
 }
 
@@ -61,13 +62,14 @@ void BlockPool::merge_recent() {
   }
 }
 
-void BlockPool::take_unused_segments(std::vector<std::unique_ptr<Block>>& segments) {
+bool BlockPool::take_unused_segments(std::vector<std::unique_ptr<Block>>& segments) {
   merge_recent();
-  std::erase_if(free_, [&](Block* block) {
+  segment_count_ -= std::erase_if(free_, [&](Block* block) {
     const bool whole = !block->previous && !block->next;
     if (whole) segments.emplace_back(block);
     return whole;
   });
+  return segment_count_ == 0;
 }
 
 }  // namespace devicehub

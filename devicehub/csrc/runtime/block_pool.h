@@ -56,8 +56,8 @@ class BlockPool {
 
   Block* take_from_new_segment(char* address, size_t segment_size, Stream stream, size_t size);
 
-  // Removes the segments of which no part is in use.
-  void take_unused_segments(std::vector<std::unique_ptr<Block>>& segments);
+  // Removes the segments of which no part is in use, and returns whether that was all of them.
+  bool take_unused_segments(std::vector<std::unique_ptr<Block>>& segments);
 
  private:
   // Small blocks wait unmerged for the next request of their size, which makes both steps O(1).
@@ -78,6 +78,7 @@ class BlockPool {
 
   std::array<std::vector<Block*>, kLargestRecent / kBlockAlignment + 1> recent_;
   std::set<Block*, BySize> free_;
+  size_t segment_count_ = 0;
 };
 
 }  // namespace devicehub

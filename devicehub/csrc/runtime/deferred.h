@@ -19,7 +19,9 @@ class Deferred {
     try {
       std::list<Entry> added(1);
       added.front().item = item;
-      for (Stream stream : streams) added.front().events.emplace_back(stream);
+      added.front().unrecorded = streams;
+      // An event recorded during a capture would become part of the graph.
+      if (!capture_count) added.front().record();
       put(added);
     } catch (const std::exception& error) {
       TORCH_WARN("Memory stays reserved because its streams failed: ", error.what());
@@ -31,6 +33,7 @@ class Deferred {
   // Passes each item whose streams are done to `reuse`; with `wait`, that is all of them.
   template <class Reuse>
   void collect(bool wait, Reuse reuse) {
+    if (capture_count) return;
     std::list<Entry> entries;
     {
       std::lock_guard lock(mutex_);
@@ -38,7 +41,8 @@ class Deferred {
       empty_ = true;
     }
     try {
-      entries.remove_if([&](const Entry& entry) {
+      entries.remove_if([&](Entry& entry) {
+        entry.record();
         for (const Event& event : entry.events) {
           if (wait) event.synchronize();
           if (!event.done()) return false;
@@ -56,8 +60,13 @@ class Deferred {
 
  private:
   struct Entry {
-    mutable Item* item;
+    Item* item;
+    std::vector<Stream> unrecorded;
     std::list<Event> events;
+
+    void record() {
+      for (; !unrecorded.empty(); unrecorded.pop_back()) events.emplace_back(unrecorded.back());
+    }
   };
 
   void put(std::list<Entry>& entries) {

@@ -76,14 +76,23 @@ const at::Generator& default_generator(int card) {
   return generators.at(card);
 }
 
-RandomState draw(const std::optional<at::Generator>& generator, int card, uint64_t increment) {
+uint64_t whole_steps(uint64_t increment) {
+  return (increment + kOffsetStep - 1) / kOffsetStep * kOffsetStep;
+}
+
+at::Generator generator_or_default(const std::optional<at::Generator>& generator, int card) {
   at::Generator chosen = generator && generator->defined() ? *generator : default_generator(card);
   TORCH_CHECK(chosen.device().type() == kDeviceType, "Expected a '", backend.name,
               "' device type for generator but found '", chosen.device().type(),
               "': use torch.Generator(device='", backend.name, "').");
+  return chosen;
+}
+
+RandomState draw(const std::optional<at::Generator>& generator, int card, uint64_t increment) {
+  at::Generator chosen = generator_or_default(generator, card);
   std::lock_guard lock(chosen.mutex());
   const RandomState state{chosen.current_seed(), chosen.get_offset()};
-  chosen.set_offset(state.offset + (increment + kOffsetStep - 1) / kOffsetStep * kOffsetStep);
+  chosen.set_offset(state.offset + whole_steps(increment));
   return state;
 }
 

@@ -13,6 +13,11 @@ struct RandomState {
 at::Generator new_generator(int card);
 const at::Generator& default_generator(int card);
 
+at::Generator generator_or_default(const std::optional<at::Generator>& generator, int card);
+
+// Rounds an increment up, so that offsets stay multiples of 4.
+uint64_t whole_steps(uint64_t increment);
+
 // Returns the state of `generator`, or of the card's default, and advances it.
 RandomState draw(const std::optional<at::Generator>& generator, int card, uint64_t increment);
 

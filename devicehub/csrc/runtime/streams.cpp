@@ -10,6 +10,7 @@ namespace {
 struct Slot {
   std::atomic<bool> created;
   dh_stream handle;
+  std::atomic<Capture*> capture;
 };
 
 Slot slots[kMaxCards][kStreamsPerCard];
@@ -57,12 +58,33 @@ dh_stream Stream::handle() const {
 
 void Stream::synchronize() const {
   if (!slots[card][index].created) return;
+  forbid_in_capture("Waiting for a stream");
   WithoutGil unlocked;
   call("waiting for a stream", backend.device.stream_synchronize, card, handle());
   after_host_wait();
 }
 
+Capture* Stream::find_capture() const { return slots[card][index].capture; }
+
+void Stream::begin_capture(Capture* capture) const {
+  slots[card][index].capture = capture;
+  ++capture_count;
+}
+
+void Stream::end_capture() const {
+  const Capture* ended = capture();
+  for (Slot& slot : slots[card]) {
+    if (slot.capture == ended) slot.capture = nullptr;
+  }
+  --capture_count;
+}
+
+void Stream::forbid_in_capture(const char* what) const {
+  TORCH_CHECK(!capture(), what, " cannot be captured into a graph: move it out of the capture.");
+}
+
 bool Stream::idle() const {
+  forbid_in_capture("Querying a stream");
   return !slots[card][index].created ||
          query("querying a stream", backend.device.stream_query, card, handle());
 }
@@ -86,6 +108,7 @@ Event::~Event() {
 void Event::record(Stream stream) {
   TORCH_CHECK(stream.card == card_, "An event of ", device_of(card_), " cannot be recorded on ",
               device_of(stream.card), ": make one event for each card.");
+  captured_on_ = stream.capture() ? std::optional(stream) : std::nullopt;
   if (backend.asynchronous()) {
     call("recording an event", backend.device.event_record, card_, handle_, stream.handle());
   } else {
@@ -99,6 +122,8 @@ void Event::block(Stream stream) const {
   } else if (backend.asynchronous()) {
     call("ordering a stream after an event", backend.device.stream_wait, card_, stream.handle(),
          handle_);
+    if (Capture* capture = captured_on_ ? captured_on_->capture() : nullptr)
+      slots[card_][stream.index].capture = capture;
   }
 }
 

@@ -12,6 +12,11 @@ namespace devicehub {
 // Stream 0 is a card's default; torch.Stream() hands out the others in turn, as CUDA's pool does.
 constexpr int kStreamsPerCard = 33;
 
+struct Capture;
+
+// Captures in progress, in the whole process.
+inline std::atomic<int> capture_count = 0;
+
 struct Stream {
   int card;
   int index;
@@ -25,7 +30,19 @@ struct Stream {
   dh_stream handle() const;
   void synchronize() const;
   bool idle() const;
+  // The capture that the stream takes part in, if any.
+  Capture* capture() const {
+    return capture_count.load(std::memory_order_relaxed) ? find_capture() : nullptr;
+  }
+  void begin_capture(Capture* capture) const;
+  void end_capture() const;  // also for the streams that joined it
+  // Raises during a capture, where `what` cannot be done.
+  void forbid_in_capture(const char* what) const;
+
   bool operator==(const Stream&) const = default;
+
+ private:
+  Capture* find_capture() const;
 };
 
 // The current card for -1; otherwise `card`, started.
@@ -53,6 +70,7 @@ class Event {
  private:
   int card_;
   dh_event handle_ = nullptr;
+  std::optional<Stream> captured_on_;
   std::chrono::steady_clock::time_point recorded_at_;
 };
 

@@ -113,6 +113,12 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   // Every dtype works, through the CPU if need be.
   c10::DeviceCapability getDeviceCapability(c10::Device) const override { return {}; }
 #endif
+
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 13
+  bool isStreamCapturing(const c10::Stream& stream) const override {
+    return Stream::from(stream).capture();
+  }
+#endif
 };
 
 struct Hooks final : at::PrivateUse1HooksInterface {

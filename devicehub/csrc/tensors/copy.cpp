@@ -8,6 +8,7 @@
 #include "dispatch/dispatch.h"
 #include "dispatch/shapes.h"
 #include "runtime/host_wait.h"
+#include "runtime/capture.h"
 #include "runtime/pinned.h"
 #include "tensors/formats.h"
 #include "tensors/storage.h"
@@ -64,6 +65,24 @@ at::Tensor compacted(const at::Tensor& from) {
   return dense;
 }
 
+// Whether a copy can go on after the call has returned, which needs `host` to outlive it.
+bool can_defer(const at::Tensor& host, Stream stream) {
+  Capture* capture = stream.capture();
+  if (!capture) return hold_pinned(host.const_data_ptr(), stream);
+  capture->host_memory.push_back(host.storage());
+  return is_pinned(host.const_data_ptr());
+}
+
+// A lone number becomes a constant of the graph, as it does when a kernel takes it directly.
+void upload_constant(const at::Tensor& to, const at::Tensor& number) {
+  const at::Tensor pinned = at::detail::empty_generic(number.sizes(), pinned_allocator(),
+                                                      c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                                      to.scalar_type(), std::nullopt);
+  const at::Tensor arrived = new_tensor(spec_of(pinned), to.get_device());
+  copy(arrived, pinned.copy_(number), true);
+  copy(to, arrived);
+}
+
 void download(const at::Tensor& to, const at::Tensor& source, bool non_blocking) {
   const at::Tensor from = compacted(source);
   if (!bytes_suffice(to, from)) {
@@ -74,15 +93,17 @@ void download(const at::Tensor& to, const at::Tensor& source, bool non_blocking)
   // Through mutable_data_ptr, so that a copy-on-write tensor is made its own first.
   void* host = to.mutable_data_ptr();
   copy_bytes(host, first_element(from), to.nbytes(), DH_TO_HOST, stream,
-             !(non_blocking && hold_pinned(host, stream)));
+             !(non_blocking && can_defer(to, stream)));
 }
 
 void upload(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   const Stream stream = stream_of(to);
+  if (stream.capture() && from.dim() == 0 && !is_pinned(from.const_data_ptr()))
+    return upload_constant(to, from);
   if (bytes_suffice(to, from)) {
     const void* host = from.const_data_ptr();
     copy_bytes(first_element(to), host, to.nbytes(), DH_TO_DEVICE, stream,
-               !(non_blocking && hold_pinned(host, stream)));
+               !(non_blocking && can_defer(from, stream)));
     return;
   }
   if (!to.is_non_overlapping_and_dense() && !to.is_conj() && !to.is_neg()) {
@@ -187,6 +208,8 @@ at::Scalar read_scalar(const at::Tensor& self) {
 void copy_bytes(void* to, const void* from, size_t bytes, dh_direction direction, Stream stream,
                 bool blocking) {
   if (bytes == 0) return;
+  if (blocking)
+    stream.forbid_in_capture("A copy that the host waits for, as in .item() or .to(device),");
   if (direction == DH_TO_HOST) downloaded += bytes;
   const auto& api = backend.allocator;
   if (api.host_addressable && !backend.asynchronous()) {

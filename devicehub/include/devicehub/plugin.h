@@ -41,6 +41,7 @@ typedef struct dh_table {
 
 typedef void* dh_stream;
 typedef void* dh_event;
+typedef void* dh_graph;
 
 typedef struct dh_card_info {
   size_t size;
@@ -72,6 +73,13 @@ typedef struct dh_device_api {
   dh_status (*event_query)(void* context, int32_t card, dh_event event); /* or DH_NOT_READY */
   dh_status (*event_elapsed)(void* context, int32_t card, dh_event start, dh_event end,
                              double* milliseconds);
+  /* Optional, all four or none. Work given to a captured stream, and to streams that wait for its
+   * events, is recorded and not run. Meanwhile the core neither waits for nor queries those, but
+   * it may allocate, and use other streams. A capture is over even if ending it fails. */
+  dh_status (*capture_begin)(void* context, int32_t card, dh_stream stream);
+  dh_status (*capture_end)(void* context, int32_t card, dh_stream stream, dh_graph* graph);
+  dh_status (*graph_launch)(void* context, int32_t card, dh_graph graph, dh_stream stream);
+  void (*graph_destroy)(void* context, int32_t card, dh_graph graph); /* no launch is pending */
 } dh_device_api;
 
 /* ---- Allocator ---- */
@@ -189,7 +197,8 @@ typedef struct dh_call {
   int32_t output_count;
   const dh_value* outputs;
   int32_t slot_count;
-  int32_t reused; /* zero: the plan is run once and released, so keep nothing for later */
+  int32_t reused;   /* zero: the plan is run once and released, so keep nothing for later */
+  int32_t captured; /* into a graph: decline what must wait for the device, or use `random` */
 } dh_call;
 
 /* One run of a plan. Work goes to `stream`; memory stays valid until the stream has done it. */
@@ -210,6 +219,10 @@ struct dh_launch {
                       const int64_t* sizes, void** address);
   /* The result of an operator that returns a bool or a number. */
   void (*result)(dh_launch* launch, const dh_value* value);
+  /* In place of `random` when captured: the device addresses of two int64 that hold the seed and
+   * the offset on each replay, and what this call has to add to that offset. */
+  dh_status (*random_in_graph)(dh_launch* launch, uint64_t increment, void** seed, void** offset,
+                               uint64_t* further_offset);
 };
 
 /* What a kernel copes with. The core arranges the rest through temporaries: with no flag, every

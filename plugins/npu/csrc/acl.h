@@ -51,6 +51,7 @@ enum class MemoryKind : int32_t { kHbm = 1 };
 enum class DeviceAttribute : int32_t { kTotalMemory = 301 };
 enum class StreamStatus : int32_t { kComplete = 0 };
 enum class EventStatus : int32_t { kComplete = 1 };
+enum class CaptureMode : int32_t { kRelaxed = 2 };
 enum class Package : int32_t { kCann = 0 };
 
 constexpr uint32_t kEventSync = 1;
@@ -68,6 +69,7 @@ struct PackageVersion {
 using Context = void*;
 using Stream = void*;
 using Event = void*;
+using Model = void*;
 struct Executor;
 struct Tensor;
 struct TensorList;
@@ -119,6 +121,11 @@ struct Runtime : Library {
   Status (*aclrtSynchronizeEvent)(Event) = need("aclrtSynchronizeEvent");
   Status (*aclrtQueryEventStatus)(Event, EventStatus*) = need("aclrtQueryEventStatus");
   Status (*aclrtEventElapsedTime)(float*, Event, Event) = need("aclrtEventElapsedTime");
+
+  Status (*aclmdlRICaptureBegin)(Stream, CaptureMode) = need("aclmdlRICaptureBegin");
+  Status (*aclmdlRICaptureEnd)(Stream, Model*) = need("aclmdlRICaptureEnd");
+  Status (*aclmdlRIExecuteAsync)(Model, Stream) = need("aclmdlRIExecuteAsync");
+  Status (*aclmdlRIDestroy)(Model) = need("aclmdlRIDestroy");
 
   Status (*aclrtMallocAlign32)(void**, size_t, AllocationPolicy) = need("aclrtMallocAlign32");
   Status (*aclrtFree)(void*) = need("aclrtFree");

@@ -1,4 +1,4 @@
-// Cards, streams and events.
+// Cards, streams, events and graphs.
 #include "device.h"
 
 #include <cstdio>
@@ -158,6 +158,28 @@ dh_status event_elapsed(void*, int32_t card, dh_event start, dh_event end, doubl
   });
 }
 
+// Relaxed, because the core may allocate and other threads may copy meanwhile.
+dh_status capture_begin(void*, int32_t card, dh_stream stream) {
+  return on_card(card, [&] {
+    check(runtime->aclmdlRICaptureBegin(stream, acl::CaptureMode::kRelaxed),
+          "aclmdlRICaptureBegin");
+  });
+}
+
+dh_status capture_end(void*, int32_t card, dh_stream stream, dh_graph* graph) {
+  return on_card(card,
+                 [&] { check(runtime->aclmdlRICaptureEnd(stream, graph), "aclmdlRICaptureEnd"); });
+}
+
+dh_status graph_launch(void*, int32_t card, dh_graph graph, dh_stream stream) {
+  return on_card(
+      card, [&] { check(runtime->aclmdlRIExecuteAsync(graph, stream), "aclmdlRIExecuteAsync"); });
+}
+
+void graph_destroy(void*, int32_t card, dh_graph graph) {
+  on_card(card, [&] { check(runtime->aclmdlRIDestroy(graph), "aclmdlRIDestroy"); });
+}
+
 }  // namespace
 
 void use_card(int32_t card) {
@@ -186,6 +208,10 @@ NPU_EXPORT const dh_device_api devicehub_npu_device = {
     .event_synchronize = event_synchronize,
     .event_query = event_query,
     .event_elapsed = event_elapsed,
+    .capture_begin = capture_begin,
+    .capture_end = capture_end,
+    .graph_launch = graph_launch,
+    .graph_destroy = graph_destroy,
 };
 
 // Returns null, or why the driver shows no card.

@@ -107,6 +107,8 @@ void Plan::record(const Operator& op, std::span<const Arg> arguments) {
         if (other == Out) word.integer = int64_t(facts(arguments[index].dtype()).acl);
       });
     } else if (is_supplied(parameter)) {
+      decline_if(is_captured() && (parameter == Seed || parameter == UnsignedSeed),
+                 "a graph would repeat its random numbers");
       step.repeatable &= parameter < Seed;  // an executor holds its seed and offset
     } else if (const Arg& argument = *next++; parameter <= AuxList) {
       extent = record_tensors(op, parameter, argument, flat_index);
@@ -199,14 +201,25 @@ Tensor Plan::scratch(dh_dtype dtype, const Dims& sizes) {
   size_t offset = program_.scratch_size_;
   size_t bytes = sizes.product() * facts(dtype).size + kScratchPadding;
   program_.scratch_size_ += (bytes + kScratchAlignment - 1) / kScratchAlignment * kScratchAlignment;
-  return allocate({-1, offset, dtype, sizes});
+  return allocate({Program::Allocation::kScratch, offset, dtype, sizes});
 }
 
 Tensor Plan::make_output(dh_dtype dtype, const Dims& sizes) {
   return allocate({made_outputs_++, 0, dtype, sizes});
 }
 
+std::pair<Tensor, Tensor> Plan::generator_in_graph() {
+  Tensor seed = allocate({Program::Allocation::kSeed, 0, DH_INT64, {1}});
+  return {seed, allocate({Program::Allocation::kOffset, 0, DH_INT64, {1}})};
+}
+
+void Plan::return_flag(const Tensor& flag) {
+  decline_if(is_captured(), "it has to wait for the card");
+  program_.flag_slot_ = flag.slot;
+}
+
 void Plan::shrink(const Tensor& output, const Tensor& written) {
+  decline_if(is_captured(), "the size of its result depends on data");
   const auto& bindings = program_.bindings_;
   auto found = std::find_if(bindings.rbegin(), bindings.rend(), [&](const auto& binding) {
     return binding.tensor.storage == written.storage;

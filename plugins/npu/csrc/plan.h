@@ -90,12 +90,17 @@ class Plan {
   // The same for an operator that gives int32 indices into `extent` elements.
   Tensor staged_indices(const Tensor& out, int64_t extent);
 
+  // In a graph a random operator reads its seed and offset from these two, and its Offset parameter
+  // is added to the second.
+  bool is_captured() const { return call_.captured; }
+  std::pair<Tensor, Tensor> generator_in_graph();
+
   // For DH_MAKES_OUTPUTS: the next output.
   Tensor make_output(dh_dtype dtype, const Dims& sizes);
   // Waits for the latest call, and gives `output` the shape that CANN found for `written`.
   void shrink(const Tensor& output, const Tensor& written);
   // Waits, and returns the one element of a bool scratch tensor.
-  void return_flag(const Tensor& flag) { program_.flag_slot_ = flag.slot; }
+  void return_flag(const Tensor& flag);
 
  private:
   Tensor allocate(const Program::Allocation& allocation);

@@ -167,9 +167,15 @@ void* const* Program::allocate(dh_launch& launch) {
   addresses_.assign(launch.addresses, launch.addresses + slot_count_);
   void* scratch = nullptr;
   if (scratch_size_) check_core(launch.scratch(&launch, scratch_size_, &scratch));
+  void* offset_word = nullptr;
   for (const Allocation& allocation : allocations_) {
     void* address = static_cast<char*>(scratch) + allocation.scratch_offset;
-    if (allocation.output >= 0) {
+    if (allocation.output == Allocation::kSeed) {
+      check_core(launch.random_in_graph(&launch, kRandomIncrement, &address, &offset_word,
+                                        &offset_in_graph_));
+    } else if (allocation.output == Allocation::kOffset) {
+      address = offset_word;
+    } else if (allocation.output >= 0) {
       check_core(launch.output(&launch, allocation.output, allocation.dtype,
                                allocation.sizes.size(), allocation.sizes.begin(), &address));
     }
@@ -190,7 +196,7 @@ void Program::rebind(const Step& step, void* const* addresses) {
 }
 
 void Program::describe(Step& step, void* const* addresses, dh_launch& launch) {
-  uint64_t seed = 0, offset = 0;
+  uint64_t seed = 0, offset = offset_in_graph_;
   uint32_t index = step.first_word;
   step.described = true;
   for (Parameter parameter : step.op->prototype.parameters) {

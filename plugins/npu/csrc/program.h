@@ -50,7 +50,8 @@ class Program {
 
   // A tensor that the program allocates on each run: part of the scratch, or an output.
   struct Allocation {
-    int32_t output;  // negative for scratch
+    enum : int32_t { kScratch = -1, kSeed = -2, kOffset = -3 };
+    int32_t output;  // or one of those
     size_t scratch_offset;
     dh_dtype dtype;
     Dims sizes;
@@ -82,6 +83,7 @@ class Program {
   std::vector<void*> addresses_;
   std::vector<Shrink> shrinks_;
   size_t scratch_size_ = 0;
+  uint64_t offset_in_graph_ = 0;
   int32_t slot_count_ = 0;
   int32_t flag_slot_ = Tensor::kAbsent;  // holds the bool that the operator returns
   bool reused_ = false;

@@ -15,6 +15,68 @@ const auto DropoutGenMask =
     aclnn<Ints, Double, Seed, Offset, Dtype, Out>("DropoutGenMaskV2", kU8, 1);
 const auto DropoutDoMask = aclnn<In, Aux, Double, Out>("DropoutDoMask", kCoreFloats);
 
+const auto InplaceNormal = aclnn<Ref, Float, Float, Seed, Offset>("InplaceNormal", kFloats);
+const auto InplaceBernoulli = aclnn<Ref, Scalar, Seed, Offset>("InplaceBernoulli", kReals);
+const auto Multinomial = aclnn<In, Int, Flag, Seed, Offset, AuxOut>("Multinomial", kFloats);
+
+// Their twins for graphs, which read the seed and the offset from the card.
+const auto UniformInGraph =
+    aclnn<Ref, Double, Double, Aux, Aux, UnsignedOffset>("InplaceUniformTensor", kFloats);
+const auto NormalInGraph =
+    aclnn<Ref, Float, Float, Aux, Aux, Offset>("InplaceNormalTensor", kFloats);
+const auto RandomInGraph = aclnn<Ref, Int, Int, Aux, Aux, Offset>("InplaceRandomTensor", kReals);
+const auto MultinomialInGraph =
+    aclnn<In, Int, Flag, Aux, Aux, Offset, AuxOut>("MultinomialTensor", kFloats);
+const auto DropoutGenMaskInGraph =
+    aclnn<Ints, Double, Aux, Aux, Offset, Dtype, Out>("DropoutGenMaskV2Tensor", kU8, 1);
+const auto LessThan = aclnn<In, In, AuxOut>("LtTensor", kFloats);
+
+void uniform(Plan& plan, const Tensor& self, double from, double to) {
+  if (!plan.is_captured()) return plan.call(InplaceUniform, {self, from, to});
+  auto [seed, offset] = plan.generator_in_graph();
+  seed.dtype = offset.dtype = DH_UINT64;
+  plan.call(UniformInGraph, {self, from, to, seed, offset});
+}
+
+void normal(Plan& plan, const Tensor& self, double mean, double deviation) {
+  if (!plan.is_captured()) return plan.call(InplaceNormal, {self, mean, deviation});
+  auto [seed, offset] = plan.generator_in_graph();
+  plan.call(NormalInGraph, {self, mean, deviation, seed, offset});
+}
+
+void integers(Plan& plan, const Tensor& self, int64_t from, int64_t to) {
+  if (!plan.is_captured()) return plan.call(InplaceRandom, {self, from, to});
+  auto [seed, offset] = plan.generator_in_graph();
+  plan.call(RandomInGraph, {self, from, to, seed, offset});
+}
+
+void multinomial(Plan& plan, const Tensor& self, int64_t count, bool replace) {
+  if (!plan.is_captured()) return plan.call(Multinomial, {self, count, replace, plan.out()});
+  auto [seed, offset] = plan.generator_in_graph();
+  plan.call(MultinomialInGraph, {self, count, replace, seed, offset, plan.out()});
+}
+
+void dropout_bits(Plan& plan, const Tensor& input, double p, const Tensor& bits) {
+  Dims sizes = input.at_least_1d().sizes;
+  acl::DataType dtype = facts(input.dtype).acl;
+  if (!plan.is_captured()) return plan.call(DropoutGenMask, {sizes, p, dtype, bits});
+  auto [seed, offset] = plan.generator_in_graph();
+  plan.call(DropoutGenMaskInGraph, {sizes, p, seed, offset, dtype, bits});
+}
+
+// CANN's Bernoulli has no twin for graphs.
+void bernoulli_from_uniform(Plan& plan, const Tensor& self, const Tensor& p) {
+  Tensor sample = plan.scratch(DH_FLOAT32, self.sizes), drawn = plan.staged(DH_BOOL, self);
+  uniform(plan, sample, 0, 1);
+  plan.call(LessThan, {sample, plan.as(DH_FLOAT32, p), drawn});
+  plan.copy(self, drawn);
+}
+
+void bernoulli_number(Plan& plan, const Tensor& self, double p) {
+  if (!plan.is_captured()) return plan.call(InplaceBernoulli, {self, p});
+  bernoulli_from_uniform(plan, self, plan.full(DH_FLOAT32, {}, p));
+}
+
 // One past the largest value of random_(): all integers up to it are exact in the dtype.
 int64_t random_limit(const Tensor& self) {
   int digits = self.is(kBool)   ? 1
@@ -29,17 +91,16 @@ int64_t random_limit(const Tensor& self) {
 }
 
 void random_between(Plan& plan, const Tensor& self, int64_t from, Value to) {
-  plan.call(InplaceRandom, {self, from, to.integer(random_limit(self))});
+  integers(plan, self, from, to.integer(random_limit(self)));
 }
 
 void random_below(Plan& plan, const Tensor& self, Value to) { random_between(plan, self, 0, to); }
 
-void random_any(Plan& plan, const Tensor& self) {
-  plan.call(InplaceRandom, {self, 0, random_limit(self)});
-}
+void random_any(Plan& plan, const Tensor& self) { integers(plan, self, 0, random_limit(self)); }
 
 void bernoulli(Plan& plan, const Tensor& self, const Tensor& p) {
   decline_if(!p.is(kFloats), "the probabilities are not floating-point");
+  if (plan.is_captured()) return bernoulli_from_uniform(plan, self, p);
   Tensor probabilities = p.is(kBf16) ? plan.as(DH_FLOAT32, p) : p;
   plan.call(InplaceBernoulliTensor, {self, probabilities.expanded(self.sizes)});
 }
@@ -48,7 +109,7 @@ void bernoulli(Plan& plan, const Tensor& self, const Tensor& p) {
 void exponential(Plan& plan, const Tensor& self, double rate) {
   decline_if(!self.is(kFloats) || !(rate > 0), "the dtype or the rate is invalid");
   Tensor sample = plan.staged(self.is(kF64) ? DH_FLOAT64 : DH_FLOAT32, self);
-  plan.call(InplaceUniform, {sample, 0.0, 1.0});
+  uniform(plan, sample, 0, 1);
   plan.call(Muls, {sample, -1.0, sample});
   plan.call(Log1p, {sample, sample});
   plan.call(Muls, {sample, -1 / rate, sample});
@@ -70,7 +131,7 @@ void dropout(Plan& plan, const Tensor& input, double p, Value train) {
   int64_t bytes = (input.numel() + kMaskAlignment - 1) / kMaskAlignment * kMaskAlignment / 8;
   Tensor bits = plan.scratch(DH_UINT8, {bytes});
   decline_if(!input.is(DropoutDoMask->dtypes), "CANN's dropout does not take this dtype");
-  plan.call(DropoutGenMask, {input.at_least_1d().sizes, p, facts(input.dtype).acl, bits});
+  dropout_bits(plan, input, p, bits);
   plan.call(DropoutDoMask, {input, bits, p, out});
   Tensor kept = plan.full(DH_FLOAT16, input.sizes, 1);
   plan.call(DropoutDoMask, {kept, bits, p, kept});
@@ -84,20 +145,17 @@ void dropout_backward(Plan& plan, Value grad_output, Value mask, Value scale) {
 }
 
 const Kernels kernels{
-    {"aten::uniform_", "self from to generator", kStrided, InplaceUniform},
-    {"aten::normal_", "self mean std generator", kStrided,
-     aclnn<Ref, Float, Float, Seed, Offset>("InplaceNormal", kFloats)},
+    {"aten::uniform_", "self from to generator", kStrided, uniform},
+    {"aten::normal_", "self mean std generator", kStrided, normal},
     {"aten::exponential_", "self lambd generator", kStrided, exponential},
     {"aten::random_", "self generator", kStrided, random_any},
     {"aten::random_.to", "self to generator", kStrided, random_below},
     {"aten::random_.from", "self from to generator", kStrided, random_between},
-    {"aten::bernoulli_.float", "self p generator", kStrided,
-     aclnn<Ref, Scalar, Seed, Offset>("InplaceBernoulli", kReals)},
+    {"aten::bernoulli_.float", "self p generator", kStrided, bernoulli_number},
     {"aten::bernoulli_.Tensor", "self p generator", kStrided, bernoulli},
     {"aten::randperm.generator_out", "n generator", kStrided,
      aclnn<Int, Seed, Offset, Out>("Randperm", kNumbers)},
-    {"aten::multinomial", "self num_samples replacement generator", kStrided,
-     aclnn<In, Int, Flag, Seed, Offset, AuxOut>("Multinomial", kFloats)},
+    {"aten::multinomial", "self num_samples replacement generator", kStrided, multinomial},
     {"aten::native_dropout", "input p train", kStrided, dropout},
     {"aten::native_dropout_backward", "grad_output mask scale", kStrided, dropout_backward},
 };

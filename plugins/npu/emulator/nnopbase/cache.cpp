@@ -59,7 +59,7 @@ void offerToCache(const Executor& executor) {
   forgetCall();
 }
 
-ACL_API bool CanUsePTACache(const char* /*name*/) { return true; }
+ACL_API bool CanUsePTACache(const char* /*name*/) { return settings.cache; }
 ACL_API void InitPTACacheThreadLocal() { forgetCall(); }
 ACL_API void UnInitPTACacheThreadLocal() { forgetCall(); }
 ACL_API void AddTensorAddrToCachedList(void* address) { cache.addresses.push_back(address); }

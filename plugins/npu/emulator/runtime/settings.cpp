@@ -49,6 +49,8 @@ void apply(Settings& result, const std::string& name, const std::string& value) 
         value, {{"real", Kernels::kReal}, {"null", Kernels::kNull}, {"costed", Kernels::kCosted}});
   } else if (name == "cann") {
     result.cann = choice<Release>(value, {{"8.5", kCann85}, {"9.0", kCann90}, {"9.1", kCann91}});
+  } else if (name == "cache") {
+    result.cache = choice<bool>(value, {{"on", true}, {"off", false}});
   } else if (name == "trace") {
     result.trace = value;
   } else if (name == "sanitize") {

@@ -15,6 +15,7 @@ struct Settings {
   uint64_t memory = uint64_t{32} << 30;
   Kernels kernels = Kernels::kReal;
   Release cann = kCann91;
+  bool cache = true;  // the executor cache that CANN keeps for torch_npu
   std::string trace;
   bool sanitize = false;
   // A fault to inject, from aclInit on.
