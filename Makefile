@@ -42,3 +42,6 @@ format: $(VENV)/requirements.stamp
 	$(VENV)/bin/ruff check --fix-only --quiet
 	$(VENV)/bin/ruff format --quiet
 	@$(VENV)/bin/clang-format -i $(CXX_FILES)
+
+benchmark: build | .witness
+	$(VENV)/bin/python -m benchmarks

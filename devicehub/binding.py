@@ -11,7 +11,7 @@ from typing import Any
 import pluggy
 import torch
 
-from devicehub import _bridge, decompositions, distributed, registry
+from devicehub import _bridge, compiling, decompositions, distributed, registry
 from devicehub.plugin import (
     ActivationError,
     Allocator,
@@ -101,4 +101,5 @@ def install(name: str, module: ModuleType) -> None:
     distributed.register_backends(name)
     # It may have been asked before there was an accelerator.
     torch.get_device_module.cache_clear()
+    compiling.install(name)
     atexit.register(_bridge.prepare_for_exit)

@@ -1,0 +1,1 @@
+"""Run ``python -m benchmarks``; docs/performance.md gives the method."""

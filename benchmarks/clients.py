@@ -1,0 +1,83 @@
+"""One process for each backend and mode under test, so that their runs can be interleaved."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent
+WITNESS = ROOT / ".witness"
+# The genuine wheel in each of its task-queue modes, with and without CANN's executor cache.
+TORCH_NPU = [f"Q{queue}{cache}" for cache in ("+c", "") for queue in range(3)]
+
+
+def environment(name: str, kernels: str) -> dict[str, str]:
+    from devicehub_npu import emulate
+
+    if name in ("cpu", "cpu_ref"):
+        return dict(os.environ)
+    if name == "npu":
+        return emulate.environment(kernels=kernels)
+    variables = emulate.environment(kernels=kernels, cache="on" if "+c" in name else "off")
+    return {**variables, "PYTHONPATH": str(WITNESS), "TASK_QUEUE_ENABLE": name[1]}
+
+
+class Client:
+    def __init__(self, name: str, kernels: str) -> None:
+        self.connection, theirs = Pipe()
+        self.process = subprocess.Popen(
+            [sys.executable, "-W", "ignore", "-m", __name__, name, str(theirs.fileno())],
+            cwd=ROOT,
+            env=environment(name, kernels),
+            pass_fds=[theirs.fileno()],
+            stdout=subprocess.DEVNULL,
+        )
+        theirs.close()
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """``function(device, *arguments)``, in the client's process."""
+        self.connection.send((function, arguments))
+        return self.connection.recv()
+
+
+@contextlib.contextmanager
+def started(names: list[str], kernels: str) -> Iterator[dict[str, Client]]:
+    clients = {name: Client(name, kernels) for name in names}
+    try:
+        for client in clients.values():
+            client.call(str)
+        yield clients
+    finally:
+        for client in clients.values():
+            client.connection.close()
+            client.process.wait()
+
+
+def activate(name: str) -> str:
+    if name in TORCH_NPU:
+        importlib.import_module("torch")
+        importlib.import_module("torch_npu")
+        return "npu"
+    if name != "cpu":
+        importlib.import_module("devicehub").use(name, fallback="error")
+    return name
+
+
+def _serve(name: str, descriptor: str) -> None:
+    device, connection = activate(name), Connection(int(descriptor))
+    with contextlib.suppress(EOFError):
+        while True:
+            function, arguments = connection.recv()
+            connection.send(function(device, *arguments))
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])
