@@ -112,9 +112,8 @@ class _Shape:
 
 
 class Replayed:
-    _boxed_call = True
-
     def __init__(self, module: torch.fx.GraphModule) -> None:
+        self._boxed_call = True  # on the instance, where AOTAutograd's wrappers copy it from
         self.function = module.forward
         self.shapes: dict[tuple[Any, ...], _Shape] = {}
         self.lock = threading.Lock()

@@ -57,6 +57,14 @@ def test_conjugate_and_negative_views(device, cards):
         assert_close(target.cpu(), expected)
 
 
+def test_views_of_one_storage_whose_elements_interleave(device):
+    x = torch.arange(12.0).reshape(3, 4)
+    on_device = x.to(device)
+    for each in (x, on_device):
+        each[:, :1].copy_(each[:, 2:3])
+    assert_close(on_device.cpu(), x)
+
+
 def test_more_than_eight_dimensions(device):
     x = torch.randn([2] * 11)
     assert_close(x.to(device).transpose(0, 10).contiguous().cpu(), x.transpose(0, 10))

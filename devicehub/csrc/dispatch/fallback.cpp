@@ -4,6 +4,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include "dispatch/decompose.h"
+#include "dispatch/registration.h"
 #include "dispatch/routes.h"
 #include "dispatch/signature.h"
 #include "runtime/generator.h"
@@ -143,7 +144,11 @@ class HostCall {
       return cpu_generator_for(draw(call_.generator(), call_.card, 1));
     }
     return map_tensors(value, [this](const at::Tensor& tensor) {
-      return host_tensors_.emplace_back(to_host(tensor));
+      const at::Tensor& host = host_tensors_.emplace_back(to_host(tensor));
+      // Some sparse kernels keep what their backward needs only if it will be needed.
+      if (call_.op.sparse && tensor.is_privateuseone() && tensor.requires_grad())
+        host.set_requires_grad(true);
+      return host;
     });
   }
 
@@ -175,8 +180,9 @@ class HostCall {
       }
     }
     const c10::Storage& storage = host.storage();
-    if (backend.cpu_kernels && host.use_count() == 1 && storage.use_count() == 1 &&
-        storage.allocator() == c10::GetCPUAllocator()) {
+    // A plugin's further kernels can reach only the memory that it allocated.
+    if (backend.cpu_kernels && !plugin_has_kernels() && host.use_count() == 1 &&
+        storage.use_count() == 1 && storage.allocator() == c10::GetCPUAllocator()) {
       const size_t bytes = storage.nbytes();
       return rebased(
           host,

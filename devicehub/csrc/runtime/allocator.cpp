@@ -112,9 +112,10 @@ class CardAllocator {
     {
       std::lock_guard lock(mutex_);
       take_unused_segments(pools_, segments);
-      std::erase_if(graph_pools_, [&](auto& entry) {
-        return entry.second.graphs == 0 && take_unused_segments(entry.second, segments);
-      });
+      for (auto pool = graph_pools_.begin(); pool != graph_pools_.end();) {
+        const bool gone = pool->second.graphs == 0 && take_unused_segments(pool->second, segments);
+        pool = gone ? graph_pools_.erase(pool) : std::next(pool);
+      }
       stats_.num_device_free += static_cast<int64_t>(segments.size());
     }
     // Freed blocks may still have work queued, and the plugin's `free` waits for none.

@@ -118,7 +118,14 @@ void upload(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
 }
 
 void copy_on_card(const at::Tensor& to, const at::Tensor& from) {
-  if (bytes_suffice(to, from) && !backend.cpu_kernels) {
+  const bool interleaved = to.is_alias_of(from) &&
+                           first_element(to) < first_element(from) + span_bytes(from) &&
+                           first_element(from) < first_element(to) + span_bytes(to);
+  if (interleaved && !backend.cpu_kernels) {
+    const at::Tensor aside = new_tensor(dense_like(from, from.scalar_type()), from.get_device());
+    copy_on_card(aside, from);
+    copy_on_card(to, aside);
+  } else if (bytes_suffice(to, from) && !backend.cpu_kernels) {
     copy_bytes(first_element(to), first_element(from), to.nbytes(), DH_ON_DEVICE, stream_of(to),
                false);
   } else if (backend.cpu_kernels ||
