@@ -86,6 +86,24 @@ def test_a_recurring_call_is_prepared_no_more(device, prepared):
     assert (x * 4).tolist() == [4] * 7
 
 
+def test_what_is_learnt_from_one_shape_is_not_applied_to_other_calls(device):
+    for size in (2, 3, 4):
+        x = torch.ones(size, dtype=torch.int32)
+        for other in (x, x.half(), 2, 2.5, torch.tensor(2.5).double(), x.view(-1, 1)):
+            moved = other.to(device) if isinstance(other, torch.Tensor) else other
+            assert_close((x.to(device) * moved).cpu(), x * other)
+        torch.add(x.to(device), 1, alpha=2)
+        with pytest.raises(RuntimeError, match="alpha must not be a floating point"):
+            torch.add(x.to(device), 1, alpha=2.5)
+
+
+@pytest.mark.devices("probed", "npu")
+def test_half_precision_is_scaled_by_a_number_that_it_cannot_hold(device):
+    x, scale = torch.tensor([1e-3, 0.25], dtype=torch.float16), torch.tensor(65536.0)
+    assert_close((x.to(device) * scale.to(device)).cpu(), x * scale)
+    assert_close(x.to(device).mul_(scale).cpu(), x * scale)
+
+
 def test_plans_follow_the_default_dtype(device):
     x = torch.ones(2, dtype=torch.int64).to(device)
     assert {(x * 0.5).dtype for _ in range(3)} == {torch.float32}

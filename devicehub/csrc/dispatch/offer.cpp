@@ -105,6 +105,8 @@ class Offer {
     } else if (plan_.results && call_.op.pointwise) {
       shape_ = plan_.results->front().sizes;
       dtype_ = compute_dtype(call_, plan_.results->front().dtype);
+      widens_ = scales_half_by_wider_tensor();
+      if (widens_) dtype_ = at::kFloat;
     } else if (plan_.results && served_by_.name == "aten::cat") {
       dtype_ = plan_.results->front().dtype;
     }
@@ -112,8 +114,20 @@ class Offer {
     if (collapses_) flags_ &= ~(DH_TAKES_BROADCAST | DH_TAKES_FORMATS);
   }
 
+  // As in a gradient times a loss scale of 65536, which the CPU does not round to half first.
+  bool scales_half_by_wider_tensor() const {
+    if (!c10::isReducedFloatingType(*dtype_) || call_.tensors.size() < 2 ||
+        call_.tensors[1].argument != 1)
+      return false;
+    const bool is_passed_as_number = tensor(1).is_cpu() && takes(DH_TAKES_HOST_SCALARS);
+    return tensor(1).numel() == 1 && tensor(1).scalar_type() != *dtype_ && !is_passed_as_number &&
+           (served_by_.name == "aten::mul.Tensor" ||
+            served_by_.name.starts_with("aten::div.Tensor"));
+  }
+
   // Whether the kernel would overwrite this input while still reading it.
   bool is_overwritten(size_t position) const {
+    if (call_.op.written.empty()) return false;
     const at::Tensor& input = tensor(position);
     const bool may_share =
         shape_ || (takes(DH_TAKES_IN_PLACE) && call_.tensors[position].argument == 0);
@@ -131,7 +145,7 @@ class Offer {
            (takes(DH_TAKES_STRIDES) || seen.contiguous());
   }
 
-  int add_slot(Slot slot, View view) {
+  int add_slot(Slot&& slot, View&& view) {
     if (slot.temporary.defined() || slot.source < 0)
       view.storage = static_cast<int>(call_.tensors.size() + views_.size());
     plan_.slots.push_back(std::move(slot));
@@ -152,7 +166,6 @@ class Offer {
     const bool expands = shape_ && !takes(DH_TAKES_BROADCAST);
     Spec seen = spec_of(given);
     if (dtype_ && !is_selector(call_.op.schema().arguments()[argument])) seen.dtype = *dtype_;
-    const Spec own_shape = seen;
     if (expands) seen = expanded(seen, *shape_);
 
     const dh_packing* packing = given.is_privateuseone() ? packed_layout(given.storage()) : nullptr;
@@ -161,12 +174,12 @@ class Offer {
         (!packing || (takes(DH_TAKES_FORMATS) && !mutated && !call_.op.writes(argument))) &&
         (mutated || !is_overwritten(position))) {
       outcome_.used_formats |= packing != nullptr;
-      slot_of_[position] =
-          add_slot({source}, {seen, given.storage_offset(), storages_[position], packing});
+      slot_of_[position] = add_slot(
+          {source}, {std::move(seen), given.storage_offset(), storages_[position], packing});
       return;
     }
-    const Spec temporary =
-        contiguous_spec(takes(DH_TAKES_STRIDES) ? own_shape.sizes : seen.sizes, seen.dtype);
+    const Spec temporary = contiguous_spec(
+        takes(DH_TAKES_STRIDES) ? given.sizes() : c10::IntArrayRef(seen.sizes), seen.dtype);
     slot_of_[position] =
         add_slot({source, temporary, true, mutated}, {expanded(temporary, seen.sizes)});
   }
@@ -181,17 +194,18 @@ class Offer {
       const Spec& result = (*plan_.results)[i];
       const int source = destinations.empty() ? ~static_cast<int>(i) : destinations[i];
       Spec seen = result;
+      if (widens_) seen.dtype = *dtype_;
       if (source >= 0) seen.strides = c10::DimVector(tensor(source).strides());
       if (!result.defined()) {
         output_slots_.push_back(-1);
-      } else if (source < 0 && (takes(DH_TAKES_STRIDES) || seen.contiguous())) {
-        output_slots_.push_back(add_slot({source}, {seen}));
+      } else if (source < 0 && !widens_ && (takes(DH_TAKES_STRIDES) || seen.contiguous())) {
+        output_slots_.push_back(add_slot({source}, {std::move(seen)}));
       } else if (source >= 0 && usable_as_is(tensor(source), seen) &&
                  !packed_layout(tensor(source).storage())) {
         output_slots_.push_back(
             add_slot({source}, {seen, tensor(source).storage_offset(), storages_[source]}));
       } else {
-        const Spec temporary = contiguous_spec(result.sizes, result.dtype);
+        const Spec temporary = contiguous_spec(result.sizes, seen.dtype);
         output_slots_.push_back(add_slot({source, temporary, false, true}, {temporary}));
       }
     }
@@ -274,6 +288,7 @@ class Offer {
 
   std::optional<c10::IntArrayRef> shape_;  // that all inputs broadcast to
   std::optional<at::ScalarType> dtype_;    // that they are brought to
+  bool widens_ = false;  // the result too is computed in that dtype, and then cast
   bool collapses_ = false;
   c10::SmallVector<int, 8> slot_of_;  // by position in the call; -1 for a host scalar
   c10::SmallVector<int, 4> output_slots_;

@@ -113,6 +113,10 @@ auto& operators = *new std::vector<Operator*>;
 
 }  // namespace
 
+const std::vector<std::string> kCpuOnlyComposites = {"aten::convolution", "aten::_convolution",
+                                                     "aten::convolution_backward",
+                                                     "aten::conj_physical_", "aten::mode.values"};
+
 Operator::Operator(OperatorHandle handle, bool sparse)
     : handle(handle), name(c10::toString(handle.operator_name())), sparse(sparse) {}
 

@@ -16,9 +16,7 @@ using Stack = torch::jit::Stack;
 enum class Route { kNative, kDecomposed, kFallback };
 
 // torch's composite kernels for these only raise on a plugin device.
-inline constexpr std::array kCpuOnlyComposites = {"aten::convolution", "aten::_convolution",
-                                                  "aten::convolution_backward",
-                                                  "aten::conj_physical_"};
+extern const std::vector<std::string> kCpuOnlyComposites;
 
 struct Kernel {
   dh_table table;

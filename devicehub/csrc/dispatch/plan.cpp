@@ -4,6 +4,7 @@
 
 #include "dispatch/offer.h"
 #include "dispatch/shapes.h"
+#include "dispatch/signature.h"
 #include "tensors/storage.h"
 
 namespace devicehub {
@@ -13,12 +14,16 @@ using Step = Plan::Step;
 
 // Most operators refuse such writes and a few allow them; the CPU knows which.
 bool has_doubtful_overlap(const Call& call) {
-  for (const Call::Item& written : call.tensors) {
-    if (!call.op.writes(written.argument)) continue;
-    if (at::has_internal_overlap(*written.tensor) == at::MemOverlap::Yes) return true;
-    for (const Call::Item& other : call.tensors) {
-      if (written.tensor->is_alias_of(*other.tensor) &&
-          at::get_overlap_status(*written.tensor, *other.tensor) == at::MemOverlapStatus::Partial) {
+  if (call.op.written.empty()) return false;
+  const StorageNumbers storages = number_storages(call);
+  for (size_t i = 0; i < storages.size(); ++i) {
+    const at::Tensor& written = *call.tensors[i].tensor;
+    if (!call.op.writes(call.tensors[i].argument)) continue;
+    if (at::has_internal_overlap(written) == at::MemOverlap::Yes) return true;
+    for (size_t other = storages[i]; other < storages.size(); ++other) {
+      if (storages[other] == storages[i] && other != i &&
+          at::get_overlap_status(written, *call.tensors[other].tensor) ==
+              at::MemOverlapStatus::Partial) {
         return true;
       }
     }

@@ -125,7 +125,7 @@ void install_operators() {
     const auto handle = dispatcher.findSchema(name);
     if (handle && handle->hasKernelForDispatchKey(DispatchKey::CPU)) claim(*handle);
   }
-  for (const char* name : kCpuOnlyComposites) claim(find_handle(name).value());
+  for (const std::string& name : kCpuOnlyComposites) claim(find_handle(name).value());
   new_library("_", DispatchKey::PrivateUse1)
       .fallback(torch::CppFunction::makeFromBoxedFunction<catch_all<false>>());
 

@@ -3,8 +3,11 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/util/ScopeExit.h>
 
+#include <bit>
+
 #include "dispatch/call.h"
 #include "dispatch/decompose.h"
+#include "dispatch/signature.h"
 #include "runtime/thread_state.h"
 #include "tensors/storage.h"
 
@@ -30,6 +33,54 @@ Results probe(const Operator& op, c10::ArrayRef<c10::IValue> inputs) {
   return specs.empty() ? kUnknown : Results(std::move(specs));
 }
 
+// Most pointwise calls have contiguous tensors of one shape, and what torch says of one such call
+// holds for every shape. Returns that shape, and a hash of all else that torch looks at.
+std::optional<std::pair<c10::IntArrayRef, uint64_t>> uniform_form(
+    const Operator& op, c10::ArrayRef<c10::IValue> inputs) {
+  std::optional<c10::IntArrayRef> shape;
+  c10::SmallVector<uint64_t, 16> words{
+      static_cast<uint64_t>(c10::get_default_dtype_as_scalartype())};
+  for (const c10::IValue& value : inputs) {
+    if (value.isTensor() && value.toTensor().defined()) {
+      const c10::TensorImpl& tensor = *value.toTensor().unsafeGetTensorImpl();
+      words.append({static_cast<uint64_t>(value.toTensor().scalar_type()),
+                    uint64_t{tensor.is_wrapped_number()} << 1 | (tensor.dim() == 0)});
+      if (tensor.dim() == 0) continue;
+      if (!tensor.is_contiguous() || (shape && *shape != tensor.sizes())) return std::nullopt;
+      shape = tensor.sizes();
+    } else if (value.isInt()) {
+      words.append({'i', static_cast<uint64_t>(value.toInt())});
+    } else if (value.isDouble()) {
+      words.append({'d', std::bit_cast<uint64_t>(value.toDouble())});
+    } else if (value.isString()) {
+      words.append({'s', std::hash<std::string>()(value.toStringRef())});
+    } else if (value.isNone()) {
+      words.push_back('n');
+    } else {
+      return std::nullopt;
+    }
+  }
+  if (!shape) return std::nullopt;
+  return std::pair(*shape, hash_words(words, reinterpret_cast<uint64_t>(&op)));
+}
+
+Results probe_pointwise(const Operator& op, c10::ArrayRef<c10::IValue> inputs) {
+  struct Known {
+    uint64_t hash;
+    at::ScalarType result;
+  };
+  thread_local std::array<Known, 256> table{};
+  const auto form = uniform_form(op, inputs);
+  if (!form) return probe(op, inputs);
+  const auto [shape, hash] = *form;
+  Known& known = table[hash % table.size()];
+  if (known.hash == hash) return Specs{contiguous_spec(shape, known.result)};
+  Results results = probe(op, inputs);
+  if (results && results->size() == 1 && c10::IntArrayRef(results->front().sizes) == shape)
+    known = {hash, results->front().dtype};
+  return results;
+}
+
 }  // namespace
 
 Results infer_results(const Call& call) {
@@ -43,8 +94,12 @@ Results infer_results(const Call& call) {
   }
   const bool can_probe =
       functional.structured || (functional.composite && functional.written.empty());
-  return can_probe && thread_state.probing != &functional ? probe(functional, call.inputs())
-                                                          : kUnknown;
+  // With `zero_` and its like, the functional variant would only clone and call them.
+  const bool is_own_source = op.served_by == &op && !functional.structured && !op.written.empty() &&
+                             call.tensors.size() == 1;
+  if (!can_probe || is_own_source || thread_state.probing == &functional) return kUnknown;
+  return functional.pointwise ? probe_pointwise(functional, call.inputs())
+                              : probe(functional, call.inputs());
 }
 
 void answer_probe(Call& call) {

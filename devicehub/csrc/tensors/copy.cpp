@@ -7,8 +7,8 @@
 
 #include "dispatch/dispatch.h"
 #include "dispatch/shapes.h"
-#include "runtime/host_wait.h"
 #include "runtime/capture.h"
+#include "runtime/host_wait.h"
 #include "runtime/pinned.h"
 #include "tensors/formats.h"
 #include "tensors/storage.h"
