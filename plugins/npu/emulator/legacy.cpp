@@ -71,7 +71,7 @@ int execute(const char* call, const char* type, int inputs, const TensorDesc* co
             const Attributes* attributes, Stream* stream) {
   return api(call, [&] {
     const std::string_view name = &pointee(type);
-    if (tracing()) traceMembers("\"legacy\":" + quoted(name));
+    if (tracing()) traceMembers("\"legacy\":" + jsonString(name));
     require(name == "Identity" || name == "ApplyAdamW", kNoLegacyOperator, "the legacy operator ",
             name, " is not emulated");
     const Operator& op = name == "Identity" ? identity() : applyAdamW();

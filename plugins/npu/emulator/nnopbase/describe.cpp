@@ -24,7 +24,7 @@ std::string json(int64_t integer) { return text(integer); }
 std::string json(double real) {
   char digits[32];
   const std::string written(digits, std::to_chars(digits, std::end(digits), real).ptr);
-  return std::isfinite(real) ? written : quoted(written);
+  return std::isfinite(real) ? written : jsonString(written);
 }
 
 std::string json(std::complex<double> number) {
@@ -59,7 +59,7 @@ std::string describe(const Call& call, Kind kind, const Argument& argument) {
     case Kind::kBoolArray:
       return text(argument.integers);
     case Kind::kString:
-      return quoted(argument.string);
+      return jsonString(argument.string);
     case Kind::kBool:
       return json(argument.word.integer != 0);
     case Kind::kFloat:

@@ -65,7 +65,7 @@ const char* nameOf(Format format) {
 std::string namesOf(Dtypes dtypes) {
   std::string names;
   for (size_t i = 0; i < kElements.size(); ++i) {
-    if (dtypes >> i & 1) names += text(names.empty() ? "" : ", ", quoted(kElements[i].name));
+    if (dtypes >> i & 1) names += text(names.empty() ? "" : ", ", jsonString(kElements[i].name));
   }
   return "[" + names + "]";
 }

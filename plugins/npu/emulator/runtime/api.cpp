@@ -23,7 +23,7 @@ Status remember(const char* call, Status status, const char* message) {
   const size_t start = used < kLongestMessage / 2 ? used : 0;
   std::snprintf(recent_error + start, kLongestMessage - start, "%s (emulated): %s\n", call,
                 message);
-  if (tracing()) traceMembers(text("\"error\":", quoted(message)));
+  if (tracing()) traceMembers(text("\"error\":", jsonString(message)));
   return status;
 }
 
@@ -43,7 +43,7 @@ void append(std::string& to, const void* address) {
   to += digits;
 }
 
-std::string quoted(std::string_view raw) {
+std::string jsonString(std::string_view raw) {
   std::string result = "\"";
   for (const unsigned char c : raw) {
     char escaped[8];

@@ -19,7 +19,7 @@ inline bool tracing() { return !settings.trace.empty(); }
 void traceMembers(const std::string& members);
 void traceCall(const char* call, Status status) noexcept;
 int traceFile();
-std::string quoted(std::string_view raw);
+std::string jsonString(std::string_view raw);
 
 template <class Body>
 Status api(const char* call, Body body) noexcept {
