@@ -85,7 +85,7 @@ def devicehub_kernels():
     raw = Takes.STRIDES | Takes.BROADCAST | Takes.HOST_SCALARS | Takes.FORMATS
     return [
         kernel("aten::add.Tensor", lambda a, b, alpha: a + alpha * b),
-        kernel("aten::mul.Tensor", np.multiply, raw),
+        kernel("aten::mul.Tensor", lambda a, b: a.astype(np.float64) * b, raw),
         kernel("aten::copy_", lambda to, source, non_blocking: source, Takes.STRIDES),
         kernel("aten::tan", broken),
         Kernel("aten::cumsum", cumsum),
