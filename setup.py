@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from importlib import metadata
@@ -51,6 +52,8 @@ class CMakeBuild(build_ext):
         build = Path("build", f"{kind}-{sys.implementation.cache_tag}-torch{MAJOR}.{MINOR}")
         definitions = {
             "CMAKE_BUILD_TYPE": "Release",
+            # The one that CMake remembers may have gone with an isolated build's environment.
+            "CMAKE_MAKE_PROGRAM": shutil.which("ninja"),
             "Python_EXECUTABLE": sys.executable,
             "TORCH_ROOT": TORCH,
             "CORE_PACKAGE": folders["devicehub"],
