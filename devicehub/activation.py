@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from devicehub import registry, routing
+from devicehub import libraries, registry, routing
 from devicehub.plugin import ActivationError, Conformance, Status
 
 if TYPE_CHECKING:
@@ -120,6 +120,7 @@ def _activate(
 ) -> None:
     global _active
     check_name(name)
+    libraries.check_none_has_settled(name)
     _configure(name, hooks, options)
     _check_slot(name, _import_torch())
 
@@ -131,6 +132,7 @@ def _activate(
     routing.set_policy(policy)
     _active = ActivePlugin(name, hooks, formats)
     offer_packages(name)
+    libraries.make_them_look_again()
     with registry.blaming(name, "devicehub_activated"):
         hooks.devicehub_activated(module=module)
 

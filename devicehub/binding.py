@@ -11,7 +11,7 @@ from typing import Any
 import pluggy
 import torch
 
-from devicehub import _bridge, compiling, decompositions, distributed, registry
+from devicehub import _bridge, compiling, decompositions, distributed, formats, registry, vendor
 from devicehub.plugin import (
     ActivationError,
     Allocator,
@@ -48,8 +48,10 @@ def bind(name: str, hooks: pluggy.HookRelay) -> Mapping[str, int]:
     device = ask("devicehub_device", Device, Native)
     allocator = ask("devicehub_allocator", Allocator, Native)
     storage = ask("devicehub_storage", Storage)
+    with registry.blaming(name, "devicehub_operators"):
+        definitions = vendor.define(hooks.devicehub_operators() or ())
     with registry.blaming(name, "devicehub_kernels"):
-        entries = list(hooks.devicehub_kernels() or ())
+        entries = [*(hooks.devicehub_kernels() or ()), *definitions]
     for entry in entries:
         _expect(name, "devicehub_kernels", entry, Kernel, Decomposition, Native, TorchCpuKernels)
     written_in_torch = [entry for entry in entries if isinstance(entry, Decomposition)]
@@ -99,6 +101,7 @@ def install(name: str, module: ModuleType) -> None:
     decompositions.install_recurrent_cells()
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     distributed.register_backends(name)
+    formats.unpack_when_pickled()
     # It may have been asked before there was an accelerator.
     torch.get_device_module.cache_clear()
     compiling.install(name)

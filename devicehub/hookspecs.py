@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         Status,
         Storage,
         TorchCpuKernels,
+        VendorOperator,
     )
 
 hookspec = pluggy.HookspecMarker("devicehub")
@@ -81,10 +82,13 @@ def devicehub_storage() -> Storage:
 
 @hookspec(firstresult=True)
 def devicehub_kernels() -> Iterable[Kernel | Decomposition | Native | TorchCpuKernels]:
-    """Optional. Return kernels, in order of preference; a ``Native`` is a ``dh_kernel_api``.
+    """Optional. Return kernels, in order of preference; a ``Native`` is a ``dh_kernel_api``."""
+    raise NotImplementedError
 
-    torch is imported by now, so the hook may first define operators with ``torch.library``.
-    """
+
+@hookspec(firstresult=True)
+def devicehub_operators() -> Iterable[VendorOperator]:
+    """Optional. Return operators that torch lacks. ``devicehub_kernels`` may then serve them."""
     raise NotImplementedError
 
 

@@ -185,6 +185,31 @@ class Decomposition:
     function: Callable[..., Any]
 
 
+@dataclass(frozen=True)
+class VendorOperator:
+    """An operator that torch lacks, such as ``"acme::gate(Tensor x, int dim=-1) -> Tensor"``.
+
+    ``definition`` is plain PyTorch and gets every argument of the schema. It is the reference, the
+    CPU kernel, the route of calls that no kernel takes, and the fake-tensor rule. Results are
+    contiguous. A kernel for the operator makes its own outputs (``Takes.OWN_OUTPUTS``).
+    """
+
+    schema: str
+    definition: Callable[..., Any]
+    #: ``backward(gradients, arguments, *saved_results)`` returns gradients by argument name. An
+    #: unused result's gradient is None, and the arguments are attributes. Without it, when it
+    #: returns ``NotImplemented``, and for higher derivatives, the definition is differentiated.
+    backward: Callable[..., Mapping[str, Any]] | None = None
+    #: Positions of the results that ``backward`` needs, and of those that have no gradient.
+    saved_results: tuple[int, ...] = ()
+    side_results: tuple[int, ...] = ()
+    #: The fake-tensor rule, where the definition reads values.
+    fake: Callable[..., Any] | None = None
+    #: The definition always runs, and the operators that it calls give the gradient.
+    composite: bool = False
+    random: bool = False
+
+
 class TorchCpuKernels:
     """Declares torch's CPU kernels the device's own. Any host memory must be valid on it."""
 
@@ -214,3 +239,10 @@ def forget_plans() -> None:
     from devicehub import _bridge
 
     _bridge.forget_plans()
+
+
+def block_launches(blocking: bool = True) -> None:
+    """Wait for every kernel and copy, so that a fault is raised by the call that caused it."""
+    from devicehub import _bridge
+
+    _bridge.block_launches(blocking)

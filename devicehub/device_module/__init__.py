@@ -6,19 +6,20 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from devicehub.device_module import cards, graphs, memory, random, streams
+from devicehub.device_module import amp, cards, graphs, memory, random, streams, tensor_types
 
 
 def create(name: str) -> ModuleType:
     module = ModuleType(f"torch.{name}", __doc__)
     module.__spec__ = ModuleSpec(module.__name__, None, is_package=True)
     module.__path__ = []
-    for part in (cards, graphs, memory, random, streams):
+    for part in (amp, cards, graphs, memory, random, streams):
         vars(module).update({public: getattr(part, public) for public in part.__all__})
-    for part in (graphs, memory, random, streams):
+    for part in (amp, graphs, memory, random, streams):
         short = part.__name__.rpartition(".")[2]
         setattr(module, short, part)
         sys.modules[f"{module.__name__}.{short}"] = part
     vars(module)["default_generators"] = random.DefaultGenerators()
     vars(module)[f"{name.upper()}Graph"] = graphs.Graph
+    vars(module).update(tensor_types.create(name))
     return module

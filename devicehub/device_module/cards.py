@@ -10,8 +10,10 @@ import torch
 from devicehub import _bridge
 
 __all__ = [
+    "_initialized",
     "_is_in_bad_fork",
     "_lazy_init",
+    "can_device_access_peer",
     "current_device",
     "device",
     "device_count",
@@ -20,6 +22,7 @@ __all__ = [
     "get_device_name",
     "get_device_properties",
     "init",
+    "ipc_collect",
     "is_available",
     "is_bf16_supported",
     "is_initialized",
@@ -28,6 +31,12 @@ __all__ = [
 ]
 
 DeviceLike = torch.device | str | int | None
+
+#: Without this, activation checkpointing would not restore the device's random state.
+_initialized = True
+
+#: Other device types that stand for this one.
+accepted_types: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,7 @@ def card_index(device: DeviceLike) -> int:
     if isinstance(device, str):
         device = torch.device(device)
     if isinstance(device, torch.device):
-        if device.type != device_type():
+        if device.type != device_type() and device.type not in accepted_types:
             raise ValueError(f"Expected a {device_type()} device, but got {device}.")
         device = device.index
     return current_device() if device is None else device
@@ -102,6 +111,17 @@ def get_device_properties(device: DeviceLike = None) -> DeviceProperties:
 
 def get_device_name(device: DeviceLike = None) -> str:
     return get_device_properties(device).name
+
+
+def can_device_access_peer(device: DeviceLike, peer_device: DeviceLike) -> bool:
+    """No kernel reads another card's memory. Copies between cards work all the same."""
+    for card in (device, peer_device):
+        get_device_properties(card)
+    return False
+
+
+def ipc_collect() -> None:
+    """There is nothing to collect: device memory is never shared between processes."""
 
 
 def synchronize(device: DeviceLike = None) -> None:

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import torch
 
 from devicehub.device_module.cards import DeviceLike, card_device, card_index, device_type
 
-__all__ = ["Event", "Stream", "current_stream", "default_stream", "set_stream", "stream"]
+__all__ = [
+    "Event",
+    "Stream",
+    "StreamContext",
+    "current_stream",
+    "default_stream",
+    "set_stream",
+    "stream",
+]
 
 
 class Stream(torch.Stream):
+    #: All streams have one priority, whichever was asked for.
+    priority = 0
+
     def __new__(cls, device: DeviceLike = None, priority: int = 0, **identity: Any) -> Stream:
         if identity:
             return super().__new__(cls, **identity)
@@ -57,17 +67,23 @@ def set_stream(stream: torch.Stream | None) -> None:
         torch.accelerator.set_stream(stream)
 
 
-def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[Any]:
-    """A context in which the stream, and its card, are the current ones."""
-    return contextlib.nullcontext() if stream is None else _using(stream)
+class StreamContext:
+    """A context in which the stream, and its card, are the current ones. None changes nothing."""
+
+    def __init__(self, stream: torch.Stream | None) -> None:
+        self.stream = stream
+        self._before: list[tuple[Stream, Stream]] = []
+
+    def __enter__(self) -> None:
+        if self.stream is not None:
+            self._before.append((current_stream(self.stream.device), current_stream()))
+            set_stream(self.stream)
+
+    def __exit__(self, *exception: object) -> None:
+        if self.stream is not None:
+            for earlier in self._before.pop():
+                set_stream(earlier)
 
 
-@contextlib.contextmanager
-def _using(chosen: torch.Stream) -> Any:
-    before = current_stream(chosen.device), current_stream()
-    set_stream(chosen)
-    try:
-        yield
-    finally:
-        for earlier in before:
-            set_stream(earlier)
+def stream(stream: torch.Stream | None) -> StreamContext:
+    return StreamContext(stream)

@@ -57,6 +57,13 @@ void autocast(const c10::OperatorHandle& handle, Stack* stack) {
   handle.callBoxed(stack);
 }
 
+// As on CUDA: its gradient can be too large for half precision, which no cast here would cure.
+void refuse(const c10::OperatorHandle&, Stack*) {
+  TORCH_CHECK(false,
+              "binary_cross_entropy and BCELoss are unsafe to autocast: use "
+              "binary_cross_entropy_with_logits or BCEWithLogitsLoss, which include the sigmoid.");
+}
+
 template <Cast kCast>
 void add(torch::Library& library, std::initializer_list<const char*> names) {
   for (const char* name : names)
@@ -71,8 +78,8 @@ void install_autocast() {
   auto& library = *new torch::Library(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
   add<Cast::kLowerPrecision>(library, {AT_FORALL_LOWER_PRECISION_FP(DEVICEHUB_NAME)});
   add<Cast::kFloat>(library, {AT_FORALL_FP32(DEVICEHUB_NAME)});
-  add<Cast::kFloat>(
-      library, {"aten::norm.Scalar", "aten::norm.ScalarOpt_dim", "aten::binary_cross_entropy"});
+  add<Cast::kFloat>(library, {"aten::norm.Scalar", "aten::norm.ScalarOpt_dim"});
+  library.impl("aten::binary_cross_entropy", torch::CppFunction::makeFromBoxedFunction<refuse>());
   add<Cast::kFloatResult>(library, {AT_FORALL_FP32_SET_OPT_DTYPE(DEVICEHUB_NAME)});
   add<Cast::kWidest>(library, {AT_FORALL_PROMOTE(DEVICEHUB_NAME)});
 }

@@ -8,6 +8,7 @@
 #include "dispatch/routes.h"
 #include "dispatch/signature.h"
 #include "runtime/generator.h"
+#include "runtime/watch.h"
 #include "tensors/copy.h"
 #include "tensors/formats.h"
 #include "tensors/storage.h"
@@ -210,7 +211,9 @@ class HostCall {
 void run_cpu_kernel(Call& call) {
   call.check_devices();
   HostCall host(call, true);
+  Watch watch(call.op.name.c_str(), Stream::current(call.card));
   host.run();
+  watch.launched();
   count_route(call.op, Route::kNative);
   host.finish();
 }

@@ -5,6 +5,7 @@
 #include "runtime/allocator.h"
 #include "runtime/capture.h"
 #include "runtime/generator.h"
+#include "runtime/watch.h"
 #include "tensors/storage.h"
 
 namespace devicehub {
@@ -198,6 +199,7 @@ bool KernelCall::run(const Call& call, void* const* addresses, Tensors& made, c1
                 call,
                 made,
                 number};
+  Watch watch(call.op.name.c_str(), Stream::current(call.card));
   dh_status status = DH_FAILED;
   try {
     status = kernel.entry->run(kernel.table.context, plan_, &launch);
@@ -207,6 +209,7 @@ bool KernelCall::run(const Call& call, void* const* addresses, Tensors& made, c1
   if (launch.failure) [[unlikely]] {
     std::rethrow_exception(launch.failure);
   }
+  if (status == DH_OK) watch.launched();
   return has_run_ = settle(status, call);
 }
 

@@ -1,6 +1,7 @@
 #include "dispatch/shapes.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
 
 #include <bit>
@@ -16,6 +17,7 @@ namespace {
 
 Results probe(const Operator& op, c10::ArrayRef<c10::IValue> inputs) {
   const InsideKernel inside;
+  const at::DisableRecordFunctionGuard unprofiled;
   const Operator* outer = std::exchange(thread_state.probing, &op);
   const auto restore = c10::make_scope_exit([&] { thread_state.probing = outer; });
   Stack stack(inputs.begin(), inputs.end());

@@ -7,6 +7,7 @@
 #include "runtime/autograd_threads.h"
 #include "runtime/graph.h"
 #include "runtime/torch_interfaces.h"
+#include "runtime/watch.h"
 #include "tensors/copy.h"
 #include "tensors/storage.h"
 
@@ -84,6 +85,7 @@ void install() {
   install_operators();
   install_autocast();
   install_graphs();
+  install_profiler();
   add_missing_autograd_threads();
   Py_AtExit(shut_down);
 }

@@ -6,6 +6,7 @@
 
 #include "dispatch/plan_cache.h"
 #include "dispatch/routes.h"
+#include "dispatch/vendor.h"
 #include "distributed/python.h"
 #include "python/convert.h"
 #include "python/decompositions.h"
@@ -13,6 +14,7 @@
 #include "python/python_plugin.h"
 #include "runtime/generator.h"
 #include "runtime/graph.h"
+#include "runtime/watch.h"
 #include "tensors/copy.h"
 #include "tensors/formats.h"
 
@@ -35,6 +37,7 @@ void bind_activation(py::module_& module) {
     use_python_decompositions(std::move(find_decomposition));
     install();
   });
+  module.def("add_autograd_shortcut", add_autograd_shortcut);
   module.def("prepare_for_exit", prepare_for_exit);
 }
 
@@ -51,6 +54,9 @@ void bind_cards(py::module_& module) {
   module.def("memory_info", [](int card) {
     const MemoryInfo memory = memory_info(card);
     return std::pair(memory.free, memory.total);
+  });
+  module.def("block_launches", [](bool blocking) {
+    blocking ? watch_reasons |= kBlocking : watch_reasons &= ~kBlocking;
   });
   module.def("set_memory_limit", set_memory_limit);
   module.def("default_generator", [](int card) {

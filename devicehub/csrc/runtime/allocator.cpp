@@ -7,6 +7,7 @@
 #include "runtime/block_pool.h"
 #include "runtime/capture.h"
 #include "runtime/deferred.h"
+#include "runtime/watch.h"
 
 namespace devicehub {
 namespace {
@@ -162,6 +163,11 @@ class CardAllocator {
     count(stats_.allocation, small, sign);
     count(stats_.allocated_bytes, small, sign * static_cast<int64_t>(block.size));
     count(stats_.requested_bytes, small, sign * static_cast<int64_t>(block.requested));
+    if (watch_reasons.load(std::memory_order_relaxed) & kProfiling) [[unlikely]] {
+      c10::reportMemoryUsageToProfiler(
+          block.address, sign * static_cast<int64_t>(block.size), stats_.allocated_bytes[0].current,
+          stats_.reserved_bytes[0].current, device_of(block.stream.card));
+    }
   }
 
   void count_segment(size_t size, bool small, int64_t sign) {

@@ -9,6 +9,7 @@
 
 #include "runtime/allocator.h"
 #include "runtime/generator.h"
+#include "runtime/watch.h"
 
 namespace devicehub {
 
@@ -74,8 +75,10 @@ void Graph::replay() {
     at::Tensor(entry.offset).fill_(static_cast<int64_t>(state.offset));
   }
   const auto& api = backend.device;
+  Watch watch("graph replay", stream);
   check(api.graph_launch(api.table.context, stream.card, handle_, stream.handle()), api.table,
         "replaying a graph");
+  watch.launched();
 }
 
 void Graph::reset() {

@@ -10,6 +10,7 @@
 #include "runtime/capture.h"
 #include "runtime/host_wait.h"
 #include "runtime/pinned.h"
+#include "runtime/watch.h"
 #include "tensors/formats.h"
 #include "tensors/storage.h"
 
@@ -219,14 +220,17 @@ void copy_bytes(void* to, const void* from, size_t bytes, dh_direction direction
     stream.forbid_in_capture("A copy that the host waits for, as in .item() or .to(device),");
   if (direction == DH_TO_HOST) downloaded += bytes;
   const auto& api = backend.allocator;
+  constexpr const char* kNames[] = {"copy to the card", "copy to the host", "copy on the card"};
+  Watch watch(kNames[direction], stream, true);
   if (api.host_addressable && !backend.asynchronous()) {
     std::memmove(to, from, bytes);
-    return;
+  } else {
+    check(api.copy(api.table.context, stream.card, to, from, bytes, direction, stream.handle(),
+                   blocking),
+          api.table, "a copy");
+    if (blocking && direction == DH_TO_HOST) after_host_wait();
   }
-  check(api.copy(api.table.context, stream.card, to, from, bytes, direction, stream.handle(),
-                 blocking),
-        api.table, "a copy");
-  if (blocking && direction == DH_TO_HOST) after_host_wait();
+  watch.launched();
 }
 
 uint64_t downloaded_bytes() { return downloaded; }

@@ -17,6 +17,7 @@ from devicehub.plugin import (
     Native,
     Status,
     Storage,
+    VendorOperator,
     hookimpl,
 )
 from devicehub_npu import library, runtime
@@ -75,15 +76,22 @@ def devicehub_collectives() -> Collectives:
 
 
 @hookimpl
+def devicehub_operators() -> list[VendorOperator]:
+    from devicehub_npu import fused
+
+    return fused.OPERATORS
+
+
+@hookimpl
 def devicehub_packages() -> Path:
     return STAND_IN
 
 
 @hookimpl
 def devicehub_activated(module: ModuleType) -> None:
-    from devicehub_npu import settings
+    from devicehub_npu import extras
 
-    settings.add_to(module)
+    extras.add_to(module)
     runtime.announce()
 
 

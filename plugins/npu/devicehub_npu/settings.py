@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from types import ModuleType
-
-import torch
-
 from devicehub.plugin import forget_plans
 from devicehub_npu import library
 
@@ -57,14 +53,3 @@ def is_jit_compile_false() -> bool:
 def mantissa_bits() -> dict[str, int]:
     rounded = MATMULS * matmul.allow_hf32 + CONVOLUTIONS * conv.allow_hf32
     return {f"aten::{name}": HF32_MANTISSA_BITS for name in rounded}
-
-
-def add_to(module: ModuleType) -> None:
-    vars(module).update(
-        config=config,
-        matmul=matmul,
-        conv=conv,
-        set_compile_mode=set_compile_mode,
-        is_jit_compile_false=is_jit_compile_false,
-    )
-    vars(torch.version)["cann"] = library.cann_version()

@@ -191,6 +191,19 @@ void adam(Plan& plan, Value parameters, Value gradients, Value averages, Value s
   }
 }
 
+// The step inside npu_apply_adam_w, which has no bias correction: this late, CANN's own is 1.
+void adam_w(Plan& plan, const Tensor& var, const Tensor& m, const Tensor& v, const Tensor& largest,
+            const Tensor& grad, Value rate, Value beta1, Value beta2, Value decay, Value epsilon,
+            Value maximize) {
+  constexpr double kLateStep = 1e9;
+  for (const Tensor* state : {&m, &v, &grad, largest ? &largest : &v}) {
+    decline_if(state->sizes != var.sizes || state->dtype != var.dtype, "the tensors are not alike");
+  }
+  plan.call(ApplyAdamW, {var.at_least_1d(), m.at_least_1d(), v.at_least_1d(), largest.at_least_1d(),
+                         grad.at_least_1d(), plan.full(DH_FLOAT32, {1}, kLateStep), rate, beta1,
+                         beta2, decay, epsilon, bool(largest), maximize});
+}
+
 void sgd(Plan& plan, Value parameters, Value gradients, Value buffers, Value decay, Value momentum,
          Value rate, Value dampening, Value nesterov, Value maximize, Value first_step, Value scale,
          Value found_inf) {
@@ -260,6 +273,8 @@ constexpr const char* kAdamArguments =
     "amsgrad maximize grad_scale found_inf";
 
 const Kernels kernels{
+    {"npu::_adam_w_", "var m v largest_v grad lr beta1 beta2 weight_decay epsilon maximize",
+     kStrided, adam_w},
     {"aten::_foreach_norm.Scalar", "self ord dtype", kOwnOutputs, norms,
      aclnn<InList, Scalar, OutList>("ForeachNorm", kCoreFloats)},
     {"aten::_amp_foreach_non_finite_check_and_unscale_", "self found_inf inv_scale", kStrided,

@@ -8,6 +8,9 @@ constexpr Dtypes kSolvable = kF32 | kF64 | kComplex;
 
 const auto Mm = aclnn<In, In, Out, MatmulMath>("Mm", kCoreFloats, 2);
 const auto BatchMatMul = aclnn<In, In, Out, MatmulMath>("BatchMatMul", kCoreFloats, 3);
+const auto MmNz = aclnn<In, In, Out, MatmulMath>("MatmulWeightNz", kCoreFloats, 2);
+const auto AddmmNz =
+    aclnn<In, In, In, Scalar, Scalar, Out, MatmulMath>("AddmmWeightNz", kF16 | kBf16, 2);
 const auto Mv = aclnn<In, In, Out, MatmulMath>("Mv", kCoreFloats, 2);
 const auto Addmv = aclnn<In, In, In, Scalar, Scalar, Out, MatmulMath>("Addmv", kNumbers, 1);
 const auto Dot = aclnn<In, In, Out>("Dot", kCoreFloats | kI8 | kU8 | kI32, 1);
@@ -38,6 +41,40 @@ void add_product(Plan& plan, const Tensor& self, const Tensor& left, Value right
     return plan.call(Addmv, {addend.expanded(out.sizes), left, right, alpha, beta, out});
   }
   plan.call_listed(plan.kernel.aclnn, {addend, left, right, beta, alpha, out});
+}
+
+// CANN reads one packed operand: the right one, as a whole matrix in FRACTAL_NZ or its transpose.
+void require_nz_weight(const Tensor& left, const Tensor& right) {
+  const dh_packing* packing = right.packing;
+  decline_if(left.packing || !packing || acl::Format(packing->format) != acl::Format::kFractalNz ||
+                 packing->rank != 2 || packing->dtype != right.dtype,
+             "only a matrix on the right can be packed, in FRACTAL_NZ");
+  const Tensor stored = right.is_contiguous() ? right : right.transposed();
+  decline_if(!stored.is_contiguous() || stored.sizes != Dims(std::span(packing->sizes, 2)) ||
+                 !right.is(kCoreFloats) || right.sizes[0] < 2 || right.sizes[1] < 2,
+             "CANN does not take this view of a packed matrix");
+}
+
+void mm(Plan& plan, const Tensor& left, const Tensor& right) {
+  if (!left.packing && !right.packing) return product(plan, left);
+  require_nz_weight(left, right);
+  plan.call(MmNz, {left, right, plan.out()});
+}
+
+void addmm(Plan& plan, const Tensor& self, const Tensor& left, const Tensor& right, Value beta,
+           Value alpha) {
+  if (!self.packing && !left.packing && !right.packing)
+    return add_product(plan, self, left, plan.argument(2), beta, alpha);
+  require_nz_weight(left, right);
+  Tensor out = plan.out();
+  decline_if(self.packing, "the addend is packed");
+  const bool is_bias = self.rank() && self.numel() == out.sizes[1] && self.sizes[-1] != 1;
+  if (is_bias && !beta.equals(0) && out.is(AddmmNz->dtypes))
+    return plan.call(AddmmNz, {self, left, right, beta, alpha, out});
+  decline_if(!out.is(kF32) && !beta.equals(0), "half precision would be rounded twice");
+  plan.call(MmNz, {left, right, out});
+  if (!alpha.equals(1)) plan.call(Muls, {out, alpha, out});
+  if (!beta.equals(0)) plan.call(Add, {out, self, beta, out});
 }
 
 const Operator* adding(const char* name, int max_rank) {
@@ -85,11 +122,12 @@ void distances(Plan& plan, const Tensor& first, Value second, double order) {
 }
 
 const Kernels kernels{
-    {"aten::mm", "self mat2", kStrided, product, Mm},
+    {"aten::mm", "self mat2", kStrided | DH_TAKES_FORMATS, mm, Mm},
     {"aten::bmm", "self mat2", kStrided, product, BatchMatMul},
     {"aten::dot", "self tensor", kStrided, product, Dot},
     {"aten::vdot", "self other", kStrided, product, Dot},
-    {"aten::addmm", "self mat1 mat2 beta alpha", kStrided, add_product, adding("Addmm", 2), Mm},
+    {"aten::addmm", "self mat1 mat2 beta alpha", kStrided | DH_TAKES_FORMATS, addmm,
+     adding("Addmm", 2), Mm},
     {"aten::baddbmm", "self batch1 batch2 beta alpha", kStrided, add_product, adding("Baddbmm", 3),
      BatchMatMul},
     {"aten::addbmm", "self batch1 batch2 beta alpha", kStrided, add_product, adding("Addbmm", 2)},

@@ -4,6 +4,7 @@
 
 #include "device.h"
 #include "kernel.h"
+#include "kernels/rms_norm.h"
 
 namespace npu {
 namespace {
@@ -17,8 +18,6 @@ const auto LayerNorm =
     aclnn<In, Ints, Aux, Aux, Double, Out, AuxOut, AuxOut>("LayerNorm", kCoreFloats);
 const auto LayerNormBackward = aclnn<In, In, Ints, Aux, Aux, Aux, Aux, Flags, Out, AuxOut, AuxOut>(
     "LayerNormBackward", kCoreFloats);
-const auto RmsNorm = aclnn<In, Aux, Double, Out, AuxOut>("RmsNorm", kCoreFloats);
-const auto RmsNormGrad = aclnn<In, In, Aux, Aux, Out, AuxOut>("RmsNormGrad", kCoreFloats);
 const auto GroupNorm =
     aclnn<In, In, In, Int, Int, Int, Int, Double, Out, Out, Out>("GroupNorm", kCoreFloats);
 const auto GroupNormBackward = aclnn<In, In, In, In, In, Int, Int, Int, Int, Flags, Out, Out, Out>(

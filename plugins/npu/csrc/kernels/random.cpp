@@ -138,6 +138,15 @@ void dropout(Plan& plan, const Tensor& input, double p, Value train) {
   plan.call(NeScalar, {kept, 0, mask});
 }
 
+// The bits alone, for flash attention.
+void dropout_mask(Plan& plan, Tensor weights, int64_t count, double keep_prob) {
+  constexpr int64_t kBlockBits = 128;
+  decline_if(count == 0 || !weights.is(kCoreFloats), "CANN's attention has no use for this mask");
+  weights.sizes = {(count + kBlockBits - 1) / kBlockBits * kBlockBits};
+  Tensor bits = plan.make_output(DH_UINT8, {weights.sizes[0] / 8});
+  dropout_bits(plan, weights, 1 - keep_prob, bits);
+}
+
 void dropout_backward(Plan& plan, Value grad_output, Value mask, Value scale) {
   Tensor out = plan.out();
   plan.call(Mul, {grad_output, mask, out});
@@ -157,6 +166,7 @@ const Kernels kernels{
      aclnn<Int, Seed, Offset, Out>("Randperm", kNumbers)},
     {"aten::multinomial", "self num_samples replacement generator", kStrided, multinomial},
     {"aten::native_dropout", "input p train", kStrided, dropout},
+    {"npu::_dropout_mask", "like count keep_prob", kOwnOutputs, dropout_mask},
     {"aten::native_dropout_backward", "grad_output mask scale", kStrided, dropout_backward},
 };
 

@@ -3,12 +3,15 @@
 import importlib
 from typing import Any
 
+from devicehub_npu import missing
+
 import devicehub
 
 __version__ = "2.13.0"
 
 # Activation can import this module, so everything else is looked up when it is first used.
 _FORMAT_NAMES = ("Format", "get_npu_format", "npu_format_cast", "npu_format_cast_")
+_MODULES = ("contrib", "npu", "optim", "profiler", "testing")
 
 
 def _autoload() -> None:
@@ -16,11 +19,15 @@ def _autoload() -> None:
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _FORMAT_NAMES:
-        if name == "npu":
-            return importlib.import_module("torch_npu.npu")
-        raise AttributeError(f"devicehub's stand-in for torch_npu does not have {name!r}")
-    value = globals()[name] = getattr(importlib.import_module("devicehub_npu.formats"), name)
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _FORMAT_NAMES:
+        value = getattr(importlib.import_module("devicehub_npu.formats"), name)
+    elif name.startswith("npu_"):
+        value = importlib.import_module("devicehub_npu.fused").function(name)
+    else:
+        value = None
+    globals()[name] = value or missing.names_of(__name__)(name)
     return value
 
 

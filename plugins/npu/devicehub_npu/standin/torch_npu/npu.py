@@ -1,7 +1,7 @@
-"""``torch_npu.npu`` is ``torch.npu``."""
+"""``torch_npu.npu`` is ``torch.npu``, submodules included."""
 
 import sys
 
-import torch
-
-sys.modules[__name__] = torch.get_device_module("npu")
+for name, module in list(sys.modules.items()):
+    if name.split(".")[:2] == ["torch", "npu"]:
+        sys.modules[name.replace("torch", "torch_npu", 1)] = module

@@ -1,0 +1,201 @@
+"""Turns a plugin's ``VendorOperator`` entries into operators of torch's."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._library import simple_registry
+from torch.autograd import forward_ad
+
+from devicehub import _bridge
+from devicehub.plugin import Decomposition, VendorOperator
+
+Arguments = dict[str, Any]
+
+# Stands for a tensor in arguments that autograd keeps, which must not hold the tensor itself.
+_SAVED = object()
+
+
+def define(operators: Iterable[VendorOperator]) -> list[Decomposition]:
+    """Returns the definitions that the device needs for calls that its kernels decline."""
+    return [found for operator in operators if (found := _define(operator))]
+
+
+@functools.cache
+def _library(namespace: str) -> torch.library.Library:
+    return torch.library.Library(namespace, "FRAGMENT")
+
+
+@functools.cache  # an activation that failed further on may be tried again
+def _define(operator: VendorOperator) -> Decomposition | None:
+    qualified = operator.schema.partition("(")[0]
+    namespace, _, name = qualified.rpartition("::")
+    if not namespace:
+        raise ValueError(f"the schema of {name} needs a namespace, as in vendor::{name}")
+    library = _library(namespace)
+    tags = [torch.Tag.nondeterministic_seeded] if operator.random else []
+    library.define(operator.schema.removeprefix(f"{namespace}::"), tags=tags)
+    registered = _Registered(operator, qualified)
+    if operator.composite:
+        library.impl(name, registered.as_kernel(operator.definition), "CompositeImplicitAutograd")
+        return None
+    library.impl(name, registered.compute, "CPU")
+    library.impl(name, registered.record, "Autograd")
+    _bridge.add_autograd_shortcut(qualified)
+    # torch.library.register_fake would search every loaded module for the caller's source.
+    simple_registry.singleton.find(qualified).fake_impl.register(
+        registered.as_kernel(operator.fake) if operator.fake else registered.compute,
+        __name__,
+        library,
+    )
+    return Decomposition(qualified, registered.compute)
+
+
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _map(function: Callable[[Any], Any], value: Any) -> Any:
+    return type(value)(map(function, value)) if isinstance(value, list | tuple) else function(value)
+
+
+def _contiguous(item: Any) -> Any:
+    return item.contiguous() if isinstance(item, Tensor) else item
+
+
+def _filled(outline: Arguments, tensors: Iterable[Any]) -> Arguments:
+    supply = iter(tensors)
+    return {
+        name: _map(lambda item: next(supply) if item is _SAVED else item, value)
+        for name, value in outline.items()
+    }
+
+
+class _Registered:
+    def __init__(self, operator: VendorOperator, qualified: str) -> None:
+        self.operator = operator
+        self.qualified = qualified
+
+    @functools.cached_property
+    def op(self) -> Any:
+        namespace, _, name = self.qualified.partition("::")
+        name, _, overload = name.partition(".")
+        return getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+
+    @functools.cached_property
+    def defaults(self) -> Arguments:
+        return {argument.name: argument.default_value for argument in self.op._schema.arguments}
+
+    @functools.cached_property
+    def positional_count(self) -> int:
+        return sum(not argument.kwarg_only for argument in self.op._schema.arguments)
+
+    def by_name(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+        """torch leaves out the arguments that have their default values."""
+        return {**self.defaults, **dict(zip(self.defaults, args, strict=False)), **kwargs}
+
+    def call(self, function: Callable[..., Any], arguments: Arguments) -> Any:
+        pairs = list(arguments.items())
+        split = self.positional_count
+        return function(*(value for _, value in pairs[:split]), **dict(pairs[split:]))
+
+    def as_kernel(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self.call(function, self.by_name(args, kwargs))
+
+    def compute(self, /, *args: Any, **kwargs: Any) -> Any:
+        with torch._C._DisableAutocast():
+            results = self.call(self.operator.definition, self.by_name(args, kwargs))
+            return _map(_contiguous, results)
+
+    def record(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            return self._without_side_gradients(self.compute(*args, **kwargs))
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs)):
+            with torch._C._AutoDispatchBelowAutograd():
+                return self.op(*args, **kwargs)
+        if self.op._schema.is_mutable:
+            return self.compute(*args, **kwargs)
+        tensors: list[Tensor] = []
+
+        def set_aside(item: Any) -> Any:
+            if not isinstance(item, Tensor):
+                return item
+            tensors.append(item)
+            return _SAVED
+
+        arguments = self.by_name(args, kwargs)
+        outline = {name: _map(set_aside, value) for name, value in arguments.items()}
+        results = VendorCall.apply((self, outline, args, kwargs), *tensors)
+        return results if len(self.op._schema.returns) > 1 else self._only(results)
+
+    def _without_side_gradients(self, results: Any) -> Any:
+        if not (side := self.operator.side_results):
+            return results
+        return tuple(item.detach() if i in side else item for i, item in enumerate(results))
+
+    def _only(self, results: tuple[Any, ...]) -> Any:
+        is_list = isinstance(self.op._schema.returns[0].type, torch.ListType)
+        return list(results) if is_list else results[0]
+
+    def differentiate_definition(
+        self, outline: Arguments, tensors: list[Tensor], gradients: tuple[Any, ...]
+    ) -> list[Tensor | None]:
+        again = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Views tell two arguments apart that are the same tensor.
+            inputs = [tensor.view_as(tensor) for tensor in tensors]
+            results = _items(self.call(self.compute, _filled(outline, inputs)))
+        used = [
+            index
+            for index, result in enumerate(results)
+            if gradients[index] is not None and result.requires_grad
+        ]
+        found = iter(
+            torch.autograd.grad(
+                [results[index] for index in used],
+                [tensor for tensor in inputs if tensor.requires_grad],
+                [gradients[index] for index in used],
+                create_graph=again,
+                allow_unused=True,
+            )
+        )
+        return [next(found) if tensor.requires_grad else None for tensor in inputs]
+
+
+class VendorCall(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, call: Any, *tensors: Tensor) -> tuple[Any, ...]:
+        context.registered, context.outline, args, kwargs = call
+        operator = context.registered.operator
+        with torch._C._AutoDispatchBelowAutograd():
+            results = _items(context.registered.op(*args, **kwargs))
+        context.set_materialize_grads(False)
+        context.mark_non_differentiable(*(results[index] for index in operator.side_results))
+        context.save_for_backward(*tensors, *(results[index] for index in operator.saved_results))
+        return tuple(results)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
+        registered, outline, needed = context.registered, context.outline, context.needs_input_grad
+        if all(gradient is None for gradient in gradients):
+            return (None,) * len(needed)
+        saved = context.saved_tensors
+        tensors, results = list(saved[: len(needed) - 1]), saved[len(needed) - 1 :]
+        found = NotImplemented
+        # A written backward treats saved results as constants, so it has no derivative itself.
+        if registered.operator.backward and not torch.is_grad_enabled():
+            arguments = SimpleNamespace(**_filled(outline, tensors))
+            found = registered.operator.backward(gradients, arguments, *results)
+        if found is NotImplemented:
+            return None, *registered.differentiate_definition(outline, tensors, gradients)
+        return None, *(
+            _items(found[name])[index] if name in found else None
+            for name, value in outline.items()
+            for index, item in enumerate(_items(value))
+            if item is _SAVED
+        )

@@ -1,0 +1,160 @@
+// torch_npu's operators for mixtures of experts, which devicehub_npu/fused/ defines.
+#include <algorithm>
+
+#include "kernel.h"
+
+namespace npu {
+namespace {
+
+const auto Permute = aclnn<In, Aux, Int, Flag, Out, AuxOut>("MoeTokenPermute", kCoreFloats, 2);
+const auto PermuteGrad = aclnn<In, Aux, Int, Flag, Out>("MoeTokenPermuteGrad", kCoreFloats, 2);
+const auto Unpermute = aclnn<In, Aux, Aux, Flag, Ints, Out>("MoeTokenUnpermute", kCoreFloats, 2);
+const auto UnpermuteGrad =
+    aclnn<In, In, Aux, Aux, Flag, Ints, Out, AuxOut>("MoeTokenUnpermuteGrad", kCoreFloats, 2);
+const auto GroupedMatmul =
+    aclnn<InList, InList, AuxList, AuxList, AuxList, AuxList, AuxList, AuxList, Aux, AuxList,
+          AuxList, AuxList, Int, Int, Int, Int, OutList, OutList, OutList>("GroupedMatmulV4",
+                                                                           kCoreFloats);
+
+constexpr int64_t kMostChoices = 512;
+constexpr int64_t kMostGroups = 1024;
+constexpr int kLongestList = 128;
+
+void check_tokens(const Tensor& tokens, bool padded) {
+  decline_if(padded, "an A2 has no padded mode");
+  decline_if(tokens.rank() != 2 || tokens.numel() == 0, "the tokens are no matrix, or are empty");
+}
+
+// `choices` has a row for each token: its experts, or their weights.
+int64_t choice_count(const Tensor& choices) {
+  decline_if(choices.rank() != 1 && choices.rank() != 2, "the choices are no vector or matrix");
+  int64_t count = choices.rank() == 2 ? choices.sizes[1] : 1;
+  decline_if(count == 0 || count > kMostChoices, "a token takes 1 to 512 experts");
+  return count;
+}
+
+void check_places(const Tensor& places, const Tensor& permuted, const Tensor& choices) {
+  decline_if(!places.is(kI32) || places.rank() != 1 || places.numel() < permuted.sizes[0] ||
+                 (choices && choices.numel() != places.numel()),
+             "the sorted indices do not suit the tokens");
+}
+
+void permute(Plan& plan, const Tensor& tokens, const Tensor& indices, Value wanted, bool padded) {
+  check_tokens(tokens, padded);
+  int64_t all = tokens.sizes[0] * choice_count(indices), count = wanted.integer();
+  decline_if(indices.numel() != all || !indices.is(kIndices), "the indices do not suit the tokens");
+  count = count > 0 ? std::min(count, all) : all + count;
+  decline_if(count <= 0, "no token is left");
+  Tensor permuted = plan.make_output(tokens.dtype, {count, tokens.sizes[1]});
+  plan.call(Permute, {tokens, indices, count, false, permuted, plan.make_output(DH_INT32, {all})});
+}
+
+void permute_grad(Plan& plan, const Tensor& tokens, const Tensor& grad, const Tensor& indices,
+                  const Tensor& places, bool padded) {
+  check_tokens(grad, padded);
+  check_places(places, grad, indices);
+  decline_if(grad.dtype != tokens.dtype, "the gradient has another dtype");
+  int64_t choices = choice_count(indices);
+  Tensor out = plan.make_output(grad.dtype, {places.numel() / choices, grad.sizes[1]});
+  plan.call(PermuteGrad, {grad, places, choices, false, out});
+}
+
+Dims unpermuted_sizes(const Tensor& permuted, const Tensor& places, const Tensor& probs,
+                      bool padded) {
+  check_tokens(permuted, padded);
+  check_places(places, permuted, probs);
+  decline_if(probs && (probs.rank() != 2 || !probs.is(kCoreFloats)), "probs is no float matrix");
+  return {places.numel() / (probs ? choice_count(probs) : 1), permuted.sizes[1]};
+}
+
+void unpermute(Plan& plan, const Tensor& permuted, const Tensor& places, const Tensor& probs,
+               bool padded) {
+  Tensor out = plan.make_output(permuted.dtype, unpermuted_sizes(permuted, places, probs, padded));
+  plan.call(Unpermute, {permuted, places, probs, false, Dims{1}, out});
+}
+
+void unpermute_grad(Plan& plan, const Tensor& permuted, const Tensor& grad, const Tensor& places,
+                    const Tensor& probs, bool padded) {
+  decline_if(grad.sizes != unpermuted_sizes(permuted, places, probs, padded) ||
+                 grad.dtype != permuted.dtype,
+             "the gradient does not suit the tokens");
+  Tensor of_tokens = plan.make_output(permuted.dtype, permuted.sizes);
+  Tensor of_probs =
+      probs ? plan.make_output(probs.dtype, probs.sizes) : plan.make_output(grad.dtype, {0});
+  if (!probs) of_probs = plan.scratch(grad.dtype, {places.numel(), 1});
+  plan.call(UnpermuteGrad, {permuted, grad, places, probs, false, Dims{1}, of_tokens, of_probs});
+}
+
+enum GroupType { kByRows = 0, kByDepth = 2 };
+
+// CANN writes nothing for rows after the last group, nor for a group without depth.
+void grouped_matmul(Plan& plan, GroupType type, const Tensor& x, const std::vector<Tensor>& weights,
+                    const std::vector<Tensor>& biases, const Tensor& ends, const Dims& sizes) {
+  constexpr int kOneOutput = 2, kRunningTotals = 0, kNoActivation = 0;
+  decline_if(ends.numel() > kMostGroups, "there are more than 1024 groups");
+  Tensor out = plan.make_output(x.dtype, sizes);
+  plan.fill(out, 0);
+  const Arg none, bias = biases.empty() ? none : Arg(biases);
+  plan.call(GroupedMatmul,
+            {x, weights, bias, none, none, none, none, none, plan.contiguous(ends), none, none,
+             none, kOneOutput, int{type}, kRunningTotals, kNoActivation, out, none, none});
+}
+
+void check_factors(const Tensor& x, const Tensor& weight) {
+  decline_if(x.rank() != 2 || weight.rank() < 2 || x.sizes[1] != weight.sizes[-2] ||
+                 x.dtype != weight.dtype,
+             "the matrices cannot be multiplied");
+  decline_if(x.numel() == 0 || weight.numel() == 0, "a matrix is empty");
+}
+
+void matmul_by_rows(Plan& plan, const Tensor& x, Value weight, Value bias, const Tensor& ends) {
+  decline_if(weight.size() == 0 || weight.size() > kLongestList, "it takes 1 to 128 weights");
+  const Tensor first = weight[0].tensor();
+  check_factors(x, first);
+  const bool stacked = first.rank() == 3 && weight.size() == 1;
+  decline_if((stacked ? first.sizes[0] : weight.size()) != ends.numel() ||
+                 first.rank() != 2 + stacked || (bias.size() && bias.size() != weight.size()),
+             "each group needs one weight");
+  const Dims bias_sizes = stacked ? Dims{ends.numel(), first.sizes[-1]} : Dims{first.sizes[-1]};
+
+  // Weights are all contiguous, or all transposed.
+  const bool transposed = !first.is_contiguous() && first.transposed().is_contiguous();
+  std::vector<Tensor> weights, biases;
+  for (int index = 0; index < weight.size(); ++index) {
+    Tensor item = weight[index].tensor();
+    decline_if(item.sizes != first.sizes || item.dtype != x.dtype, "the weights are not alike");
+    weights.push_back(transposed ? plan.contiguous(item.transposed()).transposed()
+                                 : plan.contiguous(item));
+    if (bias.size() == 0) continue;
+    item = bias[index].tensor();
+    decline_if(item.sizes != bias_sizes, "a bias does not suit its weight");
+    biases.push_back(plan.contiguous(plan.as(x.is(kBf16) ? DH_FLOAT32 : x.dtype, item)));
+  }
+  grouped_matmul(plan, kByRows, plan.contiguous(x), weights, biases, ends,
+                 {x.sizes[0], first.sizes[-1]});
+}
+
+// Here CANN wants x transposed in memory, as it is in a weight's gradient.
+void matmul_by_depth(Plan& plan, const Tensor& x, const Tensor& weight, const Tensor& ends) {
+  check_factors(x, weight);
+  grouped_matmul(plan, kByDepth, plan.contiguous(x.transposed()).transposed(),
+                 {plan.contiguous(weight)}, {}, ends, {ends.numel(), x.sizes[0], weight.sizes[-1]});
+}
+
+const Kernels kernels{
+    {"npu::npu_moe_token_permute", "tokens indices num_out_tokens padded_mode", DH_MAKES_OUTPUTS,
+     permute},
+    {"npu::npu_moe_token_permute_grad",
+     "tokens grad_permuted_tokens indices sorted_indices padded_mode", DH_MAKES_OUTPUTS,
+     permute_grad},
+    {"npu::npu_moe_token_unpermute",
+     "permuted_tokens sorted_indices probs padded_mode restore_shape", DH_MAKES_OUTPUTS, unpermute},
+    {"npu::npu_moe_token_unpermute_grad",
+     "permuted_tokens grad_unpermuted_tokens sorted_indices probs padded_mode restore_shape",
+     DH_MAKES_OUTPUTS, unpermute_grad},
+    {"npu::_matmul_by_rows", "x weight bias ends", kOwnOutputs, matmul_by_rows},
+    {"npu::_matmul_by_depth", "x weight ends", kOwnOutputs, matmul_by_depth},
+};
+
+}  // namespace
+}  // namespace npu

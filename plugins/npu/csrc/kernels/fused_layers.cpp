@@ -1,0 +1,160 @@
+// torch_npu's fused layers. devicehub_npu/fused/ defines these operators, and
+// explains what is wrong with a call that is declined here as invalid.
+#include "kernel.h"
+#include "kernels/rms_norm.h"
+
+namespace npu {
+namespace {
+
+const auto AddRmsNorm = aclnn<In, In, In, Double, Out, AuxOut, Out>("AddRmsNorm", kCoreFloats);
+const auto Rotary = aclnn<In, In, In, Int, Out>("RotaryPositionEmbedding", kCoreFloats, 4);
+const auto RotaryGrad =
+    aclnn<In, In, In, In, Int, Out, Out, Out>("RotaryPositionEmbeddingGrad", kCoreFloats, 4);
+const auto SwiGlu = aclnn<In, Int, Out>("SwiGlu", kCoreFloats);
+const auto SwiGluGrad = aclnn<In, In, Int, Out>("SwiGluGrad", kCoreFloats);
+const auto GeGlu = aclnn<In, Int, Int, Flag, Out, Out>("GeGluV3", kCoreFloats);
+const auto GeGluGrad = aclnn<In, In, In, Int, Int, Flag, Out>("GeGluV3Backward", kCoreFloats);
+
+Tensor output_like(Plan& plan, const Tensor& tensor) {
+  decline_if(tensor.numel() == 0, "the input is empty");
+  return plan.make_output(tensor.dtype, tensor.sizes);
+}
+
+void require_alike(const Tensor& first, const Tensor& second) {
+  decline_if(first.sizes != second.sizes || first.dtype != second.dtype,
+             "the tensors differ in shape or dtype");
+}
+
+// The input's shape, with 1 for each normalized dimension.
+Dims rstd_sizes(const Tensor& x, const Tensor& gamma) {
+  decline_if(gamma.rank() == 0 || gamma.rank() > x.rank(), "gamma does not suit the input");
+  decline_if(gamma.dtype != x.dtype && !gamma.is(kF32), "gamma has another, narrow dtype");
+  Dims sizes = x.sizes;
+  for (int dim = -gamma.rank(); dim < 0; ++dim) {
+    decline_if(sizes[dim] != gamma.sizes[dim], "gamma does not suit the input");
+    sizes[dim] = 1;
+  }
+  return sizes;
+}
+
+void rms_norm(Plan& plan, const Tensor& x, const Tensor& gamma, double epsilon) {
+  Tensor y = output_like(plan, x), rstd = plan.make_output(DH_FLOAT32, rstd_sizes(x, gamma));
+  plan.call(RmsNorm, {x, gamma, epsilon, y, rstd});
+}
+
+void add_rms_norm(Plan& plan, const Tensor& x1, const Tensor& x2, const Tensor& gamma,
+                  double epsilon) {
+  require_alike(x1, x2);
+  decline_if(gamma.dtype != x1.dtype, "gamma has another dtype");
+  Tensor y = output_like(plan, x1), rstd = plan.make_output(DH_FLOAT32, rstd_sizes(x1, gamma));
+  plan.call(AddRmsNorm, {x1, x2, gamma, epsilon, y, rstd, output_like(plan, x1)});
+}
+
+void rms_norm_backward(Plan& plan, const Tensor& dy, const Tensor& x, const Tensor& gamma,
+                       const Tensor& rstd) {
+  require_alike(dy, x);
+  decline_if(rstd.sizes != rstd_sizes(x, gamma) || !rstd.is(kF32), "rstd does not suit the input");
+  Tensor dx = output_like(plan, x), dgamma = plan.make_output(DH_FLOAT32, gamma.sizes);
+  plan.call(RmsNormGrad, {dy, x, rstd, gamma, dx, dgamma});
+}
+
+Tensor with_four_dimensions(Tensor tensor) {
+  while (tensor && tensor.rank() < 4) tensor = tensor.unsqueezed(0);
+  return tensor;
+}
+
+// Returns CANN's number for the mode. Its kernels know only the broadcasts that the layouts BNSD,
+// BSND and SBND need; `repeats` of a factor stands for their batch times heads.
+int check_rotary(const Tensor& x, const Tensor& cos, const Tensor& sin, std::string_view mode,
+                 int64_t most_repeats) {
+  constexpr int64_t kHeadSizeLimit = 896, kBroadcastLimit = 1000;
+  const bool halves = mode == "half";
+  decline_if(!halves && mode != "interleave", "there is no such mode");
+  decline_if(x.rank() != 4 || cos.rank() != 4 || cos.sizes != sin.sizes ||
+                 cos.sizes[3] != x.sizes[3] || x.sizes[3] % 2 || x.sizes[3] >= kHeadSizeLimit,
+             "CANN's rotary embedding does not take these shapes");
+  int own_dimensions = 0;
+  for (int dim = 0; dim < 3; ++dim) {
+    own_dimensions += cos.sizes[dim] != 1;
+    decline_if(
+        cos.sizes[dim] != x.sizes[dim] && (cos.sizes[dim] != 1 || x.sizes[dim] >= kBroadcastLimit),
+        "CANN's rotary embedding does not broadcast this far");
+  }
+  decline_if(own_dimensions > 1 && (!halves || cos.sizes[0] != x.sizes[0]),
+             "CANN's rotary embedding does not broadcast this way");
+  if (!halves) most_repeats = kBroadcastLimit - 1;
+  decline_if(x.numel() / cos.numel() > most_repeats, "the factors are repeated too often");
+  return halves ? 0 : 1;
+}
+
+void rotary_mul(Plan& plan, Tensor x, Tensor cos, Tensor sin, std::string_view mode, Value rotate) {
+  decline_if(!rotate.is_none(), "CANN's rotary embedding takes no matrix");
+  Tensor out = output_like(plan, x);
+  for (Tensor* tensor : {&x, &cos, &sin, &out}) *tensor = with_four_dimensions(*tensor);
+  int number = check_rotary(x, cos, sin, mode, x.numel());
+  plan.call(Rotary, {x, plan.as(x.dtype, cos), plan.as(x.dtype, sin), number, out});
+}
+
+void rotary_mul_backward(Plan& plan, Tensor grad, Tensor x, Tensor cos, Tensor sin,
+                         std::string_view mode) {
+  constexpr int64_t kMostSummed = 1024;
+  if (x) require_alike(grad, x);
+  Tensor dx = output_like(plan, grad);
+  Tensor dcos = plan.make_output(grad.dtype, x ? cos.sizes : Dims{0});
+  Tensor dsin = plan.make_output(grad.dtype, x ? sin.sizes : Dims{0});
+  if (!x) dcos = plan.scratch(grad.dtype, cos.sizes), dsin = plan.scratch_like(dcos);
+  for (Tensor* tensor : {&grad, &x, &cos, &sin, &dx, &dcos, &dsin})
+    *tensor = with_four_dimensions(*tensor);
+  int number = check_rotary(grad, cos, sin, mode, x ? kMostSummed : grad.numel());
+  plan.call(RotaryGrad,
+            {grad, plan.as(grad.dtype, cos), plan.as(grad.dtype, sin), x, number, dx, dcos, dsin});
+}
+
+Tensor half_of(const Tensor& x, int64_t dim) {
+  decline_if(dim < -x.rank() || dim >= x.rank() || x.sizes[dim] % 2, "it cannot be halved there");
+  return x.narrowed(dim, 0, x.sizes[dim] / 2);
+}
+
+void swiglu(Plan& plan, const Tensor& x, int64_t dim) {
+  plan.call(SwiGlu, {x, dim, output_like(plan, half_of(x, dim))});
+}
+
+void swiglu_backward(Plan& plan, const Tensor& grad, const Tensor& x, int64_t dim) {
+  require_alike(grad, half_of(x, dim));
+  plan.call(SwiGluGrad, {grad, x, dim, output_like(plan, x)});
+}
+
+int64_t checked_approximation(int64_t number) {
+  decline_if(number != 0 && number != 1, "there is no such approximation");
+  return number;
+}
+
+void geglu(Plan& plan, const Tensor& x, int64_t dim, int64_t approximate, bool left) {
+  Tensor out = output_like(plan, half_of(x, dim)), gelu = output_like(plan, out);
+  plan.call(GeGlu, {x, dim, checked_approximation(approximate), left, out, gelu});
+}
+
+void geglu_grad(Plan& plan, const Tensor& grad, const Tensor& x, const Tensor& gelu, int64_t dim,
+                int64_t approximate, bool left) {
+  require_alike(grad, half_of(x, dim));
+  require_alike(grad, gelu);
+  plan.call(GeGluGrad,
+            {grad, x, gelu, dim, checked_approximation(approximate), left, output_like(plan, x)});
+}
+
+const Kernels kernels{
+    {"npu::npu_rms_norm", "self gamma epsilon", kOwnOutputs, rms_norm},
+    {"npu::npu_add_rms_norm", "x1 x2 gamma epsilon", kOwnOutputs, add_rms_norm},
+    {"npu::npu_rms_norm_backward", "dy self gamma rstd", kOwnOutputs, rms_norm_backward},
+    {"npu::npu_rotary_mul", "self r1 r2 rotary_mode rotate", kOwnOutputs, rotary_mul},
+    {"npu::npu_rotary_mul_backward", "grad self r1 r2 rotary_mode", kOwnOutputs,
+     rotary_mul_backward},
+    {"npu::npu_swiglu", "self dim", DH_MAKES_OUTPUTS, swiglu},
+    {"npu::npu_swiglu_backward", "grad_output self dim", DH_MAKES_OUTPUTS, swiglu_backward},
+    {"npu::npu_geglu", "self dim approximate activate_left", kOwnOutputs, geglu},
+    {"npu::npu_geglu_grad", "grad_output self gelu dim approximate activate_left", kOwnOutputs,
+     geglu_grad},
+};
+
+}  // namespace
+}  // namespace npu

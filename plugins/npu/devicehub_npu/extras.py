@@ -1,0 +1,32 @@
+"""What ``torch.npu`` has beyond the module that the core gives every device."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import ModuleType
+
+import torch
+
+from devicehub.plugin import block_launches
+from devicehub_npu import library, markers, missing, settings
+
+
+def add_to(module: ModuleType) -> None:
+    vars(module).update(
+        __getattr__=missing.names_of(module.__name__),
+        config=settings.config,
+        conv=settings.conv,
+        is_jit_compile_false=settings.is_jit_compile_false,
+        matmul=settings.matmul,
+        mstx=markers.mstx,
+        set_compile_mode=settings.set_compile_mode,
+    )
+    vars(torch.version)["cann"] = library.cann_version()
+    vars(torch.distributed)["is_hccl_available"] = torch.distributed.is_available
+    block_launches(os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1")
+    # transformers imports this name only if there is an NPU while that module loads.
+    if attention := sys.modules.get("transformers.integrations.npu_flash_attention"):
+        from devicehub_npu.fused.attention import npu_fusion_attention
+
+        vars(attention).setdefault("npu_fusion_attention", npu_fusion_attention)

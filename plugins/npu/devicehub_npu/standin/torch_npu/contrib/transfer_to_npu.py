@@ -1,0 +1,10 @@
+"""Importing this makes "cuda" mean npu, and "nccl" mean hccl, for the rest of the process."""
+
+import torch
+from devicehub_npu.markers import mstx
+
+from devicehub import cuda_alias
+
+cuda_alias.install("hccl")
+for name in ("mark", "range_push", "range_pop", "range_start", "range_end"):
+    setattr(torch.cuda.nvtx, name, getattr(mstx, name))
