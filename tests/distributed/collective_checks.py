@@ -338,8 +338,6 @@ def check_strided_tensors(me):
 
 
 def check_packed_tensors(me):
-    if me.device.type != "npu":
-        return
     fractal_nz = devicehub.activation.active().formats["FRACTAL_NZ"]
     inputs = everyones(me, (17, 33), torch.float16)
     tensor = inputs[me.rank].to(me.device)
@@ -448,3 +446,17 @@ def check_the_default_backend(me):
     assert dist.get_default_backend_for_device(me.device) == expected
     in_use = dist.group.WORLD._get_backend(me.device).name()
     assert in_use == ("staged" if "staged" in me.backend else expected)
+
+
+def check_destroying_and_starting_again(me):
+    tensor = data(me.rank).to(me.device)
+    dist.all_reduce(tensor, async_op=True)
+    dist.destroy_process_group()
+    same(tensor, sum(everyones(me)))
+
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    store = dist.FileStore(str(me.folder / "second store"), me.size)
+    dist.init_process_group(store=store, rank=me.rank, world_size=me.size, device_id=me.device)
+    dist.all_reduce(tensor)
+    same(tensor, me.size * sum(everyones(me)))
+    dist.destroy_process_group()

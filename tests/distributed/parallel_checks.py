@@ -1,5 +1,6 @@
 """torch's ways to train on many cards, each against the same training in one CPU process."""
 
+import copy
 import runpy
 
 import processes
@@ -10,6 +11,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -92,9 +94,65 @@ def check_tensor_parallel(me):
     )
 
 
+def check_sync_batch_norm(me):
+    """Each rank has another number of samples. torch allows none only in float32."""
+    torch.manual_seed(0)
+    for affine, dtype, fewest in [
+        (True, torch.float32, 0),
+        (False, torch.float32, 1),
+        (True, torch.bfloat16, 1),
+    ]:
+        counts = list(range(fewest, fewest + me.size))
+        inputs, grads = torch.randn(2, sum(counts), 3, 4, 5) * 2 + 1
+        whole = nn.BatchNorm2d(3, affine=affine)
+        for parameter in whole.parameters():
+            nn.init.normal_(parameter)
+        layer = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole)).to(me.device)
+        batch = inputs.to(dtype, copy=True).requires_grad_()
+        own = batch.detach().split(counts)[me.rank].to(me.device).requires_grad_()
+        expected, actual = whole(batch), layer(own)
+        expected.backward(grads.to(dtype))
+        actual.backward(grads.to(dtype).split(counts)[me.rank].to(me.device))
+
+        torch.testing.assert_close(actual.cpu(), expected.split(counts)[me.rank])
+        torch.testing.assert_close(values(layer), values(whole))
+        if len(own):
+            torch.testing.assert_close(own.grad.cpu(), batch.grad.split(counts)[me.rank])
+        for ours, theirs in zip(layer.parameters(), whole.parameters(), strict=True):
+            grad = ours.grad if len(own) else torch.zeros_like(ours)
+            dist.all_reduce(grad)
+            torch.testing.assert_close(grad.cpu(), theirs.grad, rtol=1e-5, atol=1e-5)
+
+
+def check_a_pipeline(me):
+    model, (inputs, labels) = task["new_model"](), next(task["batches"]())
+    nn.functional.cross_entropy(model(inputs), labels).backward()
+    last = me.rank == me.size - 1
+    layers = slice(me.rank, None if last else me.rank + 1)
+    own = task["new_model"]()[layers].to(me.device)
+    stage = PipelineStage(own, me.rank, me.size, me.device)
+    schedule = Schedule1F1B(stage, n_microbatches=6, loss_fn=nn.functional.cross_entropy)
+    arguments = [inputs.to(me.device)] if me.rank == 0 else []
+    schedule.step(*arguments, target=labels.to(me.device) if last else None)
+    torch.testing.assert_close(
+        [parameter.grad.cpu() for parameter in own.parameters()],
+        [parameter.grad for parameter in model[layers].parameters()],
+    )
+
+
 def check_a_group_with_gloo_for_the_cpu(me):
     own = dist.get_default_backend_for_device(me.device)
     group = dist.new_group(backend=f"cpu:gloo,{me.device.type}:{own}")
     for tensor in [torch.ones(2), torch.ones(2).to(me.device)]:
         dist.all_reduce(tensor, group=group)
         assert tensor.tolist() == [me.size] * 2
+
+
+def check_work_that_is_pending_at_exit(me):
+    """The program ends here, with no destroy_process_group()."""
+    if me.rank == 0:
+        dist.isend(torch.arange(3).to(me.device), 1)
+    elif me.rank == 1:
+        arrived = torch.zeros(3, dtype=torch.int64).to(me.device)
+        dist.recv(arrived, 0)
+        assert arrived.tolist() == [0, 1, 2]

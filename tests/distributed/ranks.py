@@ -6,7 +6,6 @@ from one import of torch, and each writes the outcome of every check to a file.
 
 import importlib
 import json
-import multiprocessing
 import os
 import signal
 import sys
@@ -53,7 +52,9 @@ class Launch:
             paths.append(WITNESS)
         environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
         command = [sys.executable, "-m", __name__, module, folder, plugin, backend, size, *names]
-        done = processes.run_devicehub("emulate", "--cards", size, "--", *command, env=environment)
+        emulate = ["emulate", "--sanitize", "--cards", size, "--"]
+        done = processes.run_devicehub(*emulate, *command, env=environment)
+        self.plugin = plugin
         self.stderr = done.stderr
         self.statuses = [int(status) for status in done.stdout.splitlines()[-1].split()]
         files = [folder / f"{rank}.json" for rank in range(size)]
@@ -76,7 +77,7 @@ def serve(module, names, folder, plugin, backend, rank, size):
     import devicehub
 
     if plugin != "torch_npu":
-        devicehub.use(plugin, fallback="error")
+        devicehub.use(plugin, fallback="allow" if plugin == "opaque" else "error")
     kind = torch.accelerator.current_accelerator().type
     device = torch.device(kind, rank % torch.accelerator.device_count())
     torch.get_device_module(kind).set_device(device)
@@ -97,25 +98,23 @@ def serve(module, names, folder, plugin, backend, rank, size):
         except BaseException:  # pytest's failures are not Exceptions
             outcomes[name] = traceback.format_exc()
         Path(folder, f"{rank}.json").write_text(json.dumps(outcomes))
-    if dist.is_initialized():
-        dist.destroy_process_group()
+        if outcomes[name] != PASSED:
+            # The ranks are out of step, and each later check would wait for its timeout.
+            print(outcomes[name], file=sys.stderr, flush=True)
+            os._exit(1)
 
 
 def main(module, folder, plugin, backend, size, *names):
     module = importlib.import_module(module)
     if plugin == "torch_npu":
         importlib.import_module("torch_npu")
-    ranks = [
-        multiprocessing.get_context("fork").Process(
-            target=serve, args=(module, names, folder, plugin, backend, rank, int(size))
-        )
-        for rank in range(int(size))
-    ]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join()
-    print(*(process.exitcode for process in ranks))
+    children = []
+    for rank in range(int(size)):
+        # Not multiprocessing, whose children skip the interpreter's exit.
+        if not (child := os.fork()):
+            return serve(module, names, folder, plugin, backend, rank, int(size))
+        children.append(child)
+    print(*(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children))
 
 
 if __name__ == "__main__":

@@ -4,9 +4,11 @@ import pytest
 from distributed import collective_checks, ranks
 
 CHECKS = ranks.checks_of(collective_checks)
+NEEDS_FORMATS = "check_packed_tensors"
 GROUPS = {
     "hccl": ("npu", "default"),
     "host memory": ("cpu_ref", "default"),
+    "opaque memory": ("opaque", "default"),
     "staged on streams": ("npu", "staged"),
 }
 # What torch_npu's own group offers.
@@ -34,7 +36,8 @@ WITNESSED = [
 @pytest.fixture(scope="module", params=GROUPS)
 def launch(request, tmp_path_factory):
     plugin, backend = GROUPS[request.param]
-    return ranks.Launch(collective_checks.__name__, CHECKS, tmp_path_factory, plugin, 3, backend)
+    names = [name for name in CHECKS if plugin == "npu" or name != NEEDS_FORMATS]
+    return ranks.Launch(collective_checks.__name__, names, tmp_path_factory, plugin, 3, backend)
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +48,8 @@ def witness(tmp_path_factory):
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_on_three_ranks(launch, check):
+    if check == NEEDS_FORMATS and launch.plugin != "npu":
+        pytest.skip("the plugin has no formats")
     launch.assert_passed(check)
 
 

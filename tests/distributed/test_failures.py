@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import pytest
 import torch
+import torch._dynamo  # DDP imports it; here that happens once for both ranks
 import torch.distributed as dist
 from distributed import ranks
 

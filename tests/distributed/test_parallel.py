@@ -1,4 +1,4 @@
-"""DDP, FSDP2 and tensor parallelism on four ranks."""
+"""DDP, FSDP2, tensor and pipeline parallelism and SyncBatchNorm, on four ranks."""
 
 import pytest
 from distributed import parallel_checks, ranks
