@@ -65,7 +65,8 @@ def check_an_aborted_group_does_not_wait(me):
 
 
 def check_a_rank_that_is_killed(me):
-    polled, chained, paired = (connected_group(me, timedelta(minutes=10)) for _ in range(3))
+    groups = [connected_group(me, timedelta(minutes=10)) for _ in range(4)]
+    awaited, polled, chained, paired = groups
     tensor = torch.ones(3).to(me.device)
     (dist.send if me.rank else dist.recv)(tensor, 1 - me.rank, paired)
     model = torch.nn.parallel.DistributedDataParallel(
@@ -76,8 +77,14 @@ def check_a_rank_that_is_killed(me):
         os.kill(os.getpid(), signal.SIGKILL)
 
     def wait_and_synchronize():
-        dist.all_reduce(tensor, group=polled, async_op=True).wait()
+        dist.all_reduce(tensor, group=awaited, async_op=True).wait()
         torch.accelerator.current_stream().synchronize()
+
+    def poll():
+        dist.all_reduce(tensor, group=polled)
+        event = torch.accelerator.current_stream().record_event()
+        while not event.query():
+            pass
 
     def receive():
         dist.recv(tensor, 1, paired)
@@ -87,7 +94,7 @@ def check_a_rank_that_is_killed(me):
         model(tensor).sum().backward()
         model.module.weight.grad.cpu()
 
-    for call in [lambda: total(me), wait_and_synchronize, receive, train, dist.barrier]:
+    for call in [lambda: total(me), wait_and_synchronize, poll, receive, train, dist.barrier]:
         fails_in_time(call, "closed by peer|reset by peer|Broken pipe")
     # The card still works, so that a program can save its state.
     assert torch.ones(2).to(me.device).sum().item() == 2

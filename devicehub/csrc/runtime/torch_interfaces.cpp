@@ -6,6 +6,7 @@
 
 #include "runtime/allocator.h"
 #include "runtime/generator.h"
+#include "runtime/host_wait.h"
 #include "runtime/pinned.h"
 #include "tensors/storage.h"
 
@@ -13,6 +14,11 @@ namespace devicehub {
 namespace {
 
 Event& event_at(void* event) { return *static_cast<Event*>(event); }
+
+bool polled(bool done) {
+  if (done) after_host_wait();
+  return done;
+}
 
 int checked_index(int card) {
   if (card < 0) return thread_state.card;
@@ -67,7 +73,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return previous.unwrap();
   }
 
-  bool queryStream(const c10::Stream& stream) const override { return Stream::from(stream).idle(); }
+  bool queryStream(const c10::Stream& stream) const override {
+    return polled(Stream::from(stream).idle());
+  }
   void synchronizeStream(const c10::Stream& stream) const override {
     Stream::from(stream).synchronize();
   }
@@ -90,7 +98,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (event) event_at(event).block(Stream::from(stream));
   }
 
-  bool queryEvent(void* event) const override { return !event || event_at(event).done(); }
+  bool queryEvent(void* event) const override { return !event || polled(event_at(event).done()); }
 
   void synchronizeEvent(void* event) const override {
     if (event) event_at(event).synchronize();
