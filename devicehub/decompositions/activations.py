@@ -39,8 +39,8 @@ def hardtanh_backward(grad: Tensor, x: Tensor, low: Any, high: Any) -> Tensor:
     return grad.masked_fill((x <= low) | (x >= high), 0)
 
 
-@pointwise("leaky_relu", "_prelu_kernel")
-def leaky_relu(x: Tensor, slope: Tensor) -> Tensor:
+@decomposes("leaky_relu", "_prelu_kernel", dtypes=FLOATS)
+def leaky_relu(x: Tensor, slope: Any) -> Tensor:
     return torch.where(x > 0, x, x * slope)
 
 
@@ -86,7 +86,7 @@ def _gelu_tanh(x: Tensor) -> Tensor:
 
 
 def _normal_share(x: Tensor) -> Tensor:
-    return (x * -math.sqrt(0.5)).erfc() * 0.5
+    return (1 + (x * math.sqrt(0.5)).erf()) * 0.5
 
 
 @pointwise("gelu")

@@ -93,6 +93,7 @@ def lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
 
 @pointwise("lerp.Scalar", dtypes=INEXACT)
 def lerp_by_number(start: Tensor, end: Tensor, weight: Any) -> Tensor:
+    require(start.is_complex() or not isinstance(weight, complex))
     nearer, share = (start, weight) if abs(weight) < 0.5 else (end, weight - 1)
     return torch.add(nearer, end - start, alpha=share)
 
@@ -139,7 +140,9 @@ def floor_divide(x: Tensor, y: Tensor) -> Tensor:
     rest = x.fmod(y)
     quotient = (x - rest) / y - _signs_differ(rest, y).to(x.dtype)
     plain = x / y
-    return torch.where(y == 0, plain, (quotient + 0.5).floor().copysign(plain))
+    return torch.where(
+        (y == 0) | (plain.isinf() & x.isfinite()), plain, quotient.round().copysign(plain)
+    )
 
 
 def _signs_differ(rest: Tensor, divisor: Tensor) -> Tensor:

@@ -139,8 +139,8 @@ def encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
     norms, widen, narrow, (mask, mask_type) = args[7:11], args[11:13], args[13:15], args[15:]
 
     def attend(x: Tensor) -> Tensor:
-        options = mask, False, False, mask_type
-        return multi_head_attention(x, x, x, width, heads, *projections, *options)[0]
+        options: tuple[Any, ...] = (*projections, mask, False, False, mask_type)
+        return multi_head_attention(x, x, x, width, heads, *options)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         hidden = functional.linear(x, *widen)

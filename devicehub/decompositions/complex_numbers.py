@@ -116,6 +116,12 @@ def log(z: Tensor) -> Tensor:
     return torch.complex(z.abs().log(), z.angle())
 
 
+@decomposes("scatter_add", dtypes=COMPLEX)
+def scatter_add(z: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    pairs = zip(parts(z), parts(source), strict=True)
+    return torch.complex(*(part.scatter_add(dim, index, added) for part, added in pairs))
+
+
 @decomposes("sum.dim_IntList", dtypes=COMPLEX)
 def total(z: Tensor, dims: list[int] | None, keepdim: bool, *, dtype: torch.dtype | None) -> Tensor:
     require(dtype is None or dtype in COMPLEX)

@@ -28,6 +28,13 @@ def per_dimension(values: Sequence[int], count: int) -> list[int]:
     return list(values) * (count if len(values) == 1 else 1)
 
 
+def _first_positions(windows: Tensor, counts: Sequence[int]) -> Tensor:
+    """A transposed convolution's output padding can make room for a window that it lacks."""
+    for dim, count in enumerate(counts, -len(counts)):
+        windows = windows.narrow(dim, 0, count)
+    return windows
+
+
 @dataclass
 class Windows:
     """How a kernel slides over the trailing dimensions of an image."""
@@ -59,7 +66,7 @@ class Windows:
         area = math.prod(sizes)
         # The padding goes to a spare pixel.
         pixels = self.of(torch.arange(area, device=windows.device).view(*sizes), area)
-        index = pixels[(..., *map(slice, counts))].reshape(-1)
+        index = _first_positions(pixels, counts).reshape(-1)
         images = windows.new_zeros(len(windows), area + 1).index_add_(1, index, windows)
         return images[:, :area].unflatten(1, sizes)
 
@@ -96,7 +103,7 @@ class _Convolution:
         return in_chunks(batch, self.groups * self.matrices.shape[2] * math.prod(counts))
 
     def _columns(self, image: Tensor, counts: Sequence[int]) -> Tensor:
-        windows = self.windows.of(image)[(..., *map(slice, counts))]
+        windows = _first_positions(self.windows.of(image), counts)
         by_window = windows.movedim(0, 1 + self.windows.rank)
         return by_window.reshape(*self.matrices.shape[::2], len(image) * math.prod(counts))
 

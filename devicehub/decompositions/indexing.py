@@ -11,7 +11,6 @@ from torch import Tensor
 
 from devicehub.decompositions.common import (
     EVERY,
-    FLOATS,
     ORDERED,
     REALS,
     along,
@@ -19,7 +18,6 @@ from devicehub.decompositions.common import (
     require,
     resized,
     scan,
-    wide,
 )
 from devicehub.decompositions.table import decomposes, in_float32
 
@@ -119,6 +117,7 @@ def scatter_reduce(
 ) -> Tensor:
     if index.numel() == 0:
         return x
+    require(x.numel() > 0)
     if reduce == "sum" and include_self:
         return x.scatter_add(dim, index, source)
     require(x.dtype in ORDERED or reduce not in ("amax", "amin"))
@@ -208,7 +207,7 @@ def index_put(
     source = x.new_empty((len(rows), *table.shape[1:]))
     selection.to_result(source).copy_(values)
     (table.index_add_ if accumulate else table.index_copy_)(0, rows, source)
-    if not torch._C._is_alias_of(table, x):
+    if table.untyped_storage() is not x.untyped_storage():
         permuted = x.permute(selection.order)
         permuted.copy_(table.view(permuted.shape))
     return x
@@ -271,36 +270,3 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None) -> Tensor:
     ends = repeats.cumsum(0)
     marks = ends.new_zeros(total + 1).scatter_add(0, ends, torch.ones_like(ends))
     return marks[:total].cumsum(0).to(repeats.dtype)
-
-
-def _segment_of_each(data: Tensor, axis: int, options: dict[str, Any]) -> tuple[Tensor, int]:
-    """Each element's segment, and how many there are. One more holds the elements left over."""
-    lengths, offsets = options["lengths"], options["offsets"]
-    bounds = offsets if offsets is not None else lengths
-    require(bounds is not None and bounds.dim() == axis + 1 and data.numel() > 0)
-    require(bounds.shape[:-1] == data.shape[:axis] and not bounds.is_floating_point())
-    if offsets is None:
-        require((lengths >= 0).all() & (lengths.sum(-1) == data.shape[axis]).all())
-        offsets = torch.constant_pad_nd(lengths.cumsum(-1), (1, 0))
-    count = offsets.shape[-1] - 1
-    places = torch.arange(data.shape[axis], device=data.device).expand(data.shape[: axis + 1])
-    segments = torch.searchsorted(offsets.long().contiguous(), places.contiguous(), right=True) - 1
-    segments = segments.where(segments >= 0, count)
-    return segments.view(segments.shape + (1,) * (data.dim() - axis - 1)).expand_as(data), count
-
-
-@decomposes("segment_reduce", dtypes=FLOATS)
-def segment_reduce(data: Tensor, reduce: str, *, axis: int, initial: Any, **options: Any) -> Tensor:
-    neutral = {"sum": 0.0, "mean": 0.0, "prod": 1.0, "max": -math.inf, "min": math.inf}
-    require(reduce in neutral and options["indices"] is None)
-    require(-data.dim() <= axis < data.dim())
-    axis %= data.dim()
-    segments, count = _segment_of_each(data, axis, options)
-    values, start = wide(data), neutral[reduce] if initial is None else initial
-    result = values.new_full(resized(data.shape, axis, count + 1), start)
-    kind = {"mean": "sum", "max": "amax", "min": "amin"}.get(reduce, reduce)
-    result = result.scatter_reduce(axis, segments, values, kind)
-    if reduce == "mean":
-        sizes = torch.zeros_like(result).scatter_add(axis, segments, torch.ones_like(values))
-        result = result / (sizes if initial is None else sizes.clamp_min(1))
-    return result.narrow(axis, 0, count).to(data.dtype)

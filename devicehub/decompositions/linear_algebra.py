@@ -216,6 +216,20 @@ def slogdet(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return diagonal.sgn().prod(-1), diagonal.abs().log().sum(-1), factors, pivots
 
 
+@decomposes("_linalg_eigh", dtypes=_DTYPES)
+def eigh(matrix: Tensor, triangle: str, wants_vectors: bool) -> tuple[Tensor, Tensor]:
+    """Shifted to be positive definite, a matrix has its eigenvectors as singular vectors."""
+    lower = (matrix if triangle.upper() == "L" else matrix.mH).tril(-1)
+    full = lower + lower.mH + _diagonal(matrix).real.diag_embed()
+    bound = full.abs().sum(-1, True).amax(-2, True)
+    require(bound.isfinite().all())
+    vectors = torch.linalg.svd(full + _identity(full) * bound * 2).U
+    # The singular values carry the shift's rounding, which these quotients do not.
+    values, order = (vectors.conj() * (full @ vectors)).sum(-2).real.sort()
+    vectors = vectors.gather(-1, order[..., None, :].expand_as(vectors))
+    return values, vectors if wants_vectors else vectors.new_empty(0)
+
+
 def _reflect(matrix: Tensor, reflectors: Tensor, scales: Tensor, column: int) -> None:
     """Apply the reflector that LAPACK keeps below the diagonal in this column."""
     vector = reflectors[..., column:, column : column + 1].clone()

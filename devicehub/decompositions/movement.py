@@ -107,8 +107,14 @@ def triu(x: Tensor, diagonal: int) -> Tensor:
 def _triangle_indices(name: str, triangle: Callable[[Tensor, int], Tensor]) -> None:
     @decomposes(name)
     def indices(rows: int, columns: int, offset: int, **options: Any) -> Tensor:
+        require(options["dtype"] in (None, torch.int64, torch.int32))
         everywhere = torch.ones(rows, columns, dtype=torch.bool, device=options["device"])
-        return triangle(everywhere, offset).nonzero().T.to(options["dtype"]).contiguous()
+        return (
+            triangle(everywhere, offset)
+            .nonzero()
+            .T.to(options["dtype"] or torch.int64)
+            .contiguous()
+        )
 
 
 _triangle_indices("tril_indices", torch.tril)

@@ -32,6 +32,7 @@ def _count(x: Tensor, dims: list[int]) -> int:
 
 def _accumulator(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     """``x`` in the dtype of its sum or product."""
+    require(dtype != torch.bool)
     return x.to(dtype or (x.dtype if x.dtype in INEXACT else torch.int64))
 
 
@@ -60,8 +61,8 @@ def trace(x: Tensor) -> Tensor:
 
 
 @decomposes("prod", "prod.dim_int")
-def prod(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any) -> Tensor:
-    x = _accumulator(x, dtype)
+def prod(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any) -> Tensor:
+    x = x.bool() if dtype == torch.bool else _accumulator(x, dtype)
     if dim is None or x.dim() == 0:
         x, dim, keepdim = x.reshape(-1), 0, False
     factors = wide(x).movedim(dim, 0)

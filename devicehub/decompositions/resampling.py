@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import FLOATS, INEXACT, NUMBERS, aten, require, resized
+from devicehub.decompositions.common import FLOATS, HALVES, INEXACT, NUMBERS, aten, require, resized
 from devicehub.decompositions.convolution import per_dimension
 from devicehub.decompositions.table import decomposes, in_float32
 
@@ -153,9 +153,10 @@ def _sums(starts: Tensor, stops: Tensor, size: int, divisors: Tensor) -> Taps:
 
 def _average_pooling(rank: int) -> None:
     def axes(x: Tensor, kernel: Any, stride: Any, padding: Any, *flags: Any) -> list[Taps]:
+        require(rank == 2 or x.dtype not in HALVES)
         ceil_mode, counts_padding, divisor = flags
         settings = (per_dimension(each, rank) for each in (kernel, stride or kernel, padding))
-        result = []
+        result: list[Taps] = []
         for size, span, step, margin in zip(x.shape[-rank:], *settings, strict=True):
             starts = window_starts(size, span, step, margin, ceil_mode)
             stops = (starts + span).clamp_max(size + margin)

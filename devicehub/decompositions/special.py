@@ -136,11 +136,14 @@ def zeta(order: Tensor, q: Tensor) -> Tensor:
 def polygamma(order: int, x: Tensor) -> Tensor:
     if order == 0:
         return x.digamma()
+    # The CPU's series stop short of float64's precision, and these would not repeat its errors.
+    require(x.dtype == torch.float32)
     if order == 1:
         result = _hurwitz(2, torch.where(x < 0, 1 - x, x))
         return torch.where(x < 0, (math.pi / (x * math.pi).sin()).square() - result, result)
     # Beyond this the factorial overflows float32, and the powers vanish before it.
     require(order <= 20)
+    require(x.isfinite().all())
     return _zeta(order + 1, x) * float(math.factorial(order) * (-1) ** (order + 1))
 
 

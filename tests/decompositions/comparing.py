@@ -19,7 +19,7 @@ def with_gradients(function):
         if not outputs:
             return result
         upstream = [
-            (torch.arange(each.numel()) + 1.0).square().sin().view(each.shape).to(each)
+            (torch.arange(each.numel()) ** 3 % 23 / 8 - 1.3125).view(each.shape).to(each)
             for each in outputs
         ]
         return result, torch.autograd.grad(outputs, inputs, upstream, allow_unused=True)
@@ -40,7 +40,7 @@ def fault(device, function, *args, name="", kwargs=None):
         warnings.simplefilter("ignore")
         try:
             expected = run_on("cpu")
-        except (RuntimeError, IndexError, ValueError, TypeError) as refusal:
+        except Exception as refusal:
             try:
                 run_on(device)
             except FallbackError:
