@@ -152,3 +152,12 @@ def encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
         else:
             x = functional.layer_norm(x + block(x), [width], weight, bias, eps)
     return x
+
+
+@decomposes("_nested_tensor_from_mask_left_aligned")
+def can_nest(x: Tensor, mask: Tensor) -> bool:
+    """``nn.TransformerEncoder`` asks this before it makes a nested tensor, which no plugin holds.
+
+    On "no" it keeps the padded batch, and leaves the padding's own results unzeroed as in training.
+    """
+    return False

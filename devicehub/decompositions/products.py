@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from devicehub.decompositions.common import (
+    FLOATS,
     FULL_FLOATS,
     NUMBERS,
     in_chunks,
@@ -125,17 +126,19 @@ def cdist(rows: Tensor, others: Tensor, order: float, compute_mode: int | None) 
     return joined([for_rows(chunk) for chunk in _row_chunks(rows, others)], -2)
 
 
-@decomposes("_cdist_backward", dtypes=FULL_FLOATS)
+@decomposes("_cdist_backward", dtypes=FLOATS)
+@in_float32
 def cdist_backward(
     grad: Tensor, rows: Tensor, others: Tensor, order: float, distances: Tensor
 ) -> Tensor:
     def for_rows(chunk: slice) -> Tensor:
         difference = rows[..., chunk, None, :] - others[..., None, :, :]
-        share = difference.abs() / distances[..., chunk, :, None]
+        size = difference.abs()
         if order == math.inf:
-            slope = difference.sign() * (share == 1)
+            # Not the saved distances, which half precision has rounded.
+            slope = difference.sign() * (size == size.amax(-1, True))
         else:
-            slope = difference.sign() * share.pow(order - 1)
+            slope = difference.sign() * (size / distances[..., chunk, :, None]).pow(order - 1)
         slope = slope.masked_fill((difference == 0) | (order == 0), 0)
         return (slope * grad[..., chunk, :, None]).sum(-2)
 

@@ -16,10 +16,11 @@ def _segment_of_each(data: Tensor, axis: int, options: dict[str, Any]) -> tuple[
     """Each element's segment, and how many there are. One more holds the elements left over."""
     lengths, offsets = options["lengths"], options["offsets"]
     bounds = offsets if offsets is not None else lengths
-    require(bounds is not None and bounds.dim() == axis + 1 and data.numel() > 0)
+    require(bounds is not None and bounds.dim() == axis + 1)
     require(bounds.shape[:-1] == data.shape[:axis] and not bounds.is_floating_point())
     if offsets is None:
-        require((lengths >= 0).all() & (lengths.sum(-1) == data.shape[axis]).all())
+        if not options.get("unsafe", True):
+            require((lengths >= 0).all() & (lengths.sum(-1) == data.shape[axis]).all())
         offsets = torch.constant_pad_nd(lengths.cumsum(-1), (1, 0))
     count = offsets.shape[-1] - 1
     places = torch.arange(data.shape[axis], device=data.device).expand(data.shape[: axis + 1])

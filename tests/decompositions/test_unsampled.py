@@ -100,6 +100,18 @@ def test_the_fused_inference_path_of_transformer_layers(device, norm_first):
     assert routes.decomposed["aten::_native_multi_head_attention"] == 1
 
 
+def test_an_encoder_takes_a_padded_batch_for_inference(device):
+    encoder = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2
+    ).eval()
+
+    @torch.no_grad()
+    def run(x, padding):
+        return copy.deepcopy(encoder).to(x)(x, src_key_padding_mask=padding)[~padding]
+
+    check(device, run, torch.randn(2, 4, 8), torch.arange(4) > torch.tensor([[3], [1]]))
+
+
 @pytest.mark.parametrize("tensor_rate", [False, True])
 @pytest.mark.parametrize(
     ("kind", "options"),
