@@ -108,6 +108,21 @@ def distance(result: Tensor, reference: Tensor) -> float:
     return float(torch.linalg.vector_norm(result.double() - reference).nan_to_num(math.inf))
 
 
+def roundings(model: nn.Module, precision: torch.dtype) -> Iterator[nn.Module]:
+    """The model, and for half precision two copies that differ by far less than its rounding.
+
+    That makes activations round the other way here and there, which alone moves the CPU's error in
+    a gradient of t5-small by a factor of five. So one run is no measure of it.
+    """
+    yield model
+    for seed in range(0 if precision == torch.float32 else 2):
+        random, nudged = torch.Generator().manual_seed(seed), copy.deepcopy(model)
+        for parameter in nudged.parameters():
+            noise = torch.randn(parameter.shape, generator=random)
+            parameter.data *= 1 + noise * (torch.finfo(precision).eps / 64)
+        yield nudged
+
+
 def baseline(model: nn.Module, inputs: Inputs) -> dict[Any, Any]:
     """The reference, the CPU's distances from it in each precision, and its greedy tokens.
 
@@ -116,8 +131,11 @@ def baseline(model: nn.Module, inputs: Inputs) -> dict[Any, Any]:
     reference = run(model, inputs, "cpu", torch.float64)
     known: dict[Any, Any] = {"reference": reference}
     for precision in PRECISIONS:
-        results = run(model, inputs, "cpu", precision)
-        known[precision] = {name: distance(results[name], reference[name]) for name in reference}
+        errors = known[precision] = dict.fromkeys(reference, 0.0)
+        for variant in roundings(model, precision):
+            results = run(variant, inputs, "cpu", precision)
+            for name, exact in reference.items():
+                errors[name] = max(errors[name], distance(results[name], exact))
     if generates(model):
         known["greedy"] = generate(copy.deepcopy(model), inputs, do_sample=False).sequences
     return known
