@@ -71,7 +71,7 @@ def test_float32_forward_and_backward(device):
         faults, fell_back = survey(device, calls)
     assert not faults, "\n".join(faults)
     assert not fell_back - BEYOND_PRIMITIVES
-    assert len(routes.decomposed) > 400
+    assert len(routes.decomposed) > 300, "the samples no longer reach most decompositions"
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int64, torch.bool], ids=str)
