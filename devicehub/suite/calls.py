@@ -30,6 +30,8 @@ class Call:
     refusal_binds: bool = True
     #: Whether the first argument is also an operand of broadcasting, so cannot be written to.
     broadcasts_input: bool = False
+    #: Makes the result, once on the CPU, into something that has only one right value.
+    settle: Callable[[Any], Any] = lambda result: result
     #: Makes the result into something with a unique gradient.
     differentiable: Callable[[Any], Any] = lambda result: result
 

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from devicehub.reference import is_plain, mirror, tensors_in
 from devicehub.suite import layouts
 from devicehub.suite.calls import Call, Subject
+from devicehub.ties import SELECTIONS
 
 Layout = Callable[[torch.Tensor], torch.Tensor | None]
 Derive = Callable[[Subject, Call], Call | None]
@@ -31,7 +32,7 @@ NEEDS_DISTINCT_INDICES = re.compile(
 )
 #: NaN has no integer, and no place in a sorted sequence.
 NEEDS_NUMBERS = re.compile(
-    r"byte|char|short|int|long|to|searchsorted|bucketize|histogram(dd)?|histc|(lin|log)space.*"
+    r"byte|char|short|int|long|to|searchsorted|bucketize|histogram(dd)?|histc|mode|(lin|log)space.*"
 )
 #: LAPACK promises nothing for NaN, nor for the singular matrices that repeated rows make.
 NEEDS_SOUND_MATRICES = re.compile(
@@ -183,7 +184,10 @@ def _backward(inputs: Layout | None = None, gradients: Layout | None = None) -> 
             )
 
         leaves = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, given.leaves)
-        return Call(backward, (leaves, seeds), host=call.host, refusal_binds=False)
+        derived = Call(backward, (leaves, seeds), host=call.host, refusal_binds=False)
+        if call.name in SELECTIONS and len(wanted) == 1:
+            return replace(derived, settle=functools.partial(_sum_ties, leaves[wanted[0]]))
+        return derived
 
     return derive
 
@@ -196,6 +200,14 @@ def _differentiable_results(
         leaves[position] = leaves[position].detach().requires_grad_()
     results = tensors_in(call.differentiable(call.run(leaves)))
     return [each for each in results if each.requires_grad], [leaves[i] for i in wanted]
+
+
+def _sum_ties(source: torch.Tensor, gradients: tuple[torch.Tensor]) -> torch.Tensor:
+    """Any one of several equal elements may be selected, and so get the gradient."""
+    (gradient,) = gradients
+    values, groups = source.flatten().unique(return_inverse=True)
+    totals = torch.zeros(len(values), dtype=torch.float64)
+    return totals.index_add_(0, groups, gradient.flatten().double()).to(gradient.dtype)
 
 
 def _random_like(result: torch.Tensor) -> torch.Tensor:
@@ -212,14 +224,9 @@ def _nan(subject: Subject, call: Call) -> Call | None:
         return None
     spoilt = first.contiguous().clone()
     spoilt.view(-1)[first.numel() // 2] = math.nan
-
-    def has_nan(*args: Any, **kwargs: Any) -> torch.Tensor:
-        return call.function(*args, **kwargs).isnan().any()
-
-    function = has_nan if _among(subject, SPREADS_NAN) else call.function
-    return call.with_operands(
-        lambda t: spoilt if t is first else None, function=function, refusal_binds=False
-    )
+    if _among(subject, SPREADS_NAN):
+        call = replace(call, settle=lambda result: result.isnan().any())
+    return call.with_operands(lambda t: spoilt if t is first else None, refusal_binds=False)
 
 
 def _extremes(subject: Subject, call: Call) -> Call | None:
@@ -256,9 +263,15 @@ def _with_rows(call: Call, count: int, **fields: Any) -> Call | None:
     if first is None or first.dim() == 0 or first.numel() == 0:
         return None
     rows = torch.randint(len(first), (count,))
-    return call.with_operands(
-        lambda t: t[rows] if t.shape[:1] == first.shape[:1] else None, **fields
-    )
+
+    def redraw(tensor: torch.Tensor) -> torch.Tensor | None:
+        if tensor.shape[:1] != first.shape[:1]:
+            return None
+        drawn = tensor[rows]
+        # Rounding errors of a few repeated values would all lean one way.
+        return drawn * (1 - torch.rand_like(drawn) / 64) if drawn.is_floating_point() else drawn
+
+    return call.with_operands(redraw, **fields)
 
 
 def _empty(subject: Subject, call: Call) -> Call | None:

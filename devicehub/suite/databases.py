@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -18,7 +19,7 @@ from devicehub.reference import tensors_in
 from devicehub.suite.calls import Call, Subject
 
 #: Their results can hold memory that nothing has written.
-UNINITIALISED = ("resize_", "resize_as_")
+UNINITIALISED = re.compile(r"(new_)?empty(_like|_strided|_permuted)?|resize_(as_)?")
 FOREACH = (
     *opinfo.foreach_unary_op_db,
     *opinfo.foreach_binary_op_db,
@@ -87,7 +88,7 @@ def _operator(entry: Any, source: str, **options: Any) -> Subject:
         in_place=entry.inplace_variant,
         has_out=entry.supports_out,
         elementwise=next((n for kind, n in UFUNCS.items() if isinstance(entry, kind)), 0),
-        has_values=not (entry.has_nondeterministic_output or entry.name in UNINITIALISED),
+        has_values=not (UNINITIALISED.fullmatch(entry.name)),
         aliases={entry.name, entry.name.replace(".", "_"), *filter(None, aliases)},
     )
 

@@ -38,10 +38,6 @@ def _download(tree: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), tree)
 
 
-def _with_written(result: Any, leaves: list[Any], written: list[int]) -> Any:
-    return result, [leaves[position] for position in written]
-
-
 class Trial:
     def __init__(self, bench: Bench, subject: Subject, call: Call) -> None:
         self.bench, self.subject, self.call = bench, subject, call
@@ -103,6 +99,11 @@ class Trial:
         self.returned = True
         return result
 
+    def _judged(self, result: Any, leaves: list[Any], written: list[int]) -> Any:
+        """What is compared, on the CPU: the result, and the operands that were written to."""
+        result, operands = _download((result, [leaves[position] for position in written]))
+        return self.call.settle(result), operands
+
     def _judge_refusal(self, placed: Placement, refusal: Exception) -> Outcome:
         try:
             actual = _download(self._run(placed))
@@ -159,12 +160,12 @@ class Trial:
         written = [
             i for i in sorted(cpu_written | device_written) if id(cpu.leaves[i]) not in returned
         ]
-        actual = _download(_with_written(result, placed.leaves, written))
-        expected_all = _with_written(expected, cpu.leaves, written)
+        actual = self._judged(result, placed.leaves, written)
+        expected_all = self._judged(expected, cpu.leaves, written)
 
         def function(*args: Any, **kwargs: Any) -> Any:
             leaves = pytree.tree_leaves((args, kwargs))
-            return _with_written(self.call.function(*args, **kwargs), leaves, written)
+            return self._judged(self.call.function(*args, **kwargs), leaves, written)
 
         if self.subject.has_values and not is_random:
             outcome = self._judge_values(actual, expected_all, function)
@@ -173,7 +174,7 @@ class Trial:
             if outcome.passed and self.subject.has_values:
                 outcome = self._judge_draws(written)
         if outcome.failed:
-            return outcome
+            return (not is_random and self._contradiction(expected_all, function)) or outcome
 
         results = tensors_in(result)
         if strays := [each.device for each in results if each.device.type != device.type]:
@@ -181,6 +182,15 @@ class Trial:
         if self.call.name and placed.aliases(results) != cpu.aliases(tensors_in(expected)):
             return Outcome("alias", "a result is a view on one side and a copy on the other")
         return outcome
+
+    def _contradiction(self, expected: Any, function: Callable[..., Any]) -> Outcome | None:
+        """A few of the CPU's own kernels misread an expanded operand, which leaves no answer."""
+        dense = self.call.with_operands(lambda t: t.contiguous() if 0 in t.stride() else None)
+        if dense is None or self.call.refusal_binds or "as_strided" in self.call.name:
+            return None
+        if judge(expected, function, dense.args, dense.kwargs, name=self.call.name).ok:
+            return None
+        return Outcome("unjudged", "the CPU's answer depends on the strides")
 
     def _judge_values(self, actual: Any, expected: Any, function: Callable[..., Any]) -> Outcome:
         def verdict(bits: int | None) -> Verdict:
@@ -217,8 +227,8 @@ class Trial:
             runs = []
             for _ in range(chance.DRAWS):
                 placed = Placement(self.call, device)
-                results = tensors_in(_with_written(placed.run(), placed.leaves, written))
-                runs.append([result.detach().cpu() for result in results])
+                results = self._judged(placed.run(), placed.leaves, written)
+                runs.append(tensors_in(results))
             return [list(results) for results in zip(*runs, strict=True)]
 
         for position, pair in enumerate(zip(draws(self.bench.device), draws(CPU), strict=True)):
