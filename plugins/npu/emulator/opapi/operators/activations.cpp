@@ -60,11 +60,12 @@ ACLNN(ThresholdBackward, pointwise({FLOATS | BYTES | I32}),
         at::threshold_backward_out(out, grad, x, limit);
       });
 // On a card these two are the tanh approximation, unlike torch's default.
-ACLNN(Gelu, elementwise({FLOATS}), [](In x, Out out) { at::gelu_out(out, x, "tanh"); });
+// Not gelu_out, which leaves a destination that has gaps unwritten.
+ACLNN(Gelu, elementwise({FLOATS}), [](In x, Out) { return at::gelu(x, "tanh"); });
 ACLNN(GeluBackward, elementwise({FLOATS}),
       [](In grad, In x, Out) { return at::gelu_backward(grad, x, "tanh"); });
 ACLNN(GeluV2, elementwise({FLOATS}),
-      [](In x, int64_t mode, Out out) { at::gelu_out(out, x, approximation(mode)); });
+      [](In x, int64_t mode, Out) { return at::gelu(x, approximation(mode)); });
 ACLNN(GeluBackwardV2, elementwise({FLOATS}),
       [](In grad, In x, Text mode, Out) { return at::gelu_backward(grad, x, mode); });
 ACLNN(FastGelu, elementwise({FLOATS}),
