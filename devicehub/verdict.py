@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from devicehub.reference import find_reference, mirror, tensors_in, windows
+from devicehub.reference import find_reference, is_plain, mirror, tensors_in, windows
 from devicehub.ties import settle_ties
 
 #: Allowances, in units of roundoff: for the result's dtype, and for the arithmetic behind it.
@@ -170,6 +170,10 @@ def _inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous() if is_plain(tensor) and 0 in tensor.stride() else tensor
+
+
 def _largest(values: torch.Tensor) -> float:
     """The largest finite magnitude."""
     return float(values.abs().nan_to_num(0.0, 0.0, 0.0).max()) if values.numel() else 0.0
@@ -206,6 +210,18 @@ class _Call:
         limits = [torch.finfo(tensor.dtype) for tensor in inputs]
         return max(limits, key=lambda each: each.eps, default=torch.finfo(torch.float64))
 
+    @functools.cached_property
+    def narrowed(self) -> list[Any]:
+        """The CPU's results in single precision."""
+        singles = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+
+        def narrow(dtype: torch.dtype) -> torch.dtype:
+            return singles.get(dtype, dtype)
+
+        arguments = mirror((self.args, self.kwargs), "cpu", narrow)
+        args, kwargs = pytree.tree_map_only(torch.dtype, narrow, arguments)
+        return self._attempt(lambda: self.function(*args, **kwargs))
+
     def nudged(self, seed: int) -> list[Any]:
         """The reference's results for inputs that are off by about ``NUDGE``."""
         return self._on_reference(functools.partial(self._with_noise, seed, NUDGE))
@@ -223,6 +239,8 @@ class _Call:
     def _with_noise(self, seed: int, size: float, /, *args: Any, **kwargs: Any) -> Any:
         random = torch.Generator().manual_seed(seed)
         draw = functools.partial(torch.randn, generator=random, dtype=torch.float32, device="cpu")
+        # Elements that share one stored number would otherwise move as one, and hide cancellation.
+        args, kwargs = pytree.tree_map_only(torch.Tensor, _unexpanded, (args, kwargs))
         for window in windows(filter(_inexact, tensors_in((args, kwargs))), whole=True):
             flat = window.flat()
             flat.addcmul_(flat.nan_to_num(0.0, 0.0, 0.0), draw(flat.shape), value=size)
@@ -287,7 +305,11 @@ class _Output:
     @staticmethod
     def _flat(tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.resolve_conj().resolve_neg()
-        return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+        if not tensor.is_complex():
+            return tensor.reshape(-1)
+        # Which part of a complex NaN is NaN depends on how a product was written out.
+        whole = tensor.masked_fill(tensor.isnan(), complex(math.nan, math.nan))
+        return torch.view_as_real(whole).reshape(-1)
 
     @functools.cached_property
     def _sample(self) -> torch.Tensor:
@@ -360,12 +382,14 @@ class _Output:
         size = exact.abs() if self.parts == 1 else self._magnitude(self.exact)[at].double()
         size.nan_to_num_(0.0, 0.0)
         error, own = self._error(got, exact), self._error(cpu, exact).nan_to_num_(0.0, 0.0)
+        if self.cpu.dtype == torch.float64:
+            own = self._own_error_in_float64(at, exact)
         error[count:] = torch.minimum(error, self._error(got, cpu) + own)[count:]
         if self.tolerance:
             return doubtful[(error > self.tolerance.atol + self.tolerance.rtol * size)[:count]]
 
         # Beyond this the CPU differs from the reference in meaning, as in nan_to_num or at a jump.
-        own[own > _largest(cpu) / SLACK] = 0.0
+        own[own > max(_largest(cpu) / SLACK, self.unit * self.call.largest_input)] = 0.0
         noise = (own > RESULT_ROUNDINGS * self.unit * size) & (own < self.unit**0.5 * _largest(cpu))
         cancellation = _largest(own[noise])
         known = self.relative * size + self.floor + SLACK * (own + cancellation / 2)
@@ -389,6 +413,10 @@ class _Output:
                     error[self._across_a_jump(nudges, at, got, exact)] = 0.0
             allowed = known + (SLACK * self.input_unit + self.spread) * slope + SLACK * jitter
         return wrong if wrong.numel() else doubtful
+
+    def _own_error_in_float64(self, at: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+        """No wider reference shows it, so it is the CPU's error in float32, scaled down."""
+        return self._moved(self.call.narrowed, at, exact) * 2.0**-29
 
     def _moved(self, results: list[Any], at: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
         """How far nudged inputs moved each element, jumps aside."""

@@ -32,10 +32,15 @@ def reference(
         return function(*wide_args, **wide_kwargs)
 
     result = call(widen)
-    dtypes = [tensor.dtype for tensor in tensors_in((args, dict(kwargs)))]
-    only_integers = dtypes and not any(d.is_floating_point or d.is_complex for d in dtypes)
-    if only_integers and any(tensor.dtype == torch.float32 for tensor in tensors_in(result)):
+    inputs = tensors_in((args, {key: value for key, value in kwargs.items() if key != "out"}))
+    only_integers = inputs and not any(_inexact(tensor.dtype) for tensor in inputs)
+    stayed_narrow = any(widen(t.dtype) != t.dtype for t in tensors_in((result, kwargs.get("out"))))
+    if only_integers and stayed_narrow:
         # As in sin(integers). torch's default dtype would widen that too, but for every thread.
         with contextlib.suppress(RuntimeError, IndexError, TypeError):
-            return call(lambda dtype: torch.float64)
+            return call(lambda dtype: widen(dtype) if _inexact(dtype) else torch.float64)
     return result
+
+
+def _inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
