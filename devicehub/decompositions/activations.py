@@ -148,7 +148,8 @@ def hardsigmoid(x: Tensor) -> Tensor:
 
 @pointwise("hardsigmoid_backward")
 def hardsigmoid_backward(grad: Tensor, x: Tensor) -> Tensor:
-    return torch.where(x.abs() < 3, grad / 6, 0.0)
+    # The CPU takes a sixth in float32, whatever the dtype.
+    return torch.where(x.abs() < 3, grad * 0.1666666716337204, 0.0)
 
 
 @pointwise("hardswish")

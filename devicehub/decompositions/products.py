@@ -121,6 +121,8 @@ def cdist(rows: Tensor, others: Tensor, order: float, compute_mode: int | None) 
         difference = rows[..., chunk, None, :] - others[..., None, :, :]
         if order == 0 or rows.shape[-1] == 0:
             return difference.abs().ceil().clamp_max(1).sum(-1)
+        if order == math.inf:  # here the CPU passes over NaN
+            difference = difference.masked_fill(difference.isnan(), 0)
         return torch.linalg.vector_norm(difference, order, -1)
 
     return joined([for_rows(chunk) for chunk in _row_chunks(rows, others)], -2)

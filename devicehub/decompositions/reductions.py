@@ -131,7 +131,8 @@ def var_mean(x: Tensor, dims: Dims, *, correction: Any, keepdim: bool) -> tuple[
     dims, x = dims_of(x, dims), wide(x)
     center = x.mean(dims, True)
     deviation = (x - center).abs() if x.is_complex() else x - center
-    freedom = max(_count(x, dims) - (1 if correction is None else correction), 0)
+    count = _count(x, dims)
+    freedom = max(count - (1 if correction is None else correction), 0) if count else 0
     variance = (deviation * deviation).sum(dims, keepdim) / freedom
     return variance, center.view(variance.shape)
 
