@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,9 +17,8 @@ from devicehub import _bridge
 from devicehub.plugin import Decomposition, VendorOperator
 
 Arguments = dict[str, Any]
-
-# Stands for a tensor in arguments that autograd keeps, which must not hold the tensor itself.
-_SAVED = object()
+#: Where a tensor is among the arguments: a name, and a position if that is a list.
+Place = tuple[str, int | None]
 
 
 def define(operators: Iterable[VendorOperator]) -> list[Decomposition]:
@@ -68,12 +68,11 @@ def _contiguous(item: Any) -> Any:
     return item.contiguous() if isinstance(item, Tensor) else item
 
 
-def _filled(outline: Arguments, tensors: Iterable[Any]) -> Arguments:
-    supply = iter(tensors)
-    return {
-        name: _map(lambda item: next(supply) if item is _SAVED else item, value)
-        for name, value in outline.items()
-    }
+def _filled(outline: Arguments, places: list[Place], tensors: Iterable[Tensor]) -> Arguments:
+    arguments = outline.copy()
+    for (name, index), tensor in zip(places, tensors, strict=False):
+        arguments[name] = tensor if index is None else [*(arguments[name] or ()), tensor]
+    return arguments
 
 
 class _Registered:
@@ -94,6 +93,21 @@ class _Registered:
     @functools.cached_property
     def positional_count(self) -> int:
         return sum(not argument.kwarg_only for argument in self.op._schema.arguments)
+
+    @functools.cached_property
+    def tensor_names(self) -> list[str]:
+        return [arg.name for arg in self.op._schema.arguments if "Tensor" in str(arg.type)]
+
+    @functools.cached_property
+    def is_mutable(self) -> bool:
+        return self.op._schema.is_mutable
+
+    @functools.cached_property
+    def as_returned(self) -> Callable[[tuple[Any, ...]], Any]:
+        first, *others = self.op._schema.returns
+        if others:
+            return tuple
+        return list if isinstance(first.type, torch.ListType) else itemgetter(0)
 
     def by_name(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
         """torch leaves out the arguments that have their default values."""
@@ -118,38 +132,38 @@ class _Registered:
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs)):
             with torch._C._AutoDispatchBelowAutograd():
                 return self.op(*args, **kwargs)
-        if self.op._schema.is_mutable:
+        if self.is_mutable:
             return self.compute(*args, **kwargs)
+        # Autograd keeps the outline, which must not hold tensors behind the back of its hooks.
+        outline = self.by_name(args, kwargs)
+        places: list[Place] = []
         tensors: list[Tensor] = []
-
-        def set_aside(item: Any) -> Any:
-            if not isinstance(item, Tensor):
-                return item
-            tensors.append(item)
-            return _SAVED
-
-        arguments = self.by_name(args, kwargs)
-        outline = {name: _map(set_aside, value) for name, value in arguments.items()}
-        results = VendorCall.apply((self, outline, args, kwargs), *tensors)
-        return results if len(self.op._schema.returns) > 1 else self._only(results)
+        for name in self.tensor_names:
+            if isinstance(value := outline[name], Tensor):
+                places.append((name, None))
+                tensors.append(value)
+                outline[name] = None
+            elif value:
+                places += [(name, index) for index in range(len(value))]
+                tensors += value
+                outline[name] = None
+        return self.as_returned(_apply((self, outline, places, args, kwargs), *tensors))
 
     def _without_side_gradients(self, results: Any) -> Any:
         if not (side := self.operator.side_results):
             return results
         return tuple(item.detach() if i in side else item for i, item in enumerate(results))
 
-    def _only(self, results: tuple[Any, ...]) -> Any:
-        is_list = isinstance(self.op._schema.returns[0].type, torch.ListType)
-        return list(results) if is_list else results[0]
-
     def differentiate_definition(
-        self, outline: Arguments, tensors: list[Tensor], gradients: tuple[Any, ...]
+        self, context: Any, tensors: tuple[Tensor, ...], gradients: tuple[Any, ...]
     ) -> list[Tensor | None]:
         again = torch.is_grad_enabled()
         with torch.enable_grad():
             # Views tell two arguments apart that are the same tensor.
             inputs = [tensor.view_as(tensor) for tensor in tensors]
-            results = _items(self.call(self.compute, _filled(outline, inputs)))
+            results = _items(
+                self.call(self.compute, _filled(context.outline, context.places, inputs))
+            )
         used = [
             index
             for index, result in enumerate(results)
@@ -170,32 +184,33 @@ class _Registered:
 class VendorCall(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, call: Any, *tensors: Tensor) -> tuple[Any, ...]:
-        context.registered, context.outline, args, kwargs = call
-        operator = context.registered.operator
-        with torch._C._AutoDispatchBelowAutograd():
-            results = _items(context.registered.op(*args, **kwargs))
+        registered, context.outline, context.places, args, kwargs = call
+        context.registered, operator = registered, registered.operator
+        results = registered.op._op(*args, **kwargs)  # gradients are off here
+        results = (results,) if isinstance(results, Tensor) else tuple(results)
         context.set_materialize_grads(False)
-        context.mark_non_differentiable(*(results[index] for index in operator.side_results))
-        context.save_for_backward(*tensors, *(results[index] for index in operator.saved_results))
-        return tuple(results)
+        context.mark_non_differentiable(*[results[index] for index in operator.side_results])
+        context.save_for_backward(*tensors, *[results[index] for index in operator.saved_results])
+        return results
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
-        registered, outline, needed = context.registered, context.outline, context.needs_input_grad
+        registered, places, saved = context.registered, context.places, context.saved_tensors
         if all(gradient is None for gradient in gradients):
-            return (None,) * len(needed)
-        saved = context.saved_tensors
-        tensors, results = list(saved[: len(needed) - 1]), saved[len(needed) - 1 :]
+            return (None,) * (1 + len(places))
+        tensors, results = saved[: len(places)], saved[len(places) :]
         found = NotImplemented
         # A written backward treats saved results as constants, so it has no derivative itself.
         if registered.operator.backward and not torch.is_grad_enabled():
-            arguments = SimpleNamespace(**_filled(outline, tensors))
+            arguments = SimpleNamespace(**_filled(context.outline, places, tensors))
             found = registered.operator.backward(gradients, arguments, *results)
         if found is NotImplemented:
-            return None, *registered.differentiate_definition(outline, tensors, gradients)
-        return None, *(
-            _items(found[name])[index] if name in found else None
-            for name, value in outline.items()
-            for index, item in enumerate(_items(value))
-            if item is _SAVED
-        )
+            return None, *registered.differentiate_definition(context, tensors, gradients)
+        return None, *[
+            found[name][index] if index is not None and name in found else found.get(name)
+            for name, index in places
+        ]
+
+
+# Function.apply adds only what torch.func needs, and those calls never come this far.
+_apply = super(torch.autograd.Function, VendorCall).apply  # type: ignore[misc]

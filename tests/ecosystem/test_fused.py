@@ -204,6 +204,37 @@ def test_operators_are_in_torch_ops_too(device, torch_npu):
         assert_same(name, actual, fused_cases.run(torch_npu, CASES[name], device))
 
 
+def test_a_layer_of_them_compiles_whole(device, torch_npu):
+    def layer(x, gamma, cos):
+        q = torch_npu.npu_rotary_mul(torch_npu.npu_rms_norm(x, gamma)[0], cos, cos)
+        return torch_npu.npu_swiglu(torch_npu.npu_fusion_attention(q, q, x, 2, "BSND")[0])
+
+    compiled = torch.compile(layer, fullgraph=True)
+    for length in (3, 5):  # the second length makes the shapes symbolic
+        shapes = [(2, length, 2, 8), (8,), (1, length, 1, 8)]
+        inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+        results = []
+        for function in (layer, compiled):
+            with devicehub.routes() as routes:
+                out = function(*inputs)
+                results.append([out, *torch.autograd.grad(out.square().sum(), inputs)])
+            assert routes.native["npu::_attend_backward"] == 1
+        assert_close(*results)
+
+
+def test_attention_dropout_differs_between_replays_of_a_graph(device, torch_npu):
+    x = torch.randn(1, 8, 2, 8, device=device)
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        out = torch_npu.npu_fusion_attention(x, x, x, 2, "BSND", keep_prob=0.5)[0]
+    graph.replay()
+    first = out.cpu()
+    with torch.profiler.profile() as profiler:
+        graph.replay()
+    assert first.isfinite().all() and not first.equal(out.cpu())
+    assert "[npu] graph replay" in [row.key for row in profiler.key_averages()]
+
+
 INVALID = [
     ("rms_norm", {1: torch.ones(15)}, "must be the end of"),
     ("rms_norm", {0: torch.ones(2, 16, dtype=torch.int32)}, "floating-point"),

@@ -240,6 +240,8 @@ def _score_sizes(query: Tensor, key: Tensor, options: Options) -> list[tuple[int
 
 
 def _check_masks(sizes: list[tuple[int, int, int]], options: Options) -> None:
+    if options.pse is None and options.mask is None:
+        return
     batch, rows, columns = map(max, zip(*sizes, strict=True))
     if options.pse is not None:
         shape = options.pse.shape
@@ -290,15 +292,15 @@ def npu_fusion_attention(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:
     layout = input_layout.upper()
     packed = layout == "TND"
-    refuse_options(
-        "npu_fusion_attention",
-        padding_mask=padding_mask,
-        prefix=prefix,
-        softmax_layout=softmax_layout,
-        sink=sink,
-        **{"pse in layout TND": pse if packed else None},
-        **{"of a sparse_mode past 4": not BANDED_MASK <= sparse_mode <= BAND_FROM_END},
-    )
+    refused = {
+        "padding_mask": padding_mask,
+        "prefix": prefix,
+        "softmax_layout": softmax_layout,
+        "sink": sink,
+        "pse in layout TND": pse if packed else None,
+        "of a sparse_mode past 4": not BANDED_MASK <= sparse_mode <= BAND_FROM_END,
+    }
+    refuse_options("npu_fusion_attention", **refused)
     _check(0 < keep_prob <= 1, "keep_prob must be above 0 and at most 1")
     _check_tensors(query, key, value, head_num, layout)
     if atten_mask is None:

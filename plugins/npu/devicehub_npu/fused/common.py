@@ -18,5 +18,5 @@ def widened(tensor: Tensor) -> Tensor:
 def refuse_options(operator: str, **options: Any) -> None:
     """Raise for any of these arguments that was given."""
     for name, value in options.items():
-        if isinstance(value, Tensor) or value:
+        if value is not None and (isinstance(value, Tensor) or value):
             raise NotImplementedError(f"devicehub's {operator} does not have the option {name}.")
