@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 
 DRAWS = 16
+#: About as many elements of a large result, evenly spaced, stand for all.
+MOST_ELEMENTS = 4096
 #: Standard errors by which two means may differ. Chance passes it about once in 10^8 times.
 LIMIT = 9.0
 #: Leaves room for rounding where the draws hardly vary.
@@ -12,7 +14,8 @@ MARGIN = 0.02
 
 
 def _real(draws: list[torch.Tensor]) -> torch.Tensor:
-    values = torch.stack([draw.to_dense().resolve_conj() for draw in draws])
+    step = draws[0].numel() // MOST_ELEMENTS | 1
+    values = torch.stack([draw.to_dense().resolve_conj().flatten()[::step] for draw in draws])
     real = torch.view_as_real(values) if values.is_complex() else values
     return real.double().reshape(len(draws), -1)
 

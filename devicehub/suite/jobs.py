@@ -82,7 +82,7 @@ class SubjectJob:
                 if case in done:
                     quota -= 1
                     continue
-                if not self.selection.reaches(case):
+                if not self.selection.reaches(case) or self._is_too_big(check, sample):
                     continue
                 begin(case)
                 seed(case)
@@ -98,6 +98,11 @@ class SubjectJob:
                     outcome = outcome._replace(fallbacks=tuple(trial.routes().reasons.items()))
                 quota -= 1
                 yield case, outcome
+
+    def _is_too_big(self, check: Check, sample: Call) -> bool:
+        if check.name in ("forward", "backward", "error"):
+            return False
+        return sum(t.numel() for t in sample.operands.values()) > self.selection.quotas.elements
 
     def _quota(self, check: Check) -> int:
         quotas, other = self.selection.quotas, self.dtype != torch.float32

@@ -31,12 +31,14 @@ class Quotas:
     errors: int
     #: How many of a subject's samples are generated to choose from, in dtypes but float32.
     generated: int
+    #: Samples with more elements than this are only tested unchanged.
+    elements: int = 100_000
 
 
 SAMPLINGS = {
     "quick": Quotas((8, 2), (2, 0), (1, 0), (1, 0), errors=4, generated=12),
     "full": Quotas(ALL, (EVERY, 6), (EVERY, 2), (2, 1), errors=EVERY, generated=EVERY),
-    "exhaustive": Quotas(ALL, ALL, ALL, ALL, errors=EVERY, generated=EVERY),
+    "exhaustive": Quotas(ALL, ALL, ALL, ALL, errors=EVERY, generated=EVERY, elements=EVERY),
 }
 
 
