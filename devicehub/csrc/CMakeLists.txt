@@ -8,6 +8,10 @@ target_include_directories(_bridge SYSTEM PRIVATE "${TORCH_ROOT}/include/torch/c
 target_link_libraries(_bridge PRIVATE devicehub_abi torch_cpu_library torch_python)
 # GCC takes the inline buffer of every c10::SmallVector for an uninitialised read.
 target_compile_options(_bridge PRIVATE -fno-plt $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+# From release 13 it also takes an element of a temporary c10::ArrayRef for a temporary.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  target_compile_options(_bridge PRIVATE -Wno-dangling-reference)
+endif()
 set_target_properties(_bridge PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CORE_PACKAGE}")
 
 # These share torch's slowest headers, so they compile as one.

@@ -5,6 +5,8 @@
 
 namespace npu {
 
+constexpr Dtypes kOrdered = kReals | only(DH_UINT16);
+
 inline const auto InplaceCopy = aclnn<Ref, Aux>("InplaceCopy", kAll | kWideUnsigned);
 inline const auto InplaceFillScalar = aclnn<Ref, Scalar>("InplaceFillScalar", kAll | kWideUnsigned);
 inline const auto InplaceMaskedFillScalar =
@@ -24,6 +26,7 @@ inline const auto PowTensorScalar = aclnn<In, Scalar, Out>("PowTensorScalar", kA
 inline const auto EqScalar = aclnn<In, Scalar, AuxOut>("EqScalar", kAll);
 inline const auto NeScalar = aclnn<In, Scalar, AuxOut>("NeScalar", kAll);
 inline const auto NeTensor = aclnn<In, In, AuxOut>("NeTensor", kAll);
+inline const auto LtTensor = aclnn<In, In, AuxOut>("LtTensor", kOrdered);
 inline const auto LogicalOr = aclnn<In, In, AuxOut>("LogicalOr", kAll);
 inline const auto SWhere = aclnn<Aux, In, In, Out>("SWhere", kAll | kWideUnsigned);
 inline const auto Triu = aclnn<In, Int, Out>("Triu", kReals | kWideUnsigned);

@@ -5,7 +5,6 @@ namespace npu {
 namespace {
 
 constexpr Dtypes kBits = kIntegers | kBool;
-constexpr Dtypes kOrdered = kReals | only(DH_UINT16);
 
 const auto Sub = aclnn<In, In, Scalar, Out>("Sub", kAll);
 const auto Subs = aclnn<In, Scalar, Scalar, Out>("Subs", kAll);
@@ -101,7 +100,8 @@ const Kernels comparisons[] = {
     comparison("aten::eq.Tensor", "aten::eq.Scalar", aclnn<In, In, AuxOut>("EqTensor", kAll),
                EqScalar),
     comparison("aten::ne.Tensor", "aten::ne.Scalar", NeTensor, NeScalar),
-    ordering("aten::lt.Tensor", "aten::lt.Scalar", "LtTensor", "LtScalar"),
+    comparison("aten::lt.Tensor", "aten::lt.Scalar", LtTensor,
+               aclnn<In, Scalar, AuxOut>("LtScalar", kOrdered)),
     ordering("aten::le.Tensor", "aten::le.Scalar", "LeTensor", "LeScalar"),
     ordering("aten::gt.Tensor", "aten::gt.Scalar", "GtTensor", "GtScalar"),
     ordering("aten::ge.Tensor", "aten::ge.Scalar", "GeTensor", "GeScalar"),

@@ -29,7 +29,6 @@ const auto MultinomialInGraph =
     aclnn<In, Int, Flag, Aux, Aux, Offset, AuxOut>("MultinomialTensor", kFloats);
 const auto DropoutGenMaskInGraph =
     aclnn<Ints, Double, Aux, Aux, Offset, Dtype, Out>("DropoutGenMaskV2Tensor", kU8, 1);
-const auto LessThan = aclnn<In, In, AuxOut>("LtTensor", kFloats);
 
 void uniform(Plan& plan, const Tensor& self, double from, double to) {
   if (!plan.is_captured()) return plan.call(InplaceUniform, {self, from, to});
@@ -68,7 +67,7 @@ void dropout_bits(Plan& plan, const Tensor& input, double p, const Tensor& bits)
 void bernoulli_from_uniform(Plan& plan, const Tensor& self, const Tensor& p) {
   Tensor sample = plan.scratch(DH_FLOAT32, self.sizes), drawn = plan.staged(DH_BOOL, self);
   uniform(plan, sample, 0, 1);
-  plan.call(LessThan, {sample, plan.as(DH_FLOAT32, p), drawn});
+  plan.call(LtTensor, {sample, plan.as(DH_FLOAT32, p), drawn});
   plan.copy(self, drawn);
 }
 
