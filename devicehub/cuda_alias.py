@@ -69,6 +69,13 @@ def _subclass(base: type) -> type:
     return Alias(base.__name__, (base,), {"__module__": base.__module__})
 
 
+def _restore_cuda_storage(storage: Any, location: str) -> Any:
+    """For checkpoints that were written on a GPU."""
+    if (translated := _translated(location)) == location:
+        return None
+    return torch.serialization.default_restore_location(storage, translated)
+
+
 def _alias_the_module(name: str) -> None:
     module = torch.get_device_module(name)
     cards.accepted_types.add("cuda")
@@ -116,7 +123,8 @@ def install(collective_backend: str) -> None:
     for configured in (torch.autocast, torch.GradScaler, torch.profiler.profile, DeviceContext):
         _wrap(configured, ["__init__"])
     vars(torch)["Generator"] = _subclass(torch.Generator)
-    for owner in (torch.Tensor, torch.nn.Module):
+    torch.serialization.register_package(15, lambda storage: None, _restore_cuda_storage)
+    for owner in (torch.Tensor, torch.nn.Module, torch.UntypedStorage):
         owner.cuda = _wrapped(getattr(owner, name), _translated)  # type: ignore[method-assign]
     torch.Tensor.is_cuda = getattr(torch.Tensor, f"is_{name}")
     if dist.is_available():

@@ -213,4 +213,4 @@ class VendorCall(torch.autograd.Function):
 
 
 # Function.apply adds only what torch.func needs, and those calls never come this far.
-_apply = super(torch.autograd.Function, VendorCall).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, VendorCall).apply

@@ -26,7 +26,7 @@ class Stream(torch.Stream):
     def __new__(cls, device: DeviceLike = None, priority: int = 0, **identity: Any) -> Stream:
         if identity:
             return super().__new__(cls, **identity)
-        return super().__new__(cls, device=card_device(device), priority=priority)  # type: ignore[call-arg]
+        return super().__new__(cls, device=card_device(device), priority=priority)
 
 
 class _EventType(type):

@@ -160,6 +160,8 @@ def test_every_way_to_name_cuda_means_the_device():
             torch.rand(2, device="cuda", generator=torch.Generator("cuda")),
             torch.load(io.BytesIO(file.getvalue()), map_location="cuda:1"),
             torch.load(io.BytesIO(file.getvalue()), map_location={"cpu": "cuda:1"}),
+            torch.load(io.BytesIO(file.getvalue()), map_location=lambda storage, _: storage.cuda()),
+            torch.serialization.default_restore_location(x.untyped_storage(), "cuda:1"),
             torch.nn.Linear(1, 1).cuda().weight,
             torch.nn.Linear(1, 1).to("cuda").weight,
             torch.nn.Linear(1, 1, device="cuda").weight,

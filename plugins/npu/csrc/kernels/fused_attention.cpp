@@ -70,7 +70,8 @@ Dims statistics_sizes(const Tensor& query, const Options& options) {
 // The operators for packed sequences take their ends in the middle of the same arguments.
 void call(Plan& plan, const Operator& op, std::vector<Arg> arguments, const Options& options,
           std::initializer_list<Arg> outputs) {
-  arguments.emplace_back();  // no prefix
+  const Dims no_prefix;
+  arguments.emplace_back(no_prefix);
   if (options.packed()) arguments.insert(arguments.end(), {options.query_ends, options.key_ends});
   arguments.insert(arguments.end(),
                    {options.scale, options.keep_prob, options.before, options.after, options.heads,
@@ -101,9 +102,21 @@ void attend_backward(Plan& plan, Value grad, const Tensor& query, const Tensor& 
   Tensor dk = output(plan, key.dtype, key.sizes, options.key_ends, options.query_ends);
   Tensor dv = output(plan, value.dtype, value.sizes, options.key_ends, options.query_ends);
   Tensor pse = plan.as(query.dtype, options.pse.tensor());
+  Tensor nothing = plan.scratch(query.dtype, {0});
   call(plan, options.packed() ? *PackedScoreGrad.op : *ScoreGrad.op,
-       {query, key, value, grad, pse, options.dropout_mask, {}, options.mask, max, sum, {}, out},
-       options, {dq, dk, dv, plan.scratch(query.dtype, {0})});
+       {query,
+        key,
+        value,
+        grad,
+        pse,
+        options.dropout_mask,
+        {},
+        options.mask,
+        max,
+        sum,
+        nothing,
+        out},
+       options, {dq, dk, dv, nothing});
 }
 
 const Kernels kernels{

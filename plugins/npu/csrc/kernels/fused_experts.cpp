@@ -13,8 +13,8 @@ const auto UnpermuteGrad =
     aclnn<In, In, Aux, Aux, Flag, Ints, Out, AuxOut>("MoeTokenUnpermuteGrad", kCoreFloats, 2);
 const auto GroupedMatmul =
     aclnn<InList, InList, AuxList, AuxList, AuxList, AuxList, AuxList, AuxList, Aux, AuxList,
-          AuxList, AuxList, Int, Int, Int, Int, OutList, OutList, OutList>("GroupedMatmulV4",
-                                                                           kCoreFloats);
+          AuxList, AuxList, Int, Int, Int, Int, Ints, OutList, OutList, OutList>("GroupedMatmulV5",
+                                                                                 kCoreFloats);
 
 constexpr int64_t kMostChoices = 512;
 constexpr int64_t kMostGroups = 1024;
@@ -95,9 +95,26 @@ void grouped_matmul(Plan& plan, GroupType type, const Tensor& x, const std::vect
   Tensor out = plan.make_output(x.dtype, sizes);
   plan.fill(out, 0);
   const Arg none, bias = biases.empty() ? none : Arg(biases);
-  plan.call(GroupedMatmul,
-            {x, weights, bias, none, none, none, none, none, plan.contiguous(ends), none, none,
-             none, kOneOutput, int{type}, kRunningTotals, kNoActivation, out, none, none});
+  plan.call(GroupedMatmul, {x,
+                            weights,
+                            bias,
+                            none,
+                            none,
+                            none,
+                            none,
+                            none,
+                            plan.contiguous(ends),
+                            none,
+                            none,
+                            none,
+                            kOneOutput,
+                            int{type},
+                            kRunningTotals,
+                            kNoActivation,
+                            Dims{},
+                            out,
+                            none,
+                            none});
 }
 
 void check_factors(const Tensor& x, const Tensor& weight) {
