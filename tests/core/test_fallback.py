@@ -24,7 +24,18 @@ def recurrent(cell):
     return run
 
 
+def padded_inference(x):
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    padding = torch.tensor([[False, False, True], [False] * 3], device=x.device)
+    with torch.no_grad():
+        encoder = torch.nn.TransformerEncoder(layer, 1).eval().to(x.device)
+        return encoder(torch.stack([x, -x]), src_key_padding_mask=padding)
+
+
 PROGRAMS = {
+    "nested": lambda x: torch.nested.as_nested_tensor([x, x[:1]]).relu_().sin().to_padded_tensor(0),
+    "padded_inference": padded_inference,
     "empty_out": lambda x: torch.sin(x, out=x.new_empty(0)),
     "strided_out": lambda x: torch.sin(x[0, :3], out=x[:, 3]),
     "several_outs": lambda x: torch.sort(x, dim=0, out=(x.new_empty(0), x.new_empty(0).long()))[:],

@@ -14,7 +14,8 @@ TORCH_API bool resize_output_check(const Tensor& output, IntArrayRef shape);
 namespace devicehub {
 namespace {
 
-const std::set<std::string_view> kHostArguments = {"input_lengths", "target_lengths", "scalars"};
+const std::set<std::string_view> kHostArguments = {"input_lengths", "target_lengths", "scalars",
+                                                   "cpu_nested_shape_example"};
 
 bool may_stay_on_host(const Call& call, const Call::Item& item) {
   const c10::Argument& argument = call.op.schema().arguments()[item.argument];

@@ -138,8 +138,8 @@ void dispatch(Operator& op, Stack& stack) {
     return run_cpu_kernel(call);
   if (op.sparse || (op.runs_on_cpu && !plugin_has_kernels())) {
     call.check_devices();
-    std::string reason =
-        op.sparse ? "the core has no sparse form of it" : "the plugin has no kernel for it";
+    std::string reason = op.sparse ? "the core has no sparse or nested form of it"
+                                   : "the plugin has no kernel for it";
     if (!plugin_has_kernels() || !try_decomposing(call, kUnknown, reason)) fall_back(call, reason);
     return;
   }

@@ -156,6 +156,8 @@ class HostCall {
   void write_back(const at::Tensor& device, const at::Tensor& host) {
     if (device.is_sparse()) {
       at::copy_sparse_to_sparse_(const_cast<at::Tensor&>(device), to_device(host));
+    } else if (device.is_nested()) {
+      device.copy_(to_device(host));
     } else if (!is_dense(device)) {
       const at::Tensor result = to_device(host);
       device.resize_as_sparse_(result).copy_(result);
@@ -170,9 +172,9 @@ class HostCall {
   }
 
   at::Tensor to_device(const at::Tensor& host) {
-    TORCH_CHECK_NOT_IMPLEMENTED(!host.is_quantized() && !host.is_mkldnn() && !host.is_nested(),
-                                call_.op.name, " makes a kind of tensor that cannot live on ",
-                                backend.name, ": move its arguments to the CPU.");
+    TORCH_CHECK_NOT_IMPLEMENTED(!host.is_quantized() && !host.is_mkldnn(), call_.op.name,
+                                " makes a kind of tensor that cannot live on ", backend.name,
+                                ": move its arguments to the CPU.");
     if (!is_dense(host) || host._is_zerotensor()) return host.to(device_of(call_.card));
     for (const Mirror& mirror : mirrors_) {
       if (mirror.device && host.storage().is_alias_of(mirror.host)) {

@@ -118,6 +118,9 @@ void install_operators() {
   }
   for (const auto& handle : offered.decomposed) claim_with_variants(handle);
 
+  install_sparse_operators(
+      [] { return torch::CppFunction::makeFromBoxedFunction<catch_all<true>>(); });
+
   // By name, since a composite kernel would win over the catch-all and split the call.
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const auto& name : dispatcher.getAllOpNames()) {
@@ -129,8 +132,6 @@ void install_operators() {
   new_library("_", DispatchKey::PrivateUse1)
       .fallback(torch::CppFunction::makeFromBoxedFunction<catch_all<false>>());
 
-  install_sparse_operators(
-      [] { return torch::CppFunction::makeFromBoxedFunction<catch_all<true>>(); });
   install_attention_choice();
 }
 

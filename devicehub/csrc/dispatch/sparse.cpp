@@ -12,21 +12,21 @@ using Names = std::set<std::string_view>;
 
 // torch's CPU kernels for these only call other operators on the parts. The rest read memory
 // themselves, and would crash on a device's.
-const Names kSafeInAnyLayout = {"_nnz",       "_to_dense", "clone",
-                                "copy",       "dense_dim", "empty",
-                                "empty_like", "is_pinned", "resize_as_sparse",
-                                "sparse_dim", "values",    "zero",
-                                "abs",        "angle",     "asin",
-                                "asinh",      "atan",      "atanh",
-                                "ceil",       "deg2rad",   "erf",
-                                "erfinv",     "expm1",     "floor",
-                                "frac",       "isinf",     "isnan",
-                                "isneginf",   "isposinf",  "log1p",
-                                "nan_to_num", "neg",       "rad2deg",
-                                "relu",       "round",     "sgn",
-                                "sign",       "signbit",   "sin",
-                                "sinh",       "sqrt",      "tan",
-                                "tanh",       "trunc"};
+const Names kSafeIfSparse = {"_nnz",       "_to_dense", "clone",
+                             "copy",       "dense_dim", "empty",
+                             "empty_like", "is_pinned", "resize_as_sparse",
+                             "sparse_dim", "values",    "zero",
+                             "abs",        "angle",     "asin",
+                             "asinh",      "atan",      "atanh",
+                             "ceil",       "deg2rad",   "erf",
+                             "erfinv",     "expm1",     "floor",
+                             "frac",       "isinf",     "isnan",
+                             "isneginf",   "isposinf",  "log1p",
+                             "nan_to_num", "neg",       "rad2deg",
+                             "relu",       "round",     "sgn",
+                             "sign",       "signbit",   "sin",
+                             "sinh",       "sqrt",      "tan",
+                             "tanh",       "trunc"};
 const Names kSafeInCoo = {"_coalesced",
                           "_dimI",
                           "_dimV",
@@ -49,6 +49,28 @@ const Names kSafeInCompressed = {"_conj_physical", "ccol_indices", "col_indices"
                                  "conj_physical",  "crow_indices", "fill",
                                  "normal",         "resize",       "row_indices"};
 
+// A nested tensor is one dense buffer, with its shapes on the CPU.
+const Names kSafeInNested = {"_nested_tensor_size",
+                             "_nested_tensor_storage_offsets",
+                             "_nested_tensor_strides",
+                             "_to_copy",
+                             "alias",
+                             "chunk",
+                             "clone",
+                             "copy",
+                             "detach",
+                             "empty_like",
+                             "is_same_size",
+                             "narrow",
+                             "select",
+                             "split_with_sizes",
+                             "squeeze",
+                             "transpose",
+                             "unbind",
+                             "unsqueeze",
+                             "values",
+                             "view"};
+
 template <DispatchKey kCpuKey>
 void borrow(const c10::OperatorHandle& handle, Stack* stack) {
   handle.callBoxedForDispatchKey(kCpuKey, *stack);
@@ -64,7 +86,8 @@ void install(DispatchKey key, const Names& safe, torch::CppFunction (*boxed_kern
     if (!handle || !handle->hasKernelForDispatchKey(kCpuKey)) continue;
     std::string_view bare = std::string_view(name.name).substr(6);
     if (bare.ends_with('_')) bare.remove_suffix(1);
-    const bool borrowed = kSafeInAnyLayout.contains(bare) || safe.contains(bare);
+    const bool borrowed =
+        safe.contains(bare) || (&safe != &kSafeInNested && kSafeIfSparse.contains(bare));
     library.impl(
         c10::toString(name).c_str(),
         borrowed ? torch::CppFunction::makeFromBoxedFunction<borrow<kCpuKey>>() : boxed_kernel());
@@ -74,6 +97,11 @@ void install(DispatchKey key, const Names& safe, torch::CppFunction (*boxed_kern
 }  // namespace
 
 void install_sparse_operators(torch::CppFunction (*boxed_kernel)()) {
+  install<DispatchKey::NestedTensorCPU>(DispatchKey::NestedTensorPrivateUse1, kSafeInNested,
+                                        boxed_kernel);
+  (new torch::Library(torch::Library::IMPL, "aten", DispatchKey::PrivateUse1, __FILE__, __LINE__))
+      ->impl("_nested_view_from_buffer",
+             torch::CppFunction::makeFromBoxedFunction<borrow<DispatchKey::CPU>>());
   install<DispatchKey::SparseCPU>(DispatchKey::SparsePrivateUse1, kSafeInCoo, boxed_kernel);
   install<DispatchKey::SparseCsrCPU>(DispatchKey::SparseCsrPrivateUse1, kSafeInCompressed,
                                      boxed_kernel);
