@@ -109,7 +109,10 @@ def costed_kernels() -> Iterator[Finding]:
 
 def cann_calls() -> Iterator[Finding]:
     def traced(count: int) -> Counter[str]:
-        code = f"from benchmarks import clients, operators as o\nd = clients.activate('npu')\nfor s in o.KERNELS: o.repeated(d, s, {count})"
+        code = (
+            "from benchmarks import clients, operators as o\n"
+            f"for op in o.KERNELS: o.repeated(clients.activate('npu'), op, {count})"
+        )
         with tempfile.NamedTemporaryFile("r") as trace:
             emulate = [
                 sys.executable,

@@ -47,7 +47,7 @@ class Native:
     @classmethod
     def load(cls, library: str | os.PathLike[str], table: str) -> Native:
         """The table that a shared library exports as a variable named ``table``."""
-        return cls(ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(library), table)))
+        return cls(ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(str(library)), table)))
 
 
 @dataclass(frozen=True)

@@ -45,13 +45,9 @@ def main(folder):
             f"{program.name}: {', '.join(f'{n} {outcome}' for outcome, n in counts.items() if n)}"
         )
         total += counts
-    if total["need named tensors"]:
-        print(
-            f"{total['need named tensors']} cannot run: torch {torch.__version__} has no named tensors"
-        )
-    print(
-        f"acceptance: {total['passed']} passed, {total['failed']} failed, {total['skipped']} skipped"
-    )
+    if removed := total["need named tensors"]:
+        print(f"{removed} cannot run: torch {torch.__version__} has no named tensors")
+    print("acceptance:", ", ".join(f"{total[n]} {n}" for n in ("passed", "failed", "skipped")))
     return bool(total["failed"])
 
 

@@ -1,4 +1,4 @@
-"""Runs tests in one long-lived pytest process for each plugin, since a process can have only one."""
+"""Runs tests in one long-lived pytest process for each plugin, as a process can have only one."""
 
 import os
 import subprocess

@@ -48,7 +48,7 @@ class _Capture:
             if isinstance(value, Tensor)
         }
         # An output that is a view of an input is made anew from each call's input.
-        self.views: dict[int, tuple[int, Any, Any, int]] = {}
+        self.views: dict[int, tuple[int, Any, Any, Any]] = {}
         self.storages: dict[int, torch.UntypedStorage] = {}
         for position, output in enumerate(self.outputs):
             if not isinstance(output, Tensor):

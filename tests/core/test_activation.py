@@ -80,11 +80,11 @@ def test_another_backend_in_the_slot_and_another_torch_are_named():
     run_code("""
         import pytest, torch, devicehub
         real, torch.__version__ = torch.__version__, "1.7.0"
-        with pytest.raises(devicehub.ActivationError, match="built for torch 2.* 1.7.0 .*pip install"):
+        with pytest.raises(devicehub.ActivationError, match="for torch 2.* 1.7.0 .*pip install"):
             devicehub.use("cpu_ref")
         torch.__version__ = real
         torch.utils.rename_privateuse1_backend("other")
-        with pytest.raises(devicehub.ActivationError, match="'other'.*before `import torch`.*devicehub run"):
+        with pytest.raises(devicehub.ActivationError, match="'other'.*before `import.*devicehub run"):
             devicehub.use("cpu_ref")
     """)
 

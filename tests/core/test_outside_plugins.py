@@ -19,7 +19,8 @@ TRAIN = """
             yield loss.item()
 
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(6, 16, bias=False), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 3))
+    hidden = nn.Linear(6, 16, bias=False), nn.BatchNorm1d(16), nn.ReLU()
+    model = nn.Sequential(*hidden, nn.Linear(16, 3))
     x, y = torch.randn(24, 6), torch.randint(3, (24,))
     on_device = copy.deepcopy(model).to(device)
     with devicehub.routes() as routes:

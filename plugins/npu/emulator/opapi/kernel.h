@@ -34,7 +34,7 @@ using Scalar = const at::Scalar&;
 using OptScalar = const std::optional<at::Scalar>&;
 using Scalars = const std::vector<at::Scalar>&;
 using Ints = at::IntArrayRef;
-using OptInts = Marked<at::IntArrayRef, Role::kRead, true>;
+using OptInts = Marked<std::vector<int64_t>, Role::kRead, true>;
 template <size_t count>
 using Flags = std::array<bool, count>;
 // Flags that may be null, and that no kernel reads.
@@ -132,7 +132,7 @@ struct Passing<Ints> : ByPointer<Kind::kIntArray> {
 };
 template <>
 struct Passing<OptInts> : ByPointer<Kind::kIntArray, Role::kRead, true> {
-  static OptInts read(Frame& frame, size_t i) { return {Ints(frame.argument(i).integers)}; }
+  static OptInts read(Frame& frame, size_t i) { return {Ints(frame.argument(i).integers).vec()}; }
 };
 template <size_t count>
 struct Passing<Flags<count>> : ByPointer<Kind::kBoolArray> {
