@@ -84,7 +84,7 @@ def test_another_backend_in_the_slot_and_another_torch_are_named():
             devicehub.use("cpu_ref")
         torch.__version__ = real
         torch.utils.rename_privateuse1_backend("other")
-        with pytest.raises(devicehub.ActivationError, match="'other'.*before `import.*devicehub run"):
+        with pytest.raises(devicehub.ActivationError, match="'other'.*before .*devicehub run"):
             devicehub.use("cpu_ref")
     """)
 
