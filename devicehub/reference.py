@@ -38,6 +38,10 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether sizes, strides and an offset into one storage describe the tensor."""
     return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)

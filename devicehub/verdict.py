@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from devicehub.reference import find_reference, is_plain, mirror, tensors_in, windows
+from devicehub.reference import find_reference, is_inexact, is_plain, mirror, tensors_in, windows
 from devicehub.ties import settle_ties
 
 #: Allowances, in units of roundoff: for the result's dtype, and for the arithmetic behind it.
@@ -166,10 +166,6 @@ def _compare_metadata(got: Any, cpu: Any) -> Verdict | None:
     return None
 
 
-def _inexact(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
 def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous() if is_plain(tensor) and 0 in tensor.stride() else tensor
 
@@ -196,7 +192,7 @@ class _Call:
 
     @functools.cached_property
     def largest_input(self) -> float:
-        inputs = filter(_inexact, _leaves(tensors_in((self.args, self.kwargs))))
+        inputs = filter(is_inexact, _leaves(tensors_in((self.args, self.kwargs))))
         return max(map(_largest, inputs), default=0.0)
 
     @functools.cached_property
@@ -206,7 +202,7 @@ class _Call:
     @functools.cached_property
     def coarsest(self) -> torch.finfo:
         """The limits of the least precise input."""
-        inputs = filter(_inexact, tensors_in((self.args, self.kwargs)))
+        inputs = filter(is_inexact, tensors_in((self.args, self.kwargs)))
         limits = [torch.finfo(tensor.dtype) for tensor in inputs]
         return max(limits, key=lambda each: each.eps, default=torch.finfo(torch.float64))
 
@@ -241,7 +237,7 @@ class _Call:
         draw = functools.partial(torch.randn, generator=random, dtype=torch.float32, device="cpu")
         # Elements that share one stored number would otherwise move as one, and hide cancellation.
         args, kwargs = pytree.tree_map_only(torch.Tensor, _unexpanded, (args, kwargs))
-        for window in windows(filter(_inexact, tensors_in((args, kwargs))), whole=True):
+        for window in windows(filter(is_inexact, tensors_in((args, kwargs))), whole=True):
             flat = window.flat()
             flat.addcmul_(flat.nan_to_num(0.0, 0.0, 0.0), draw(flat.shape), value=size)
 
@@ -283,7 +279,7 @@ class _Output:
         self.parts = 2 if cpu.is_complex() else 1
         self.got, self.cpu = self._flat(got), self._flat(cpu)
         self.sums = terms > 1
-        if not _inexact(cpu):
+        if not is_inexact(cpu):
             return
         self.limits = limits = torch.finfo(cpu.dtype)
         self.unit = limits.eps / 2

@@ -12,6 +12,8 @@ from torch.utils import _pytree as pytree
 
 from devicehub.reference import Window, is_plain, windows
 
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
 
 @dataclass(frozen=True)
 class Call:

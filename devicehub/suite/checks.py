@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from devicehub.reference import is_plain, mirror, tensors_in
+from devicehub.reference import is_inexact, is_plain, mirror, tensors_in
 from devicehub.suite import layouts
 from devicehub.suite.calls import Call, Subject
 from devicehub.ties import SELECTIONS
@@ -92,10 +92,6 @@ def all_checks(formats: Mapping[str, int]) -> list[Check]:
     ]
 
 
-def _inexact(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
 def _among(subject: Subject, *groups: re.Pattern[str]) -> bool:
     return any(group.fullmatch(subject.name) for group in groups)
 
@@ -116,7 +112,7 @@ def _broadcast(subject: Subject, call: Call) -> Call | None:
     def spread(tensor: torch.Tensor) -> torch.Tensor | None:
         if _among(subject, NEEDS_SOUND_MATRICES) and math.prod(tensor.shape[:-2]) < 2:
             return None
-        is_data = _inexact(tensor) or tensor is call.first or subject.elementwise > 0
+        is_data = is_inexact(tensor) or tensor is call.first or subject.elementwise > 0
         return layouts.broadcast(tensor) if is_data else None
 
     return call.with_operands(spread, refusal_binds=False)
@@ -218,7 +214,7 @@ def _random_like(result: torch.Tensor) -> torch.Tensor:
 
 def _nan(subject: Subject, call: Call) -> Call | None:
     first = call.first
-    if first is None or not _inexact(first) or first.numel() < 2:
+    if first is None or not is_inexact(first) or first.numel() < 2:
         return None
     if subject.elementwise or _among(subject, NEEDS_NUMBERS, NEEDS_SOUND_MATRICES):
         return None

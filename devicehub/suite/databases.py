@@ -16,7 +16,7 @@ from torch.testing._internal import common_modules as moduleinfo
 from torch.utils import _pytree as pytree
 
 from devicehub.reference import tensors_in
-from devicehub.suite.calls import Call, Subject
+from devicehub.suite.calls import FLOATS, Call, Subject
 
 #: Their results can hold memory that nothing has written.
 UNINITIALISED = re.compile(r"(new_)?empty(_like|_strided|_permuted)?|resize_(as_)?")
@@ -28,7 +28,6 @@ FOREACH = (
     *opinfo.foreach_other_op_db,
 )
 UFUNCS = {opinfo.UnaryUfuncInfo: 1, opinfo.BinaryUfuncInfo: 2}
-FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 def subjects() -> list[Subject]:

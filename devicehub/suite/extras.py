@@ -9,9 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from devicehub.suite.calls import Call, Subject
+from devicehub.suite.calls import FLOATS, Call, Subject
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 OPTIMIZERS: dict[str, dict[str, Any]] = {
     "SGD": {"momentum": 0.9},
     "Adam": {"amsgrad": True},
