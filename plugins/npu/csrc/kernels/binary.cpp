@@ -96,6 +96,11 @@ void equal(Plan& plan, const Tensor& self, const Tensor& other) {
   plan.return_flag(flag);
 }
 
+void lerp_by_number(Plan& plan, Value, Value, double) {
+  // Reading the weight as a double has declined a complex one, which torch refuses.
+  in_schema_order(plan);
+}
+
 const Kernels comparisons[] = {
     comparison("aten::eq.Tensor", "aten::eq.Scalar", aclnn<In, In, AuxOut>("EqTensor", kAll),
                EqScalar),
@@ -154,7 +159,7 @@ const Kernels kernels{
      aclnn<In, In, In, Out>("ClampTensor", kNumbers)},
     {"aten::clamp_min.Tensor", "self min", kPointwiseWithNumbers, ClampMinTensor},
     {"aten::clamp_max.Tensor", "self max", kPointwiseWithNumbers, ClampMaxTensor},
-    {"aten::lerp.Scalar", "self end weight", kPointwiseWithNumbers,
+    {"aten::lerp.Scalar", "self end weight", kPointwiseWithNumbers, lerp_by_number,
      aclnn<In, In, Scalar, Out>("Lerps", kCoreFloats)},
     {"aten::lerp.Tensor", "self end weight", kPointwiseWithNumbers,
      aclnn<In, In, In, Out>("Lerp", kCoreFloats)},
