@@ -80,21 +80,19 @@ def page(report: Report) -> str:
         "# Operators on npu",
         paragraph(
             f"""Generated from a full run of the [suite](suite.md) on {report.label}, with torch
-            {report.versions["torch"]}: {totals["cases"]:,} cases, of which {totals["failed"]}
-            failed and {totals["expected"]} failed as expected.
-            **{totals["float32_entries_on_device"]} of the
-            {totals["float32_entries"]} OpInfo entries that take float32** pass every forward
-            sample with no CPU fallback, and no download but scalars and sizes. To make this page
-            again:"""
+            {report.versions["torch"]}. **{totals["float32_entries_on_device"]} of the
+            {totals["float32_entries"]} OpInfo entries that take float32** pass every forward sample
+            with no CPU fallback, and no download but scalars and sizes. To make this page again,
+            optionally adding later reports of `--full --op NAME`:"""
         ),
         "```sh\ndevicehub test -d npu --full --json npu.json\n"
         "python docs/make_operators.py npu.json > docs/operators.md\n```",
         paragraph(
             """Each cell is the worst route that a forward sample took; `grad` is the same for
             backward in float32. N is a native kernel, D a decomposition into other kernels, **F**
-            the CPU fallback, V no computation (a view or an allocation) and x a failure. A cell is
-            empty where the CPU refuses the dtype too. Names that share a line share all its cells,
-            and `F.` is `torch.nn.functional`."""
+            the CPU fallback, V no kernel (a view, an allocation or a plain copy) and x a failure. A
+            cell is empty where the CPU refuses the dtype too. Names that share a line share all
+            its cells, and `F.` is `torch.nn.functional`."""
         ),
     ]
     for source, title in SECTIONS.items():
@@ -107,9 +105,15 @@ def page(report: Report) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("report", type=Path)
-    report = Report.load(parser.parse_args().report)
+    parser.add_argument(
+        "later", type=Path, nargs="*", help="reports whose subjects replace its own"
+    )
+    args = parser.parse_args()
+    report = Report.load(args.report)
     if (report.device, report.partial) != ("npu", False) or report.sampling == "quick":
         parser.error("the report must be of a whole --full run on npu")
+    for file in args.later:
+        report.rows |= Report.load(file).rows
     print(page(report))
 
 

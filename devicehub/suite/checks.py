@@ -41,6 +41,8 @@ NEEDS_SOUND_MATRICES = re.compile(
 )
 #: A NaN belongs in every result, and which of them an algorithm happens to spare is its own affair.
 SPREADS_NAN = re.compile(r"fft\.\w*fft[2n]?|i?stft")
+#: The CPU's kernel ignores the stride of concatenated targets, and follows a guard as an index.
+NEEDS_DENSE_INTEGERS = re.compile(r".*ctc_?loss", re.I)
 #: Time grows with the square of the rows, though the result does not.
 QUADRATIC = re.compile(
     r".*(attention|ctc_loss|index_fill|linear_cross_entropy|multilabel_margin|lowrank).*"
@@ -105,7 +107,15 @@ def _on_cpu(call: Call) -> Any:
 
 
 def _in(layout: Layout, format: int | None = None) -> Derive:
-    return lambda subject, call: call.with_operands(layout, format=format, refusal_binds=False)
+    def derive(subject: Subject, call: Call) -> Call | None:
+        spared = layout is layouts.strided and _among(subject, NEEDS_DENSE_INTEGERS)
+        return call.with_operands(
+            lambda t: None if spared and not is_inexact(t) else layout(t),
+            format=format,
+            refusal_binds=False,
+        )
+
+    return derive
 
 
 def _broadcast(subject: Subject, call: Call) -> Call | None:
@@ -169,7 +179,7 @@ def _backward(inputs: Layout | None = None, gradients: Layout | None = None) -> 
             if not inputs and all(new is None for new in laid_out):
                 return None
             seeds = [old if new is None else new for old, new in zip(seeds, laid_out, strict=True)]
-        given = call.with_operands(inputs) if inputs else call
+        given = _in(inputs)(subject, call) if inputs else call
         if given is None or not seeds:
             return None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-#: How a case got its result, from best to worst. "view" is a call that needed no computation.
+#: How a case got its result, from best to worst. "view" is a call that needed no kernel.
 ROUTES = ("view", "native", "decomposed", "fallback")
 #: What a pass rests on.
 BASES = ("values", "error", "distribution", "shape")

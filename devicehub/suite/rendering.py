@@ -14,7 +14,7 @@ from devicehub.suite.selection import DTYPES, NO_DTYPE
 
 STYLES = {"view": "dim", "native": "green", "decomposed": "cyan", "fallback": "yellow"}
 LEGEND = (
-    "Cases passed: n native, d decomposed, f through the CPU fallback, v with no computation. "
+    "Cases passed: n native, d decomposed, f through the CPU fallback, v with no kernel. "
     "Others: ! failed, x failed as expected, ? the CPU has no answer."
 )
 
