@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from devicehub import activation
+from devicehub.parity.devices import wait_for
 from devicehub.parity.downloads import download, download_if_changed
 from devicehub.parity.operators import Operator
 from devicehub.parity.report import TensorInfo
@@ -143,15 +144,19 @@ class Call:
 
         return convert(self.args, leaf), convert(self.kwargs, leaf)
 
+    def upload(self, device: torch.device) -> list[torch.Tensor]:
+        return [_upload(memory, device) for memory in self.memories]
+
     def run(self, device: torch.device) -> Outcome:
         """Make the call again, on fresh copies."""
         with torch.no_grad():
-            buffers = [_upload(memory, device) for memory in self.memories]
+            buffers = self.upload(device)
             args, kwargs = self.arguments(buffers, device)
             if self.portable and self.operator.portable:
                 result = self.operator.portable(**self.operator.named(args, kwargs))
             else:
                 result = self.operator.overload(*args, **kwargs)
+        wait_for(device)
         with unobserved():
             return Outcome.fetch(self, buffers, args, kwargs, result)
 
@@ -197,6 +202,7 @@ def capture(
     memories: list[Memory] = []
     live: list[torch.Tensor] = []
     views: dict[int, View] = {}
+    wait_for(device)
 
     def remember(source: torch.Tensor, packing: tuple[int, tuple[int, ...]] | None = None) -> None:
         live.append(source)

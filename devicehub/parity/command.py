@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import faulthandler
+import functools
 import os
 import re
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 
 from devicehub.parity import devices
 from devicehub.parity.report import ParityError, Report
+from devicehub.parity.supervision import supervise
+from devicehub.plugin import ActivationError
 
 RIGHT, WRONG, INCOMPLETE = 0, 1, 2
 
@@ -48,6 +53,12 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
         dest="end_to_end",
         action="store_false",
         help="do not also run the program on the CPU",
+    )
+    add(
+        "--time-limit",
+        type=_not_negative,
+        metavar="SECONDS",
+        help="report a call that takes longer as a hang, and end the program (default: 0, none)",
     )
     add("--record", type=_writable, metavar="FILE", help="keep a few calls of each signature")
     add("--record-limit", type=_not_negative, metavar="MB", help="its size limit (default: 190)")
@@ -94,24 +105,41 @@ def _main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         parser.error("--replay needs -d, and does not go with --record")
     if program and not args.module and not os.path.exists(program[0]):
         parser.error(f"there is no script {program[0]}")
-    folder = args.scripts.absolute()
-    faulthandler.enable()  # A kernel that ends the process still leaves the line that called it.
-    try:
-        report, failure = _run(args, program)
-        if args.json:
-            report.save_json(args.json)
-        if args.html:
-            report.save_html(args.html)
-        from devicehub.parity.rendering import print_report
+    del args.main  # The rest goes to another process.
+    args.scripts = args.scripts.absolute()
+    with _explaining_errors():
+        ending = supervise(functools.partial(_check, args, program), args.time_limit)
+        return ending if isinstance(ending, int) else _publish(args, ending, None)
+    return INCOMPLETE
 
-        print_report(report)
-        for divergence in report.divergences:
-            if divergence.script:
-                path = _save_script(folder, divergence.op, divergence.script)
-                print(f"To reproduce {divergence.op}: python {os.path.relpath(path)}")
-    except (ParityError, OSError) as error:
+
+def _check(args: argparse.Namespace, program: list[str]) -> int:
+    faulthandler.enable()
+    with _explaining_errors():
+        return _publish(args, *_run(args, program))
+    return INCOMPLETE
+
+
+@contextlib.contextmanager
+def _explaining_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ParityError, ActivationError, OSError) as error:
         print(f"devicehub: {error}", file=sys.stderr)
-        return INCOMPLETE
+
+
+def _publish(args: argparse.Namespace, report: Report, failure: BaseException | None) -> int:
+    from devicehub.parity.rendering import print_report
+
+    if args.json:
+        report.save_json(args.json)
+    if args.html:
+        report.save_html(args.html)
+    print_report(report)
+    for divergence in report.divergences:
+        if divergence.script:
+            path = _save_script(args.scripts, divergence.op, divergence.script)
+            print(f"To reproduce {divergence.op}: python {os.path.relpath(path)}")
     if not report.ok:
         return WRONG
     return INCOMPLETE if failure or not report.checked else RIGHT

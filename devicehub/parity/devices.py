@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from devicehub import activation, registry
 from devicehub.parity.report import ParityError
@@ -53,6 +53,20 @@ def open_device(name: str) -> torch.device:
 def is_plugin(device: torch.device) -> bool:
     plugin = activation.active()
     return bool(plugin and plugin.name == device.type)
+
+
+def current_stream(device: torch.device) -> Any:
+    """None for a device that has no streams."""
+    import torch
+
+    find = getattr(getattr(torch, device.type, None), "current_stream", None)
+    return find(device) if find and device.type != "cpu" else None
+
+
+def wait_for(device: torch.device) -> None:
+    """A download should do this itself. If it did not, a sound kernel would get the blame."""
+    if (stream := current_stream(device)) is not None:
+        stream.synchronize()
 
 
 @functools.cache

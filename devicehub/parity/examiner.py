@@ -16,6 +16,7 @@ from devicehub.parity.calls import Call, Outcome, leaves, unobserved
 from devicehub.parity.checking import Finding, Uncheckable, check, require_valid
 from devicehub.parity.downloads import blocks
 from devicehub.parity.operators import Operator
+from devicehub.parity.probing import Prober
 from devicehub.parity.report import Divergence, Point, Remark, Report, Site
 from devicehub.parity.scripts import write_script
 from devicehub.parity.shrinking import shrink
@@ -44,6 +45,7 @@ class Examiner:
                 )
         find_reference()
         self.report = Report()
+        self.prober = Prober()
         #: Whether any result has differed from the CPU's in a single bit.
         self.rounded = False
         self.fewest_bits = 23
@@ -74,6 +76,7 @@ class Examiner:
     ) -> None:
         report, operator = self.report, call.operator
         self._note_first_nan_or_infinity(call, outcome, site)
+        self.prober.note_chance(call, device, site, route, report.calls)
         precision = {**self._declared(device), **self._precision}
         bits = working_bits(precision, [operator.name])
         bits = bits or devices.switched_bits(device, operator.family)
@@ -133,7 +136,12 @@ class Examiner:
                 setattr(report, f"first_{kind}", Remark(call.operator.name, reason, site))
 
     def finish(self) -> None:
-        """Shrink the faulty calls. That runs kernels, so it waits until the user's code is done."""
+        """Probe and shrink calls. That runs kernels, so it waits until the user's code is done."""
+        divergences = self.report.divergences
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            divergences += list(self.prober.finish(divergences))
+        divergences.sort(key=lambda divergence: divergence.index)
         while self._to_reproduce:
             divergence, call, finding, device, bits = self._to_reproduce.pop()
             fails = functools.partial(self._fails, device, bits, finding.verdict.kind == "accepted")

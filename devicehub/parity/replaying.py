@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from devicehub import routing
-from devicehub.parity import devices
+from devicehub.parity import devices, flight
 
 if TYPE_CHECKING:
     import torch
@@ -44,7 +44,8 @@ def replay(
             call = _for_another_device(recorded, recording.device.split()[0] == target.type)
             routing.last_route()
             try:
-                outcome = call.run(target)
+                with flight.running(name, call, target, site, report):
+                    outcome = call.run(target)
             except (RuntimeError, TypeError, ValueError, IndexError) as error:
                 reason = str(error).partition("\n")[0].partition(". ")[0][:200]
                 examiner.remark(report.unchecked, name, f"the device refuses it: {reason}", site)

@@ -68,7 +68,8 @@ class Divergence:
     """The first wrong call of one operator from one line; ``count`` includes the later ones.
 
     ``error`` and ``cpu_error`` are the device's and the CPU's largest errors against float64, over
-    the largest magnitude. ``index`` counts the device's calls.
+    the largest magnitude. ``index`` counts the device's calls. ``kind`` is a verdict's, or else
+    "random", "order", "crash" or "hang".
     """
 
     op: str

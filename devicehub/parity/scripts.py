@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import inspect
 import keyword
 import math
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 
-from devicehub.parity import devices, portable
+from devicehub.parity import devices, portable, probes
 from devicehub.parity.calls import Call, Memory, Placeholder, View
 from devicehub.parity.checking import Finding
 from devicehub.parity.report import Divergence
@@ -44,35 +45,75 @@ else:
 def write_script(
     call: Call, finding: Finding, divergence: Divergence, device: torch.device
 ) -> str | None:
-    stored = [memory.data for memory in call.memories if not memory.recipe]
-    if any(t.is_nested or t.is_quantized for t in stored):
-        return None
-    if sum(t.numel() * t.element_size() for t in stored) > LARGEST:
+    if not _fits(call):
         return None
     names, body = _tensors(call)
     statements, helpers = _call(call, names, finding)
-    body += statements
-    if any("unpack(" in line for line in body):
-        helpers.append(UNPACK)
+    remarks = [f"{finding.subject}: {finding.verdict.message}"]
+    if not divergence.reproduced:
+        remarks.append("Made again on its own, this call was right: suspect timing or state.")
+    header = _header(divergence, remarks, device.type, devices.is_plugin(device))
+    return _joined(header, helpers, "run", body + statements, _assertion(finding))
+
+
+def write_probe_script(
+    call: Call,
+    probe: Callable[..., Any],
+    divergence: Divergence,
+    device: str,
+    is_plugin: bool,
+    *more: float,
+) -> str | None:
+    """A script that runs one of ``probes`` on the call, with ``more`` as its last arguments."""
+    if not _fits(call):
+        return None
+    names, body = _tensors(call)
+    first = "[0]" if _returns_several(call) else ""
+    body.append(f"return lambda: {_direct(call, names)}{first}")
+    header = _header(divergence, [f"{divergence.output}: {divergence.message}"], device, is_plugin)
+    arguments = ", ".join(["prepare", "DEVICE", *map(repr, more)])
+    ending = f"if fault := {probe.__name__}({arguments}):\n    sys.exit(fault)"
+    return _joined(header, list(map(_source, _with_helpers(probe))), "prepare", body, ending)
+
+
+def _with_helpers(probe: Callable[..., Any]) -> list[Callable[..., Any]]:
+    called = re.findall(r"(?<![\w.])(\w+)\(", inspect.getsource(probe))
+    helpers = [vars(probes)[name] for name in called if name in vars(probes)]
+    needed = [each for helper in helpers if helper is not probe for each in _with_helpers(helper)]
+    return list(dict.fromkeys([*needed, probe]))
+
+
+def _fits(call: Call) -> bool:
+    stored = [memory.data for memory in call.memories if not memory.recipe]
+    if any(t.is_nested or t.is_quantized for t in stored):
+        return False
+    return sum(t.numel() * t.element_size() for t in stored) <= LARGEST
+
+
+def _header(divergence: Divergence, remarks: list[str], device: str, is_plugin: bool) -> str:
     comments = [
         f"{divergence.op} is wrong on {divergence.device}, called from {divergence.site}.",
-        f"{finding.subject}: {finding.verdict.message}",
+        *remarks,
         "To try another device, give its name as the argument.",
     ]
-    if not divergence.reproduced:
-        comments.append("Made again on its own, this call was right: suspect timing or state.")
-    header = [
+    lines = [
         # Nothing from a file name or a recording may end the comment, or name an encoding.
         "#!/usr/bin/env python3",
         "import sys",
         "",
         *("# " + "".join(c if c.isprintable() else " " for c in line) for line in comments),
-        f"DEVICE = sys.argv[1] if len(sys.argv) > 1 else {device.type!r}",
+        f"DEVICE = sys.argv[1] if len(sys.argv) > 1 else {device!r}",
         "",
-        (PLUGIN_START + "\n" if devices.is_plugin(device) else "") + "import torch\n",
+        (PLUGIN_START + "\n" if is_plugin else "") + "import torch\n",
     ]
-    run = "def run(device):\n" + "".join(f"    {line}\n" for line in body)
-    return "\n\n".join(["\n".join(header), *helpers, run, _assertion(finding) + "\n"])
+    return "\n".join(lines)
+
+
+def _joined(header: str, helpers: list[str], name: str, body: list[str], ending: str) -> str:
+    if any("unpack(" in line for line in body):
+        helpers = [*helpers, UNPACK]
+    function = f"def {name}(device):\n" + "".join(f"    {line}\n" for line in body)
+    return "\n\n".join([header, *helpers, function, ending + "\n"])
 
 
 def _number(value: Any, dtype: torch.dtype | None = None) -> str:
@@ -142,21 +183,30 @@ def _packer() -> str:
     return str(torch._C._get_privateuse1_backend_name())
 
 
+def _show(names: dict[View, str], value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(_show(names, item) for item in value)}]"
+    if isinstance(value, View):
+        return names[value]
+    if isinstance(value, torch.device):
+        return repr(str(value))
+    return "device" if value is Placeholder.DEVICE else _number(value)
+
+
+def _direct(call: Call, names: dict[View, str]) -> str:
+    arguments = [_show(names, value) for value in call.args]
+    arguments += [f"{name}={_show(names, value)}" for name, value in call.kwargs.items()]
+    return f"torch.ops.{call.operator.overload}({', '.join(arguments)})"
+
+
+def _returns_several(call: Call) -> bool:
+    returns = call.operator.overload._schema.returns
+    return len(returns) > 1 or any(isinstance(each.type, torch.ListType) for each in returns)
+
+
 def _call(call: Call, names: dict[View, str], finding: Finding) -> tuple[list[str], list[str]]:
     """The lines that make the call and return what was wrong, and the functions that they need."""
-    operator = call.operator
-
-    def show(value: Any) -> str:
-        if isinstance(value, list):
-            return f"[{', '.join(map(show, value))}]"
-        if isinstance(value, View):
-            return names[value]
-        if isinstance(value, torch.device):
-            return repr(str(value))
-        return "device" if value is Placeholder.DEVICE else _number(value)
-
-    keywords = [f"{name}={show(value)}" for name, value in call.kwargs.items()]
-    direct = f"torch.ops.{operator.overload}({', '.join([*map(show, call.args), *keywords])})"
+    operator, show, direct = call.operator, functools.partial(_show, names), _direct(call, names)
     helpers = []
     lines = [f"result = {direct}"]
     named = operator.named(call.args, call.kwargs)
@@ -172,9 +222,7 @@ def _call(call: Call, names: dict[View, str], finding: Finding) -> tuple[list[st
         helpers.append(_source(portable.refill_dropout))
         wrong = f"refill_dropout(*result, {show(named['input'])}, {show(named['p'])})"
     elif kind == "result" and position:
-        returns = operator.overload._schema.returns
-        single = len(returns) == 1 and not isinstance(returns[0].type, torch.ListType)
-        wrong = "result" if single else f"result[{position}]"
+        wrong = f"result[{position}]" if _returns_several(call) else "result"
         if not isinstance(finding.expected, torch.Tensor):
             wrong = f"torch.tensor({wrong})"
     elif kind == "memory" and position:

@@ -29,11 +29,11 @@ def shrink(call: Call, fails: Callable[[Call], Finding | None]) -> tuple[Call, F
     smallest = _descend(call, fails, lambda same: same)
     if smallest and any(m.data.numel() > READABLE and not m.recipe for m in smallest[0].memories):
         # A larger call on random numbers makes a shorter script than a small one on its own data.
-        return _descend(call, fails, _on_random_numbers) or smallest
+        return _descend(call, fails, on_random_numbers) or smallest
     return smallest
 
 
-def _on_random_numbers(call: Call) -> Call:
+def on_random_numbers(call: Call) -> Call:
     def stand_in(position: int, memory: Memory) -> Memory:
         data = memory.data
         many = is_plain(data) and data.is_floating_point() and data.numel() > READABLE
@@ -281,7 +281,8 @@ def _stand_ins(memory: Memory, seed: int) -> Iterator[Memory]:
         for draw in (torch.randn, torch.rand):
             values = draw(count, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
             values = values.to(data.dtype)
-            recipe = f"torch.{draw.__name__}({count}, generator=torch.manual_seed({seed}))"
+            generator = f"torch.Generator().manual_seed({seed})"
+            recipe = f"torch.{draw.__name__}({count}, generator={generator})"
             cast = "" if data.dtype == torch.float32 else f".to({data.dtype})"
             yield replace(memory, data=values, recipe=recipe + cast)
     elif (bound := int(data.max()) + 1) > 0:

@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from devicehub import routing
-from devicehub.parity import devices
+from devicehub.parity import devices, flight
 from devicehub.parity.calls import Outcome, capture, leaves, unobserved
 from devicehub.parity.examiner import Examiner
 from devicehub.parity.journal import Journal
@@ -111,19 +111,26 @@ class _Watcher(TorchDispatchMode):
         obstacle = _obstacle(operator, values)
         repeats = self._repeats(operator, values) if self._sample or self._recorder else 1
         due = not self._sample or (repeats.bit_count() == 1 and repeats.bit_length() % 3 == 1)
+        call = None
         if due and not obstacle:
             with unobserved():
                 call, live = capture(operator, args, kwargs, device)
         routing.last_route()
-        result = func(*args, **kwargs)
+        with flight.running(operator.name, call, device, site, report):
+            result = func(*args, **kwargs)
+            if call:
+                devices.wait_for(device)
         with self._lock:
             route = examiner.count(operator, device, site)
             if obstacle:
                 examiner.remark(report.unchecked, operator.name, obstacle, site)
-            elif due:
+            elif call:
                 with unobserved():
                     outcome = Outcome.fetch(call, live, args, kwargs, result)
                     examiner.examine(call, outcome, device, site, route)
+                    examiner.prober.note_order(
+                        call, device, site, route, report.calls, values, result
+                    )
                     if self._recorder:
                         self._recorder.offer(call, site, repeats)
             if self._journal:

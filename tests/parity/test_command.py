@@ -53,6 +53,16 @@ def test_a_program_that_fails_is_reported_up_to_there(tmp_path):
     assert "Checked 1 of 1" in done.stdout and "SystemExit(3)" in done.stdout
 
 
+def test_a_crash_between_calls_is_not_blamed_on_one(tmp_path):
+    program = tmp_path / "aborts.py"
+    program.write_text(
+        "import os, resource, torch\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+        "torch.ones(2)\nos.abort()"
+    )
+    done = run_devicehub("parity", "-d", "cpu", program, check=False)
+    assert done.returncode == 2 and "No call is known to be the cause" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [

@@ -7,7 +7,7 @@ import faulty
 import pytest
 from processes import run
 
-#: Each fault in a kernel's values, and a part of the line that meets it first.
+#: Each fault, and a part of the line that meets it first.
 LINES = {
     "ignored_stride": "F.elu(",
     "ignored_offset": "torch.tanh(",
@@ -30,25 +30,43 @@ LINES = {
     "ignored_broadcast_mask": "F.scaled_dot_product_attention(",
     "wrong_gradient": "F.gelu(",
     "accepted_bad_index": ".gather(",
+    "stuck_generator": ".uniform_(",
+    "skewed_normal": ".normal_(",
+    "crash": "angles.cos(",
+    "hang": "angles.sin(",
+    "missing_stream_wait": "features + features",
+    "early_download": "brightened.cpu(",
+    "hasty_upload": "staged.copy_(",
+}
+#: A fault of the runtime belongs to the call that comes too early.
+TOO_EARLY = {
+    "missing_stream_wait": "aten::add",
+    "early_download": "aten::_to_copy",
+    "hasty_upload": "aten::copy",
 }
 
 
 @pytest.fixture(scope="module")
 def found():
     hunts = Path(__file__).with_name("hunts.py")
-    return json.loads(run(hunts, *LINES, env=faulty.environment(OMP_NUM_THREADS="1")).stdout)
+    environment = faulty.environment(OMP_NUM_THREADS="1")
+    return json.loads(run(hunts, *LINES, *faulty.SOUND, env=environment).stdout)
 
 
-def test_no_fault_that_the_network_shows_is_left_out():
-    shown = {name for name, fault in faulty.FAULTS.items() if fault.example is not None}
-    assert shown <= LINES.keys()
+def test_no_fault_is_left_out():
+    assert faulty.FAULTS.keys() == LINES.keys()
+
+
+@pytest.mark.parametrize("name", faulty.SOUND)
+def test_no_alarm_without_the_fault(found, name):
+    assert found[name] == {"op": None}
 
 
 @pytest.mark.parametrize("name", LINES)
 def test_traced_and_reproduced(found, name):
     hunt = found[name]
-    family = faulty.FAULTS[name].op.partition(".")[0]
-    assert str(hunt["op"]).partition(".")[0].removesuffix("_") == family
+    family = (faulty.FAULTS[name].op or TOO_EARLY[name]).partition(".")[0]
+    assert str(hunt["op"]).partition(".")[0].removesuffix("_") == family.removesuffix("_")
     assert LINES[name] in hunt["source"]
     assert hunt["passes"] == [False, True], hunt["script"]
-    assert len(hunt["script"]) < 3000
+    assert len(hunt["script"]) < (8000 if name in ("crash", "hang") else 3000)  # Not shrunk.

@@ -5,7 +5,7 @@ import torch
 from models import zoo
 
 import devicehub
-from devicehub.parity import watch
+from devicehub.parity import probes, watch
 
 SOUND = ("cpu_ref", "npu", "reordered")
 
@@ -32,6 +32,35 @@ def test_no_false_alarm(device, name, dtype):
     assert report.checked > 0.9 * report.calls > 50
     if device.type == "reordered" and dtype == torch.float32:
         assert any(point.error for point in report.points)
+
+
+DRAWS = [
+    lambda x: x.clone().uniform_(-1, 1),
+    lambda x: x.clone().normal_(100, 0.1),
+    lambda x: x.clone().exponential_(3),
+    lambda x: x.clone().random_(5),
+    lambda x: x.clone().bernoulli_(1e-9),
+    lambda x: torch.bernoulli(x),
+    lambda x: torch.native_dropout(torch.ones_like(x), 0.3, True),
+    lambda x: torch.randperm(len(x), device=x.device),
+    lambda x: torch.multinomial(x.float(), 2000),
+]
+
+
+@pytest.mark.devices("cpu_ref", "npu")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_sound_draws_and_reseeding_raise_no_alarm(device, dtype, monkeypatch):
+    devicehub.use(device.type, fallback="allow")
+    verdicts, probe = [], probes.draws_as_the_cpu
+    monkeypatch.setattr(probes, "draws_as_the_cpu", lambda *args: verdicts.append(probe(*args)))
+    x, module = torch.rand(1 << 14).to(device, dtype), torch.get_device_module(device)
+    with watch() as report:
+        for draw in DRAWS * 2:
+            torch.manual_seed(0)
+            draw(x)
+        states = torch.get_rng_state(), module.get_rng_state()
+    assert report.ok and verdicts == [None] * len(DRAWS), str(report)
+    assert all(map(torch.equal, states, (torch.get_rng_state(), module.get_rng_state())))
 
 
 @pytest.mark.devices("reordered")

@@ -1,0 +1,105 @@
+"""Experiments on a call, for what no single result shows. Each returns a fault in words, or None.
+
+``prepare(device)`` puts fresh inputs there, and returns a function that makes the call and gives
+its first result. Scripts quote these functions, so they use only torch and each other.
+"""
+
+from typing import Any
+
+import torch
+
+
+def draw(prepare: Any, device: Any) -> Any:
+    return prepare(device)().to("cpu", copy=True)
+
+
+def draws_anew(prepare: Any, device: Any) -> Any:
+    # Whatever the distribution, chance does both of these less than once in 10^13 times.
+    first = draw(prepare, device)
+    if all(draw(prepare, device).equal(first) for _ in range(48)) and not any(
+        draw(prepare, "cpu").equal(draw(prepare, "cpu")) for _ in range(24)
+    ):
+        return "successive calls draw the same values, although nothing reset the generator"
+    return None
+
+
+def many_draws(prepare: Any, device: Any) -> Any:
+    import time
+
+    draws, deadline = [draw(prepare, device)], time.thread_time() + 1
+    while len(draws) < min(1024, 2**16 / draws[0].numel()) and time.thread_time() < deadline:
+        draws.append(draw(prepare, device))
+    values = torch.stack(draws)
+    return (torch.view_as_real(values) if values.is_complex() else values).flatten()[: 2**18]
+
+
+def draws_as_the_cpu(prepare: Any, device: Any) -> Any:
+    ours, theirs = many_draws(prepare, device), many_draws(prepare, "cpu")
+    rounding = torch.finfo(ours.dtype if ours.is_floating_point() else torch.float64)
+    ours, theirs = (t.double().nan_to_num(torch.inf).sort().values for t in (ours, theirs))
+    gap = 0.0
+    for a, b in ((ours, theirs), (theirs, ours)):
+        rounded_up = a + a.abs().nan_to_num() * 4 * rounding.eps + 2 * rounding.tiny
+        share_of_a = torch.searchsorted(a, a, right=True).double() / len(a)
+        share_of_b = torch.searchsorted(b, rounded_up, right=True).double() / len(b)
+        gap = max(gap, float((share_of_a - share_of_b).max()))
+    # By the Dvoretzky-Kiefer-Wolfowitz bound, chance passes this about once in 10^12 times.
+    limit = 0.01 + (15 / len(ours)) ** 0.5 + (15 / len(theirs)) ** 0.5
+    if gap > limit:
+        return f"its distribution is {gap:.3f} from the CPU's, where chance allows {limit:.3f}"
+    return None
+
+
+def unfinished_results(prepare: Any, device: Any) -> Any:
+    call, stream = prepare(device), torch.get_device_module(device).current_stream(device)
+    for _ in range(2):
+        stream.synchronize()
+        results = [call() for _ in range(8)]
+        yield results[-1], stream
+        stream.synchronize()
+        for result in results:  # Reused memory must not hold the right answer already.
+            result.copy_(result.cpu() == 0)
+        del results, result
+
+
+def ends_as(result: Any, stream: Any, values: Any) -> Any:
+    stream.synchronize()
+    return torch.allclose(result.cpu(), values, rtol=0, atol=0, equal_nan=True)
+
+
+def download_waits(prepare: Any, device: Any) -> Any:
+    for result, stream in unfinished_results(prepare, device):
+        if not ends_as(result, stream, result.cpu()):
+            return "a download does not wait for the stream's earlier work"
+    return None
+
+
+def upload_waits(prepare: Any, device: Any) -> Any:
+    for result, stream in unfinished_results(prepare, device):
+        values = torch.full(result.shape, 7, device="cpu").to(result.dtype)
+        if not ends_as(result.copy_(values), stream, values):
+            return "an upload overtakes the stream's earlier work"
+    return None
+
+
+def stream_waits(prepare: Any, device: Any) -> Any:
+    module = torch.get_device_module(device)
+    other = module.Stream(device)
+    for result, stream in unfinished_results(prepare, device):
+        other.wait_stream(stream)
+        other.synchronize()
+        with module.stream(other):
+            values = result.cpu()
+        if not ends_as(result, stream, values):
+            return "a stream that was told to wait for another does not"
+    return None
+
+
+def returns(prepare: Any, device: Any, seconds: Any) -> Any:
+    import faulthandler
+
+    call = prepare(device)
+    faulthandler.dump_traceback_later(seconds, exit=True)
+    call()
+    torch.get_device_module(device).synchronize()
+    faulthandler.cancel_dump_traceback_later()

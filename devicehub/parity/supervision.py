@@ -1,0 +1,87 @@
+"""Runs the command's work in a child process, to report a call that crashes or never returns."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import mmap
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+
+from devicehub.parity import flight
+from devicehub.parity.report import ParityError, Report
+
+START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from devicehub.parity.supervision import main; sys.exit(main(int(sys.argv[2])))"
+)
+TICK = 0.1
+#: What a crash's script allows the call, if no limit was given.
+SCRIPT_SECONDS = 600.0
+#: Any other signal was sent from outside, and is no fault of the device.
+CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
+PR_SET_PDEATHSIG = 1
+
+
+def supervise(work: Callable[[], int], limit: float | None) -> int | Report:
+    """The work's own exit status, or else a report of the call in which it ended."""
+    with tempfile.TemporaryFile() as file:
+        file.truncate(flight.SIZE)
+        os.set_inheritable(file.fileno(), True)
+        shared = mmap.mmap(file.fileno(), flight.SIZE)
+        shared.seek(flight.NUMBER.size)
+        pickle.dump(work, shared)
+        path = json.dumps(list(map(os.fspath, sys.path)))
+        command = [sys.executable, "-c", START, path, str(file.fileno())]
+        with subprocess.Popen(command, close_fds=False) as child, _passing_signals_to(child):
+            if hangs := _hangs(child, shared, limit):
+                child.kill()
+    status, in_call = child.returncode, flight.number(shared)
+    if limit and hangs and in_call:
+        return flight.last_report(shared, "hang", f"it did not return in {limit:g} s", limit)
+    how = f"the signal {signal.strsignal(-status)!r}" if status < 0 else f"status {status}"
+    if in_call and (status >= 0 or -status in CRASHES):
+        message = f"it ended the process with {how}"
+        return flight.last_report(shared, "crash", message, limit or SCRIPT_SECONDS)
+    if status < 0:
+        raise ParityError(f"The program was ended by {how}. No call is known to be the cause.")
+    return status
+
+
+def _hangs(child: subprocess.Popen[bytes], shared: mmap.mmap, limit: float | None) -> bool:
+    """Counts ticks, where a clock would run on while the job is suspended."""
+    seen = ticks = 0
+    while not (limit and seen and ticks * TICK >= limit):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(TICK if limit else None)
+            return False
+        now = flight.number(shared)
+        seen, ticks = now, ticks + 1 if now == seen else 0
+    return True
+
+
+@contextlib.contextmanager
+def _passing_signals_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
+    # The terminal itself sends Ctrl-C to both processes.
+    interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    terminate = signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, interrupt)
+        signal.signal(signal.SIGTERM, terminate)
+
+
+def main(descriptor: int) -> int:
+    if sys.platform == "linux":  # A program that hangs must not outlive its supervisor.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    flight.memory = mmap.mmap(descriptor, flight.SIZE)
+    os.close(descriptor)
+    flight.memory.seek(flight.NUMBER.size)
+    return int(pickle.load(flight.memory)())
