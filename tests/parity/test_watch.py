@@ -242,6 +242,7 @@ def test_memory_does_not_grow_with_steps():
         for _ in range(steps):
             x.sigmoid().sum().backward()
         gc.collect()
+        sys._clear_type_cache()  # It keeps up to 4,096 names of attributes alive.
         return tracemalloc.get_traced_memory()[0]
 
     with Planted(aten.sum.default, scaled), watch("cpu", sample=False) as report:
