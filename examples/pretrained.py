@@ -4,7 +4,9 @@ Usage: python examples/pretrained.py [-d DEVICE] [MODEL ...]
 
 Each model runs forward and backward, and language models also generate, in float32 and under
 autocast. The reference is the CPU in float64. Every output and gradient may be at most ``SLACK``
-times as far from it as the CPU itself is in the same precision.
+times as far from it as the CPU itself is in the same precision. In half precision that is the
+worst of three CPU runs with weights nudged by far less than they are rounded, since one run can be
+lucky.
 """
 
 import argparse
