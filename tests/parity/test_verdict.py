@@ -183,3 +183,18 @@ def test_integers_that_become_floats_are_widened_too():
 def test_declared_precision_covers_the_in_place_form():
     assert working_bits({"aten::addmm": 10}, ["aten::addmm_"]) == 10
     assert working_bits({"aten::addmm": 10}, ["aten::mm"]) is None
+
+
+def test_either_part_of_a_complex_nan_will_do():
+    z = torch.tensor([complex(torch.nan, 1.0), 2j])
+    assert judge(torch.tensor([complex(torch.nan, torch.nan), 2j]), torch.clone, (z,)).ok
+    assert not judge(torch.tensor([1j, 2j]), torch.clone, (z,)).ok
+
+
+def test_cancellation_shows_in_an_expanded_operand():
+    def centre(x):
+        return (x - x.mean()) * 300
+
+    x = torch.tensor([7.0]).expand(4)
+    assert judge(torch.full((4,), 1e-4), centre, (x,)).ok
+    assert not judge(torch.full((4,), 1.0), centre, (x,)).ok
