@@ -166,6 +166,8 @@ class HostCall {
       if (device.sizes() != host.sizes() || device.strides() != host.strides()) {
         restride(device, host.sizes(), host.strides());
       }
+      // linalg_lu_solve conjugates its destination by flipping the flag.
+      if (in_place) device._set_conj(host.is_conj());
       if (!in_place)
         copy(distinct_elements(device, host.strides()), distinct_elements(host, host.strides()));
     }
