@@ -15,3 +15,17 @@ def test_quick_run_passes(commands, tmp_path, plugin):
     assert totals["expected"] < totals["cases"] / 100
     assert totals["float32_entries_on_device"] >= 570
     assert ("emulated" in output.splitlines()[-5]) == report.emulated
+
+
+@pytest.mark.parametrize(
+    ("plugin", "subject", "dtype", "check"),
+    [
+        ("cpu_ref", "linalg.lu_solve", "complex64", "out"),
+        ("npu", "nn.functional.gelu", "float16", "out-strided"),
+    ],
+)
+def test_faults_that_only_a_full_run_meets(suite, plugin, subject, dtype, check):
+    status, output, _ = suite(
+        plugin, "--op", subject, "--dtype", dtype, "--check", check, "--exhaustive"
+    )
+    assert status == 0, output
