@@ -99,7 +99,7 @@ def whole_steps() -> Iterator[Finding]:
 
 def costed_kernels() -> Iterator[Finding]:
     with started(["npu", *TORCH_NPU], "costed") as clients:
-        rows = {op: best_of(5, clients, operators.repeated, op, 200) for op in operators.KERNELS}
+        rows = {op: best_of(5, clients, operators.repeated, op, 600) for op in operators.KERNELS}
         whole = {name: best_of(5, clients, steps.measure, name, 2) for name in steps.STEPS}
     show("Costed kernels", rows | whole)
     for kind, group in (("operator", rows), ("step", whole)):

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,14 +16,22 @@ class Time(NamedTuple):
     cpu: float
 
 
+def _cpu_time() -> float:
+    """Of all threads. The process's own clock lags by a timer tick for those still running."""
+    # Linux numbers a thread's CPU clock so; Python can name only those of its own threads.
+    return sum(
+        time.clock_gettime(~int(thread) << 3 | 6) for thread in os.listdir("/proc/self/task")
+    )
+
+
 def timed(device: str, work: Callable[[], object], repetitions: int) -> Time:
     """Includes the final wait for the device."""
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     gc.disable()
-    wall, cpu = time.perf_counter(), time.process_time()
+    cpu, wall = _cpu_time(), time.perf_counter()
     work()
     synchronize()
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    wall, cpu = time.perf_counter() - wall, _cpu_time() - cpu
     gc.enable()
     return Time(wall / repetitions * 1e6, cpu / repetitions * 1e6)

@@ -25,6 +25,12 @@ bool is_operand(const c10::Argument& argument) {
 
 // The dtype that torch brings a pointwise operator's inputs to.
 at::ScalarType compute_dtype(const Call& call, at::ScalarType result) {
+  const auto has_result_dtype = [&](const Call::Item& item) {
+    return item.tensor->scalar_type() == result;
+  };
+  if (result != at::kBool &&
+      std::all_of(call.tensors.begin(), call.tensors.end(), has_result_dtype))
+    return result;
   at::native::ResultTypeState state;
   const auto& declared = call.op.schema().arguments();
   for (size_t i = 0; i < call.op.input_count; ++i) {
