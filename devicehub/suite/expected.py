@@ -18,7 +18,7 @@ class ExpectedFailures:
 
 def _read(file: Path) -> dict[str, list[str]]:
     try:
-        lines = Path(file).read_text(encoding="utf-8").splitlines()
+        lines = Path(file).read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
         raise UsageError(f"Cannot read the plugin's expected failures: {error}") from None
     entries: list[tuple[list[str], list[str]]] = []

@@ -78,7 +78,9 @@ def test_workers_agree_with_one_process(suite):
 def test_expected_failures(suite, declare, tmp_path):
     file = tmp_path / "expected.txt"
     declare(expected_failures=file)
-    file.write_text("# Known.\nIt starts at\nthe storage.\n    tanh/float*/offset/*\n")
+    as_windows_saves_it = {"encoding": "utf-8-sig", "newline": "\r\n"}
+    text = "# Known.\nIt starts at\nthe storage.\n    tanh/float*/offset/*\n"
+    file.write_text(text, **as_windows_saves_it)
     status, output, report = suite("declaring", *TANH)
     assert status == 0
     assert [failure.cause for failure in report.failures] == ["It starts at the storage."]
