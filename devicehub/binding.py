@@ -106,3 +106,6 @@ def install(name: str, module: ModuleType) -> None:
     torch.get_device_module.cache_clear()
     compiling.install(name)
     atexit.register(_bridge.prepare_for_exit)
+    # After a fork torch rebuilds a thread pool on first use, without a lock. Left to autograd's
+    # threads, one for each card and all starting at once, that aborts the process.
+    os.register_at_fork(after_in_child=torch.init_num_threads)
