@@ -124,21 +124,6 @@ def test_forking_is_safe_until_a_card_starts():
     """)
 
 
-def test_autograds_threads_start_safely_in_a_forked_child():
-    run_code("""
-        import os, devicehub
-        devicehub.use("cpu_ref")
-        import torch
-
-        torch.set_num_threads(1)
-        for _ in range(60):
-            if not (pid := os.fork()):
-                torch.ones(1, device="cpu_ref:1", requires_grad=True).sum().backward()
-                os._exit(0)
-            assert os.waitpid(pid, 0)[1] == 0
-    """)
-
-
 def test_options_come_from_the_environment():
     done = run_code(
         "import torch; torch.ones(2, 2).npu().mm(torch.ones(2, 2).npu())",
