@@ -22,8 +22,7 @@ def tensor_at(launch, operand):
     if 0 in operand.shape:
         return torch.empty(operand.shape, dtype=operand.dtype)
     buffer, offset = launch.memory(operand)
-    # What torch's CPU kernels return lies in no buffer of the allocator's.
-    base = 0 if buffer is None else ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+    base = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
     size = operand.dtype.itemsize
     reach = sum(n * max(step, 1) for n, step in zip(operand.shape, operand.strides, strict=True))
     count = operand.offset + reach + math.prod(operand.shape) + 8
