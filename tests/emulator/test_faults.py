@@ -3,16 +3,8 @@
 import contextlib
 
 import pytest
-from emulator.client import CannError, Tensor, call, in_fresh_process, launch, library
-
-
-@contextlib.contextmanager
-def failing(fault):
-    call("devicehubEmulatorFail", fault.encode())
-    try:
-        yield
-    finally:
-        library().devicehubEmulatorFail(None)
+from devicehub_npu.faults import failing, live
+from emulator.client import SYNC, CannError, Plan, Tensor, call, in_fresh_process, launch, make
 
 
 def step():
@@ -40,18 +32,77 @@ def test_the_nth_of_a_kind_fails_once(fault, message):
         assert step() == 2
 
 
-def test_a_lost_card_stays_lost():
-    with failing("card:2"):
+def test_a_plus_fails_all_that_follow():
+    with failing("allocation:2+"):
         assert step() == 2
         for _ in range(2):
-            with pytest.raises(CannError, match="card is lost"):
+            with pytest.raises(CannError, match="aclrtMalloc"):
                 step()
+    assert step() == 2
 
 
-@pytest.mark.parametrize("fault", ["launch", "launch:0", "launch:-1", "lunch:1"])
+def test_each_call_can_fail_in_turn_and_tells_its_name():
+    x, hits = Tensor([1]), []
+    while not hits or hits[-1]:
+        with failing(f"call:{len(hits) + 1}") as fault, contextlib.suppress(CannError):
+            call("aclrtFree", make("aclrtMalloc", 8, 0))
+            launch("aclnnInplaceMuls", x, 2)
+            x.read()
+        hits.append(fault.hit)
+    assert hits == [
+        *("aclrtMalloc", "aclCreateScalar", "aclnnInplaceMulsGetWorkspaceSize"),
+        *("aclnnInplaceMuls", "aclrtSynchronizeDevice", "aclrtMemcpy", None),
+    ]
+
+
+def test_a_lost_card_stays_lost_and_spares_the_other():
+    event = make("aclrtCreateEventExWithFlag", SYNC)
+    with failing("card:2") as fault:
+        assert step() == 2
+        for use in [step, step, lambda: call("aclrtSynchronizeEvent", event)]:
+            with pytest.raises(CannError, match=r"^507010.*card 0 is lost"):
+                use()
+        call("aclrtSetDevice", 1)
+        assert step() == 2
+    assert fault.hit == "aclnnInplaceMuls"
+    call("aclrtSetDevice", 0)
+    assert step() == 2
+
+
+@pytest.mark.parametrize(
+    ("count", "create", "destroy"),
+    [
+        ("device_allocations", lambda: make("aclrtMalloc", 8, 0), "aclrtFree"),
+        ("pinned_allocations", lambda: make("aclrtMallocHost", 8), "aclrtFreeHost"),
+        ("descriptors", lambda: Tensor([1]), "aclDestroyTensor"),
+        ("executors", lambda: Plan("aclnnInplaceZero", Tensor([1])), "aclDestroyAclOpExecutor"),
+        ("events", lambda: make("aclrtCreateEvent"), "aclrtDestroyEvent"),
+        ("streams", lambda: make("aclrtCreateStream"), "aclrtDestroyStream"),
+    ],
+)
+def test_what_is_not_released_is_counted(count, create, destroy):
+    before = getattr(live(), count)
+    handle = create()
+    with failing("release:1"), pytest.raises(CannError, match=destroy):
+        call(destroy, handle)
+    assert getattr(live(), count) == before + 1
+    call(destroy, handle)
+    assert getattr(live(), count) == before
+
+
+def test_a_failed_launch_spends_its_executor():
+    before = live().executors
+    with failing("launch:1"), pytest.raises(CannError):
+        step()
+    assert live().executors == before
+
+
+@pytest.mark.parametrize(
+    "fault", ["launch", "launch:0", "launch:-1", "lunch:1", "launch:+", "+", ""]
+)
 def test_a_fault_must_be_well_formed(fault):
-    with pytest.raises(CannError, match="KIND:N"):
-        call("devicehubEmulatorFail", fault.encode())
+    with pytest.raises(ValueError, match="KIND:N"), failing(fault):
+        pass
 
 
 def test_the_settings_can_fail_initialisation():

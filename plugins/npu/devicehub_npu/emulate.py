@@ -9,7 +9,7 @@ from pathlib import Path
 SETTINGS_VARIABLE = "DEVICEHUB_EMULATOR"
 
 _ROOT = Path(__file__).resolve().parent / "emulated_cann"
-_FAULTS = ("call", "allocation", "copy", "launch", "sync", "kernel", "card")
+_FAULTS = ("call", "allocation", "copy", "launch", "sync", "release", "kernel", "card")
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
 
@@ -59,7 +59,7 @@ def _size(text: str) -> int:
 
 
 def _fault(text: str) -> str:
-    if not re.fullmatch(rf"({'|'.join(_FAULTS)}|(acl|Hccl)\w+):[1-9]\d*", text):
+    if not re.fullmatch(rf"({'|'.join(_FAULTS)}|(acl|Hccl)\w+):[1-9]\d{0, 17}\+?", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not KIND:N, such as allocation:3")
     return text
 
@@ -91,7 +91,7 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
         "--fail",
         type=_fault,
         metavar="KIND:N",
-        help=f"make the Nth of a kind fail: {', '.join(_FAULTS)}, or a CANN function's name",
+        help=f"make the Nth of a kind fail (N+: and all later): {', '.join(_FAULTS)}, or a CANN function's name",
     )
     parser.add_argument("program", nargs="+", metavar="COMMAND", help="put -- before it")
     parser.set_defaults(main=main)

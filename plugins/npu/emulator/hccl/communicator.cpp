@@ -98,7 +98,7 @@ ACL_API int HcclGetCommAsyncError(Communicator* handle, int32_t* code) {
     if ((pointee(code) = member.failure_code)) failed = &member;
   });
   // Leaves the cause for aclGetRecentErrMsg.
-  if (failed) api("HCCL", [&] { fail(failed->failure_code, failed->failure); });
+  if (failed) reported("HCCL", [&] { fail(failed->failure_code, failed->failure); });
   return status;
 }
 

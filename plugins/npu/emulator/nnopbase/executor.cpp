@@ -13,7 +13,7 @@ namespace {
 std::vector<Shape> execute(const Device& card, const Call& call,
                            const std::vector<void*>& addresses, void* workspace) {
   if (!mayRunKernel()) return {};
-  mayFail("kernel");
+  mayFail(call.op->name, /*as_kernel=*/true);
   std::vector<char*> memory(addresses.size());
   for (size_t i = 0; i < memory.size(); ++i) {
     const size_t bytes = call.tensors[i].extent() * itemSize(call.tensors[i].dtype);
@@ -132,11 +132,12 @@ void Executor::release() {
 
 int launch(const Operator& op, void* workspace, uint64_t bytes, Executor* handle,
            Stream* stream_handle) noexcept {
-  return api(op.name, [&] {
+  return reported(op.name, [&] {
     spend(kLaunchCost);
     Executor& executor = Executor::get(handle);
     require(executor.op == &op, kBadArgument, "the executor was made by ", executor.op->name);
     const OwnedExecutor spent(executor.repeatable ? nullptr : &executor);
+    mayFail(op.name);
     Stream& stream = currentStream(stream_handle);
     require(bytes >= executor.workspace() && (workspace || bytes == 0), kRefused,
             "the workspace must have ", executor.workspace(), " bytes");

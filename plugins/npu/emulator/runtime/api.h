@@ -21,11 +21,11 @@ void traceCall(const char* call, Status status) noexcept;
 int traceFile();
 std::string jsonString(std::string_view raw);
 
+// As `api`, but no fault is injected.
 template <class Body>
-Status api(const char* call, Body body) noexcept {
+Status reported(const char* call, Body body) noexcept {
   Status status = kSuccess;
   try {
-    mayFail(call);
     body();
   } catch (...) {
     status = report(call);
@@ -34,6 +34,11 @@ Status api(const char* call, Body body) noexcept {
     traceCall(call, status);
   }
   return status;
+}
+
+template <class Body>
+Status api(const char* call, Body body) noexcept {
+  return reported(call, [&] { mayFail(call), body(); });
 }
 
 // For the calls that return a handle, or null.

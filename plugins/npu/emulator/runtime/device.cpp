@@ -39,6 +39,13 @@ void requireOwnProcess() {
           "this process was forked after its parent had used a card: start it with spawn");
 }
 
+Device& currentContext() {
+  requireOwnProcess();
+  require(current && current->default_stream, kNoContext,
+          "this thread has no context: call aclrtSetDevice first");
+  return *current;
+}
+
 void checkId(int id) {
   require(0 <= id && id < visibleCards(), kBadDevice, "there is no card ", id, ": ", visibleCards(),
           " are visible");
@@ -57,11 +64,23 @@ Device& device(int id) {
   return devices[id];
 }
 
+void Device::requireReachable() const {
+  require(!lost.load(std::memory_order_relaxed), kCardLost, "injected fault: card ", id,
+          " is lost");
+}
+
 Device& currentDevice() {
-  requireOwnProcess();
-  require(current && current->default_stream, kNoContext,
-          "this thread has no context: call aclrtSetDevice first");
+  currentContext().requireReachable();
   return *current;
+}
+
+void loseCurrentCard() {
+  currentContext().lost = true;
+  current->requireReachable();
+}
+
+void recoverCards() {
+  for (Device& card : devices) card.lost = false;
 }
 
 ACL_API int aclInit(const char* /*config*/) {
@@ -111,11 +130,11 @@ ACL_API int aclrtResetDevice(int32_t id) {
 ACL_API int aclrtGetDevice(int32_t* id) {
   // Clients ask this to learn whether the thread has a context, so it leaves no error text.
   if (!current || !current->default_stream) return kNoContext;
-  return api(__func__, [&] { pointee(id) = currentDevice().id; });
+  return api(__func__, [&] { pointee(id) = currentContext().id; });
 }
 
 ACL_API int aclrtGetCurrentContext(void** context) {
-  return api(__func__, [&] { pointee(context) = &currentDevice(); });
+  return api(__func__, [&] { pointee(context) = &currentContext(); });
 }
 
 ACL_API int aclrtSetCurrentContext(void* context) {

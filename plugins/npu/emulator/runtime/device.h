@@ -21,6 +21,9 @@ struct Device {
   std::bitset<kMostCards> peers;
   Stream* default_stream = nullptr;
   std::vector<Stream*> streams;
+  std::atomic<bool> lost = false;
+
+  void requireReachable() const;
 };
 
 // Guards cards, streams, events and allocations. It is held while queued work runs.
@@ -28,5 +31,9 @@ struct Device {
 
 Device& device(int id);
 Device& currentDevice();
+
+// For fault injection. The first throws as every later use of the card will.
+void loseCurrentCard();
+void recoverCards();
 
 }  // namespace emulator

@@ -31,6 +31,7 @@ enum Status : int32_t {
   kUnsupported = 207000,
   kOutOfMemory = 207001,
   kOutOfStreams = 207008,
+  kCardLost = 507010,
   kInternal = 507899,
   kCaptureInvalidated = 507903,
   kKernelFault = 507015,

@@ -55,7 +55,8 @@ Event& eventFor(Event* handle, const Stream& stream) {
 
 // Null for an event that was never recorded, which counts as complete.
 const Record* observe(Event* handle) {
-  const Record* record = Event::get(handle).record.get();
+  Event::get(handle).card->requireReachable();
+  const Record* record = handle->record.get();
   require(!record || !record->graph, kEventCaptured, "the event was recorded during a capture");
   return record;
 }

@@ -1,73 +1,98 @@
 #include "runtime/faults.h"
 
-#include <cstdlib>
+#include <algorithm>
+#include <charconv>
 #include <mutex>
 
-#include "runtime/api.h"
+#include "runtime/device.h"
 
 namespace emulator {
 namespace {
 
-std::mutex fault_mutex;
-char kind[64];
-uint64_t remaining = 0;
+constexpr std::string_view kKinds[] = {"call", "allocation", "copy",   "launch",
+                                       "sync", "release",    "kernel", "card"};
 
-std::string_view kindOf(std::string_view event) {
-  if (event.starts_with("aclrtMalloc")) return "allocation";
-  if (event.starts_with("aclrtMemcpy")) return "copy";
-  if (event.starts_with("aclrtSynchronize")) return "sync";
-  if (event == "aclnnInit" || event == "aclnnFinalize" || event.ends_with("GetWorkspaceSize") ||
-      event.ends_with("SizeAndFormat")) {
+struct Fault {
+  std::string kind;
+  uint64_t remaining = 0;
+  bool lasts = false;
+  // The first function that it failed.
+  const char* hit = nullptr;
+};
+
+std::mutex fault_mutex;
+auto& fault = *new Fault;
+
+std::string_view kindOf(std::string_view function) {
+  if (function.starts_with("aclrtMalloc")) return "allocation";
+  if (function.starts_with("aclrtMemcpy")) return "copy";
+  if (function.starts_with("aclrtSynchronize")) return "sync";
+  if (function.starts_with("aclrtFree") || function.find("Destroy") != function.npos) {
+    return "release";
+  }
+  if (function == "aclnnInit" || function == "aclnnFinalize" ||
+      function.ends_with("GetWorkspaceSize") || function.ends_with("SizeAndFormat")) {
     return {};
   }
-  return event.starts_with("aclnn") ? "launch" : "";
+  return function.starts_with("aclnn") || function == "aclmdlRIExecuteAsync" ? "launch" : "";
+}
+
+bool counts(std::string_view function, bool as_kernel) {
+  if (as_kernel) return fault.kind == "kernel";
+  const std::string_view kind = kindOf(function);
+  // A client can do nothing about a release that fails, and would seem to leak.
+  if (fault.kind == "call") return kind != "release";
+  if (fault.kind == "card") return kind == "launch";
+  return fault.kind == kind || fault.kind == function;
 }
 
 }  // namespace
 
 std::atomic<bool> fault_armed = false;
 
-void armFault(std::string_view fault) {
-  const std::string name(fault.substr(0, fault.find(':')));
-  const std::string count(fault.substr(std::min(fault.size(), name.size() + 1)));
-  bool known = name.starts_with("acl") || name.starts_with("Hccl");
-  for (const char* each : {"call", "allocation", "copy", "launch", "sync", "kernel", "card"}) {
-    known |= name == each;
+void armFault(std::string_view wanted) {
+  Fault next{.kind = std::string(wanted.substr(0, wanted.find(':'))),
+             .lasts = wanted.ends_with('+')};
+  const char* digits = wanted.data() + std::min(wanted.size(), next.kind.size() + 1);
+  const char* end = std::max(digits, wanted.data() + wanted.size() - next.lasts);
+  const bool known = std::ranges::count(kKinds, next.kind) || next.kind.starts_with("acl") ||
+                     next.kind.starts_with("Hccl");
+  if (!known || std::from_chars(digits, end, next.remaining).ptr != end || next.remaining == 0) {
+    std::string kinds;
+    for (const std::string_view kind : kKinds) kinds += text(kind, ", ");
+    fail(kBadArgument, "'", wanted, "' is not KIND:N or KIND:N+, with N from 1 and a KIND of ",
+         kinds, "or a function's name");
   }
-  const uint64_t nth =
-      count.find_first_not_of("0123456789") == count.npos ? std::atoll(count.c_str()) : 0;
-  require(known && name.size() < sizeof kind && nth > 0, kBadArgument,
-          "expected KIND:N, with N from 1 and a KIND of call, allocation, copy, launch, sync, "
-          "kernel, card or a function's name");
   const std::lock_guard lock(fault_mutex);
-  kind[name.copy(kind, name.size())] = 0;
-  remaining = nth;
+  fault = std::move(next);
   fault_armed = true;
 }
 
-void countTowardsFault(std::string_view event) {
+void countTowardsFault(const char* function, bool as_kernel) {
   const std::lock_guard lock(fault_mutex);
-  const std::string_view wanted = kind;
-  if (wanted == "card") {
-    // It is lost at the Nth launch, and stays lost.
-    if (remaining > 0 && kindOf(event) == "launch") --remaining;
-    require(remaining > 0 || !(event.starts_with("aclrt") || kindOf(event) == "launch"), kInternal,
-            "injected fault: the card is lost");
-    return;
-  }
-  const bool counts =
-      wanted == event || wanted == kindOf(event) || (wanted == "call" && event != "kernel");
-  if (!counts || --remaining > 0) return;
-  fault_armed = false;
-  fail(kindOf(event) == "allocation" ? kOutOfMemory : kInternal, "injected fault");
+  // Another thread may have met the fault since this one saw it armed.
+  if (!fault_armed || !counts(function, as_kernel)) return;
+  if (!fault.hit && --fault.remaining > 0) return;
+  if (!fault.hit) fault.hit = function;
+  fault_armed = fault.lasts;
+  if (fault.kind == "card") loseCurrentCard();
+  fail(kindOf(function) == "allocation" ? kOutOfMemory : kInternal, "injected fault");
 }
 
-// Not CANN's: lets a test arm one fault after another in a process. Null disarms, and tells
-// whether a fault was still to come.
-ACL_API int devicehubEmulatorFail(const char* fault) {
-  const bool pending = fault_armed.exchange(false);
-  if (!fault) return pending;
-  return api(__func__, [&] { armFault(fault); });
+// Not CANN's: lets a test arm one fault after another in a process. Null only disarms. Either way,
+// lost cards come back.
+ACL_API int devicehubEmulatorFail(const char* wanted) {
+  return reported(__func__, [&] {
+    fault_armed = false;
+    recoverCards();
+    if (wanted) armFault(wanted);
+  });
+}
+
+// Not CANN's: the function that the last fault to be armed has failed, or null.
+ACL_API const char* devicehubEmulatorFailed() {
+  const std::lock_guard lock(fault_mutex);
+  return fault.hit;
 }
 
 }  // namespace emulator

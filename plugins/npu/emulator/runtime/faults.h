@@ -8,15 +8,15 @@ namespace emulator {
 
 extern std::atomic<bool> fault_armed;
 
-// "KIND:N". The kinds are call, allocation, copy, launch, sync, kernel, card, and functions' names.
+// "KIND:N", or "KIND:N+" for the Nth and all that follow.
 void armFault(std::string_view fault);
 
-// Counts a call of this function, or with "kernel" a kernel that runs, and throws if it is the Nth.
-void countTowardsFault(std::string_view event);
+// Counts a call of this function, or a run of its kernel, and throws if that is to fail.
+void countTowardsFault(const char* function, bool as_kernel);
 
-inline void mayFail(const char* event) {
+inline void mayFail(const char* function, bool as_kernel = false) {
   if (fault_armed.load(std::memory_order_relaxed)) [[unlikely]]
-    countTowardsFault(event);
+    countTowardsFault(function, as_kernel);
 }
 
 }  // namespace emulator

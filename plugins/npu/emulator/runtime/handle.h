@@ -29,6 +29,7 @@ class Handle {
     T* object;
     {
       std::lock_guard guard(lock_);
+      ++live_;
       if ((object = unused_)) unused_ = object->next_unused_;
     }
     if (!object) object = new T;
@@ -45,8 +46,14 @@ class Handle {
   void destroy() {
     ++life_;
     std::lock_guard guard(lock_);
+    --live_;
     next_unused_ = unused_;
     unused_ = static_cast<T*>(this);
+  }
+
+  static int64_t live() {
+    std::lock_guard guard(lock_);
+    return live_;
   }
 
   // Odd while the object lives, and different in each of its lives.
@@ -55,6 +62,7 @@ class Handle {
  private:
   static inline SpinLock lock_;
   static inline T* unused_ = nullptr;
+  static inline int64_t live_ = 0;
   T* next_unused_ = nullptr;
   uint64_t life_ = 0;
 };

@@ -145,6 +145,14 @@ char* reach(const Device& card, const void* address, size_t bytes) {
   return withTag(address, false);
 }
 
+Usage usage(bool on_device) {
+  Usage total;
+  for (const auto& [address, allocation] : allocations) {
+    if (onDevice(address) == on_device) ++total.allocations, total.bytes += allocation.bytes;
+  }
+  return total;
+}
+
 ACL_API int aclrtMalloc(void** address, size_t bytes, int /*policy*/) {
   return api(__func__, [&] { pointee(address) = nullptr, *address = allocateOnCard(bytes, 32); });
 }

@@ -17,4 +17,10 @@ inline bool onDevice(const void* address) {
 // an enabled peer. The caller holds the runtime's lock.
 char* reach(const Device& card, const void* address, size_t bytes);
 
+struct Usage {
+  int64_t allocations = 0, bytes = 0;
+};
+// Of all cards' memory, or of pinned memory. The caller holds the runtime's lock.
+Usage usage(bool on_device);
+
 }  // namespace emulator

@@ -128,6 +128,7 @@ void enqueue(Stream& stream, const char* name, std::function<void()> work) {
 }
 
 void synchronize(Stream& stream) {
+  stream.card->requireReachable();
   requireNotCapturing(stream);
   finish(stream);
   stream.queue->reportFault();
@@ -196,6 +197,7 @@ ACL_API int aclrtStreamQuery(Stream* handle, int* not_ready) {
   return api(__func__, [&] {
     const auto lock = lockRuntime();
     Stream& stream = anyStream(handle);
+    stream.card->requireReachable();
     requireNotCapturing(stream);
     pointee(not_ready) = !stream.queue->tasks.empty();
     if (!*not_ready) orderAfter(nullptr, clockOf(stream));
