@@ -76,4 +76,6 @@ def summary(report: Report) -> list[str]:
             f"entries pass every forward sample{' tried' * (report.sampling == 'quick')} with no "
             "fallback, and no download but scalars and sizes"
         )
+    if report.unmet:
+        lines.append(f"Listed as failing, but no sample failed: {' '.join(report.unmet)}")
     return lines

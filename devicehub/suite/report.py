@@ -74,6 +74,8 @@ class Report:
     cpu_seconds: float = 0.0
     rows: dict[str, Row] = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)
+    #: Groups of expected failures in which every sample passed.
+    unmet: list[str] = field(default_factory=list)
 
     @property
     def label(self) -> str:

@@ -64,10 +64,14 @@ def _gather(pool: Pool, workers: int, expected: ExpectedFailures, report: Report
         redirect_stderr=False,
         disable=not console.is_terminal,
     )
+    checks_run: set[str] = set()
     with progress, contextlib.closing(pool.run(workers)) as outcomes:
         task, shown = progress.add_task(report.label, total=len(pool.jobs)), 0.0
         for job, case, outcome in outcomes:
-            report.add(job.source, case, outcome, expected.cause(case))
+            report.add(job.source, case, outcome, expected.cause(case, outcome))
+            checks_run.add(case.rpartition("/")[0])
             if time.monotonic() - shown > 0.2:
                 shown = time.monotonic()
                 progress.update(task, completed=pool.finished, refresh=True)
+    if report.sampling == "exhaustive":
+        report.unmet = expected.unmet(checks_run, [each.case for each in report.failures])

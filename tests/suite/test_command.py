@@ -94,12 +94,27 @@ def test_expected_failures(suite, declare, tmp_path):
     ]
 
 
+def test_a_failure_expected_of_any_sample_must_show_its_symptom(suite, declare, tmp_path):
+    file = tmp_path / "expected.txt"
+    declare(expected_failures=file)
+    groups = "It starts at the storage.\n    tanh/*/offset  tanh/*/forward\n"
+    file.write_text(groups + "    > [native] *: result 0: * values are wrong; *\n")
+    status, output, report = suite("declaring", *TANH, "--exhaustive")
+    assert (status, report.totals()["expected"], report.totals()["passed"]) == (0, 1, 1)
+    assert "no sample failed: tanh/*/forward\n" in output
+
+    file.write_text(groups + "    > [fallback] *\n    > [native] exception: *\n")
+    status, _, report = suite("declaring", *TANH)
+    assert (status, len(report.unexpected)) == (1, 1)
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
         ("    tanh/float32/offset/0\n", "line 1: these cases have no cause"),
         ("A cause.\n    tanh\n", "line 2: tanh is not subject/dtype/check/sample"),
         ("A cause.\n", "has no cases"),
+        ("A cause.\n    tanh/float32/offset\n", "needs a symptom"),
         (None, "Cannot read"),
     ],
 )
