@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from devicehub.activation import use
+from devicehub.missing import missing_kernels
 from devicehub.plugin import ActivationError
 from devicehub.registry import plugins
 from devicehub.routing import FallbackError, FallbackWarning, routes
@@ -18,7 +19,9 @@ __all__ = [
     "ActivationError",
     "FallbackError",
     "FallbackWarning",
+    "get_cmake_dir",
     "get_include",
+    "missing_kernels",
     "plugins",
     "routes",
     "use",
@@ -28,6 +31,11 @@ __all__ = [
 def get_include() -> str:
     """The folder to give a C compiler for ``#include <devicehub/plugin.h>``."""
     return str(Path(__file__).parent / "include")
+
+
+def get_cmake_dir() -> str:
+    """``devicehub_DIR`` for CMake's ``find_package(devicehub)``, which gives devicehub::plugin."""
+    return str(Path(__file__).parent / "cmake")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
+import importlib.util
+import keyword
 import os
 import re
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from devicehub import libraries, registry, routing
+from devicehub import libraries, missing, registry, routing
 from devicehub.plugin import ActivationError, Conformance, Status
 
 if TYPE_CHECKING:
@@ -122,7 +123,9 @@ def _activate(
     check_name(name)
     libraries.check_none_has_settled(name)
     _configure(name, hooks, options)
-    _check_slot(name, _import_torch())
+    torch = import_torch()
+    _check_slot(torch)
+    check_name_is_free(name, torch)
 
     from devicehub import binding, device_module
 
@@ -135,6 +138,8 @@ def _activate(
     libraries.make_them_look_again()
     with registry.blaming(name, "devicehub_activated"):
         hooks.devicehub_activated(module=module)
+    if os.environ.get("DEVICEHUB_MISSING_KERNELS"):
+        missing.report_at_exit()
 
 
 def offer_packages(name: str) -> None:
@@ -146,10 +151,27 @@ def offer_packages(name: str) -> None:
 
 
 def check_name(name: str) -> None:
-    if not re.fullmatch(r"[a-z][a-z_]*", name):
+    if not re.fullmatch(r"[a-z]+(_[a-z]+)*", name) or keyword.iskeyword(name):
         raise ActivationError(
-            f"PyTorch rejects the device name {name!r}: use lower-case letters and underscores."
+            f"{name!r} cannot name a PyTorch device: use lower-case letters, with single "
+            "underscores between words, no digits or hyphens, and no keyword of Python."
         )
+
+
+def check_name_is_free(name: str, torch: ModuleType) -> None:
+    """A device gets ``torch.NAME``, and ``NAME()`` and ``is_NAME`` on some of torch's classes."""
+    owners = [
+        torch.Tensor,
+        torch.nn.Module,
+        torch.nn.utils.rnn.PackedSequence,
+        torch.UntypedStorage,
+    ]
+    taken = hasattr(torch, name) or importlib.util.find_spec(f"torch.{name}")
+    taken = taken or any(hasattr(each, a) for each in owners for a in (name, f"is_{name}"))
+    with contextlib.suppress(RuntimeError):
+        taken = taken or torch.device(name)
+    if taken:
+        raise ActivationError(f"torch already uses the name {name!r}: give the device another.")
 
 
 @contextlib.contextmanager
@@ -167,7 +189,7 @@ def no_other_backends() -> Iterator[None]:
             os.environ[switch] = before
 
 
-def _import_torch() -> ModuleType:
+def import_torch() -> ModuleType:
     with no_other_backends():
         torch = importlib.import_module("torch")
     if problem := torch_mismatch(torch.__version__):
@@ -186,16 +208,10 @@ def torch_mismatch(version: str) -> str | None:
     )
 
 
-def _check_slot(name: str, torch: ModuleType) -> None:
+def _check_slot(torch: ModuleType) -> None:
     holder = torch._C._get_privateuse1_backend_name()
     if holder != "privateuseone":
         raise ActivationError(
             f"Another package already holds PyTorch's one plugin device slot, as {holder!r}. Call "
             "devicehub.use() before `import torch`, or start the program with `devicehub run`."
         )
-    try:
-        torch.device(name)
-    except RuntimeError:
-        if not hasattr(torch, name):
-            return
-    raise ActivationError(f"torch already uses the name {name!r}: rename the plugin's entry point.")

@@ -11,10 +11,20 @@ from typing import Any
 import pluggy
 import torch
 
-from devicehub import _bridge, compiling, decompositions, distributed, formats, registry, vendor
+from devicehub import (
+    _bridge,
+    compiling,
+    decompositions,
+    distributed,
+    formats,
+    registry,
+    signatures,
+    vendor,
+)
 from devicehub.plugin import (
     ActivationError,
     Allocator,
+    Card,
     Collectives,
     Decomposition,
     Device,
@@ -35,6 +45,10 @@ def _table(value: Any, from_python: Callable[[Any], int]) -> int:
     return value.address if isinstance(value, Native) else from_python(value)
 
 
+def _kernel_table(kernel: Kernel) -> int:
+    return _bridge.kernel_table(kernel, signatures.dtype_arguments(kernel.op))
+
+
 def bind(name: str, hooks: pluggy.HookRelay) -> Mapping[str, int]:
     """Check all that the plugin offers, without changing torch. Returns its formats."""
 
@@ -46,6 +60,8 @@ def bind(name: str, hooks: pluggy.HookRelay) -> Mapping[str, int]:
         return value
 
     device = ask("devicehub_device", Device, Native)
+    for card in device.cards if isinstance(device, Device) else ():
+        _expect(name, "devicehub_device", card, Card)
     allocator = ask("devicehub_allocator", Allocator, Native)
     storage = ask("devicehub_storage", Storage)
     with registry.blaming(name, "devicehub_operators"):
@@ -63,7 +79,7 @@ def bind(name: str, hooks: pluggy.HookRelay) -> Mapping[str, int]:
             _table(allocator, _bridge.allocator_table),
             _table(storage.lay_out, _bridge.storage_table) if storage else 0,
             [
-                _table(entry, lambda kernel: _bridge.kernel_table([kernel]))
+                _table(entry, _kernel_table)
                 for entry in entries
                 if isinstance(entry, Kernel | Native)
             ],
@@ -71,8 +87,13 @@ def bind(name: str, hooks: pluggy.HookRelay) -> Mapping[str, int]:
             _disabled_kernels(),
             any(isinstance(entry, TorchCpuKernels) for entry in entries),
         )
+        for entry in entries:
+            if isinstance(entry, Kernel):
+                signatures.check(entry)
     except RuntimeError as error:
-        raise ActivationError(f"The plugin {name!r} does not fit: {error}.") from None
+        # The bridge names every hook but this one.
+        hook = "" if str(error).startswith("devicehub_") else "in devicehub_kernels, "
+        raise ActivationError(f"The plugin {name!r} does not fit: {hook}{error}.") from None
     decompositions.set_plugins_own(written_in_torch)
     distributed.set_library(ask("devicehub_collectives", Collectives))
     return storage.formats if storage else {}
@@ -82,9 +103,8 @@ def _disabled_kernels() -> list[str]:
     names = os.environ.get("DEVICEHUB_DISABLE_KERNELS", "").replace(",", " ").split()
     qualified = [name if "::" in name else f"aten::{name}" for name in names]
     for name in qualified:
-        base, _, overload = name.partition(".")
         try:
-            torch._C._get_schema(base, overload)
+            signatures.schema_of(name)
         except RuntimeError:
             raise ActivationError(
                 f"DEVICEHUB_DISABLE_KERNELS names {name}, which is no operator: "

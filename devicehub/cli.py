@@ -16,6 +16,7 @@ COMMAND_MODULES = (
     "devicehub.doctor",
     "devicehub.launcher",
     "devicehub.parity.command",
+    "devicehub.scaffold",
     "devicehub.suite.command",
 )
 

@@ -14,7 +14,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     parser = commands.add_parser(
         "run",
         help="run an unchanged program on a device",
-        usage="%(prog)s -d NAME [--fallback POLICY] (script.py | -m module | -- COMMAND) [ARGS]",
+        usage="%(prog)s -d NAME [OPTIONS] (script.py | -m module | -- COMMAND) [ARGS]",
     )
     default = os.environ.get("DEVICEHUB_DEVICE")
     parser.add_argument("-d", "--device", default=default, required=not default, metavar="NAME")
@@ -22,6 +22,11 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
         "--fallback",
         choices=get_args(routing.Policy),
         help="what happens when an operator has to run on the CPU (default: warn)",
+    )
+    parser.add_argument(
+        "--missing-kernels",
+        action="store_true",
+        help="at exit, report the missing kernels that cost the most, and their signatures",
     )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="a script, or -- and a command")
@@ -41,6 +46,8 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     environment = startup.environment(args.device)
     if args.fallback:
         environment["DEVICEHUB_FALLBACK"] = args.fallback
+    if args.missing_kernels:
+        environment["DEVICEHUB_MISSING_KERNELS"] = "1"
     try:
         os.execvpe(command[0], command, environment)
     except OSError as error:

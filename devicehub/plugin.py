@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import enum
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -12,7 +14,7 @@ import pluggy
 
 if TYPE_CHECKING:
     import os
-    from collections.abc import Callable, Mapping, Sequence
+    from collections.abc import Mapping, Sequence
     from pathlib import Path
 
     import torch
@@ -133,7 +135,7 @@ class Takes(enum.IntFlag):
     OWN_OUTPUTS = 32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Operand:
     """A tensor as ``prepare`` sees it. Strides and offset count elements."""
 
@@ -143,6 +145,10 @@ class Operand:
     offset: int
     format: int | None
     slot: int = field(repr=False)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
 
 
 class Launch(Protocol):
@@ -162,6 +168,9 @@ class Launch(Protocol):
         """With ``Takes.OWN_OUTPUTS``: allocate the next output, or shrink an earlier one."""
 
 
+Run = Callable[[Launch], Any]
+
+
 @dataclass(frozen=True)
 class Kernel:
     """``prepare(*outputs, *arguments)`` returns ``run(launch)`` or raises ``Declined``.
@@ -170,8 +179,10 @@ class Kernel:
     """
 
     op: str
-    prepare: Callable[..., Callable[[Launch], Any]]
+    prepare: Callable[..., Run]
     takes: Takes = Takes.NOTHING
+    #: As in ``dh_kernel``, such as ``"self other alpha"``: activation fails if torch has others.
+    arguments: str | None = None
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,13 @@ from __future__ import annotations
 import contextlib
 import difflib
 import functools
+import sys
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
+from types import SimpleNamespace
+from typing import Any
 
 import pluggy
 
@@ -56,19 +60,46 @@ def blaming(name: str, step: str) -> Iterator[None]:
         ) from error
 
 
+@contextlib.contextmanager
+def _without_torch(name: str) -> Iterator[None]:
+    """Importing torch would activate a device, or another backend, in the middle of loading."""
+    loader = threading.get_ident()
+
+    def find_spec(module: str, *_: object) -> None:
+        if module == "torch" and threading.get_ident() == loader:
+            raise ActivationError(
+                f"The plugin {name!r} imports torch as it loads: move that import, or that of the "
+                "module with the kernels, into the hooks that need it."
+            )
+
+    guard: Any = SimpleNamespace(find_spec=find_spec)
+    sys.meta_path.insert(0, guard)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(guard)
+
+
 @functools.cache
 def load(name: str) -> pluggy.HookRelay:
     """The hooks of one plugin, checked but not called."""
-    entries = _entry_points()
+    declared = metadata.entry_points(group="devicehub")
+    entries = {entry.name: entry for entry in declared}
     if name not in entries:
         raise ActivationError(
             f"No plugin is named {name!r}; installed are: {', '.join(sorted(entries))}."
             f"{_suggestion(str(name), list(entries))} Use one of these, or install its package."
         )
+    rivals = {entry.value for entry in declared.select(name=name)}
+    if len(rivals) > 1:
+        raise ActivationError(
+            f"Several plugins are named {name!r} ({', '.join(sorted(rivals))}): uninstall one."
+        )
     manager = pluggy.PluginManager("devicehub")
     manager.add_hookspecs(hookspecs)
-    with blaming(name, f"loading {entries[name].value}"):
-        manager.register(entries[name].load(), name)
+    with blaming(name, f"loading {entries[name].value}"), _without_torch(name):
+        plugin = entries[name].load()
+        manager.register(plugin, name)
 
     implemented = [hook for hook, caller in vars(manager.hook).items() if caller.get_hookimpls()]
     for hook in implemented:
@@ -76,6 +107,12 @@ def load(name: str) -> pluggy.HookRelay:
             raise ActivationError(
                 f"The plugin {name!r} implements {hook}, which is not a hook."
                 f"{_suggestion(hook, HOOKS)} devicehub.hookspecs lists them all."
+            )
+    for hook in HOOKS:
+        if hook not in implemented and hasattr(plugin, hook):
+            raise ActivationError(
+                f"The plugin {name!r} defines {hook}, which would never be called: mark it with "
+                "@devicehub.plugin.hookimpl."
             )
     for hook in REQUIRED_HOOKS:
         if hook not in implemented:

@@ -25,7 +25,7 @@ class FallbackWarning(UserWarning):
     """An operator ran on the CPU."""
 
 
-def _bridge() -> ModuleType | None:
+def loaded_bridge() -> ModuleType | None:
     """The bridge if a plugin has loaded it. Without one, no call takes any route."""
     return sys.modules.get("devicehub._bridge")
 
@@ -61,13 +61,13 @@ def _warn(op: str, reason: str) -> None:
 
 def last_route() -> tuple[str, str] | None:
     """The worst route taken on this thread since the last time of asking, and the reason."""
-    bridge = _bridge()
+    bridge = loaded_bridge()
     taken = bridge and bridge.take_worst_route()
     return (ROUTES[taken[0]], taken[1]) if taken else None
 
 
 def _totals() -> dict[str, tuple[list[int], str]]:
-    bridge = _bridge()
+    bridge = loaded_bridge()
     return bridge.route_totals() if bridge else {}
 
 

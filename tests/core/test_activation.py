@@ -23,15 +23,35 @@ BROKEN = {
     "incomplete": ("from opaque import devicehub_device", "lacks the hook devicehub_allocator"),
     "failing": (KERNELS.format("1 / 0"), "devicehub_kernels raised ZeroDivisionError"),
     "mistyped": (KERNELS.format("len"), "from devicehub_kernels: give a .*Kernel"),
-    "unknown_op": (KERNELS.format("Kernel('aten::mmm', len)"), "no operator aten::mmm"),
+    "unknown_op": (KERNELS.format("Kernel('aten::mmm', len)"), "no operator aten::mmm.*aten::mm"),
+    "no_overload": (KERNELS.format("Kernel('aten::add', len)"), "nearest are .*aten::add.Tensor"),
+    "too_few": (
+        KERNELS.format("Kernel('aten::add.Tensor', lambda out, a, b: 0)"),
+        r"devicehub_kernels.*parameters \(out, self, other, alpha\)",
+    ),
+    "changed": (
+        KERNELS.format("Kernel('aten::mm', lambda *a: 0, arguments='self other')"),
+        r"devicehub_kernels.*\(self other\), but this torch has .*mat2.*update",
+    ),
+    "unmarked": (SOUND + "def devicehub_kernels(): ...", "devicehub_kernels.*mark it"),
+    "overasking": (
+        SOUND + "@hookimpl\ndef devicehub_kernels(cards): ...",
+        "(?s)devicehub_kernels.*cards",
+    ),
+    "bad_card": (
+        SOUND + "@hookimpl\ndef devicehub_device(): return Device(['gpu'])",
+        "'gpu' from devicehub_device: give a .*Card",
+    ),
     "implicit": (KERNELS.format("Kernel('aten::dropout', len)"), "made of other operators"),
     "future": (
         "import ctypes\ntable = (ctypes.c_size_t * 9)(72, 99)\n"
         + KERNELS.format("Native(ctypes.addressof(table))"),
-        "ABI version 99.*rebuild",
+        "devicehub_kernels.*ABI version 99.*rebuild",
     ),
     "sim2": (SOUND, "lower-case letters"),
+    "my-sim": (SOUND, "no digits or hyphens"),
     "xpu": (SOUND, "already uses the name"),
+    "train": (SOUND, "already uses the name"),
 }
 
 
@@ -39,8 +59,11 @@ BROKEN = {
 def with_broken_plugins(tmp_path_factory):
     folder = tmp_path_factory.mktemp("broken")
     for name, (source, _) in BROKEN.items():
-        (folder / f"plugin_{name}.py").write_text(source)
-    declare_plugins(folder, **{name: f"plugin_{name}" for name in BROKEN})
+        (folder / f"plugin_{name}.py".replace("-", "_")).write_text(source)
+    declare_plugins(folder, **{name: f"plugin_{name}".replace("-", "_") for name in BROKEN})
+    (folder / "eager.py").write_text("import torch\n" + SOUND)
+    declare_plugins(folder, eager="eager", twice="opaque")
+    declare_plugins(folder, twice="primitives")
     return environment(folder, TEST_PLUGINS)
 
 
@@ -55,14 +78,17 @@ def test_every_refusal_names_its_cause_and_leaves_torch_free(with_broken_plugins
 
         available = {{plugin.name: plugin.available for plugin in devicehub.plugins()}}
         assert available["cpu_ref"] and not available["unimportable"]
-        refused("installed are: cpu_ref.*mean 'npu'", "nppu")
+        refused("installed are: .*cpu_ref.*mean 'npu'", "nppu")
         refused("DEVICEHUB_DEVICE")
         refused("one of", "cpu_ref", fallback="never")
         refused("no option turbo", "cpu_ref", turbo=True)
+        refused("'eager' imports torch as it loads: move", "eager")
+        refused("Several plugins are named 'twice' .*opaque.*primitives", "twice")
         assert "torch" not in sys.modules
 
         for name, cause in {causes!r}.items():
             refused(cause, name)
+            refused(repr(name), name)
         import torch
         assert str(torch.accelerator.current_accelerator()) in ("None", "cuda")
         assert torch.get_device_module() in (torch.cpu, torch.cuda)

@@ -4,6 +4,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "dispatch/detours.h"
 #include "dispatch/plan_cache.h"
 #include "dispatch/routes.h"
 #include "dispatch/vendor.h"
@@ -96,6 +97,15 @@ void bind_routes(py::module_& module) {
     if (route < 0) return std::nullopt;
     return std::pair(
         route, route == static_cast<int>(Route::kFallback) ? last_fallback_reason_on_thread() : "");
+  });
+  module.def("start_measuring_detours", start_measuring_detours);
+  module.def("stop_measuring_detours", [] {
+    py::list all;
+    for (const auto& [op, each] : stop_measuring_detours()) {
+      all.append(py::make_tuple(op, each.seconds, each.decomposed, each.fallback, each.longest_call,
+                                each.reason, each.shapes_unknown));
+    }
+    return all;
   });
   module.def("downloaded_bytes", downloaded_bytes);
   module.def("forget_plans", PlanCache::invalidate_all);

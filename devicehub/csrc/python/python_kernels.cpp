@@ -8,31 +8,39 @@
 namespace devicehub {
 namespace {
 
-// Python's `Launch`. A kernel can keep the object, so it is emptied when the run ends.
-struct PythonLaunch {
-  dh_launch* current;
-
-  dh_launch& get() const {
-    TORCH_CHECK(current, "A launch is valid only while its kernel runs.");
-    return *current;
-  }
-
-  // The core already holds the real error, and raises that in this one's place.
-  static void check(dh_status status) {
-    TORCH_CHECK(status == DH_OK, "The core could not serve the kernel.");
-  }
+struct PythonKernel : dh_kernel {
+  std::string op_text;
+  std::optional<std::string> arguments_text;
+  py::object function;
+  std::vector<int> dtype_arguments;  // the C ABI passes these as numbers
 };
+
+py::handle operand_type;
+
+// A call with a new shape or number prepares afresh, so this skips the frozen class's slow
+// __init__.
+py::object operand_of(const dh_tensor& tensor) {
+  static const py::handle names[] = {interned("dtype"),  interned("shape"),  interned("strides"),
+                                     interned("offset"), interned("format"), interned("slot")};
+  const py::object fields[] = {to_python(tensor.dtype),
+                               to_python(tensor.sizes, tensor.rank),
+                               to_python(tensor.strides, tensor.rank),
+                               py::int_(tensor.offset),
+                               tensor.packing ? py::cast(tensor.packing->format) : py::none(),
+                               py::int_(tensor.slot)};
+  const auto operand = py::reinterpret_steal<py::object>(
+      PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(operand_type.ptr()), 0));
+  for (size_t i = 0; i < std::size(fields); ++i) {
+    if (!operand || PyObject_GenericSetAttr(operand.ptr(), names[i].ptr(), fields[i].ptr()))
+      throw py::error_already_set();
+  }
+  return operand;
+}
 
 py::object value_to_python(const dh_value& value) {
   switch (value.kind) {
-    case DH_TENSOR: {
-      const dh_tensor& tensor = *value.tensor;
-      return py::module_::import("devicehub.plugin")
-          .attr("Operand")(to_python(tensor.dtype), to_python(tensor.sizes, tensor.rank),
-                           to_python(tensor.strides, tensor.rank), tensor.offset,
-                           tensor.packing ? py::cast(tensor.packing->format) : py::none(),
-                           tensor.slot);
-    }
+    case DH_TENSOR:
+      return operand_of(*value.tensor);
     case DH_BOOLEAN:
       return py::bool_(value.integer);
     case DH_INTEGER:
@@ -53,13 +61,32 @@ py::object value_to_python(const dh_value& value) {
   }
 }
 
-dh_status prepare(void*, const dh_kernel* kernel, const dh_call* call, void** plan) {
+// Takes over what a call into Python returned.
+py::object returned(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+dh_status prepare(void*, const dh_kernel* entry, const dh_call* call, void** plan) {
   return in_python([&] {
-    py::list values;
-    for (int i = 0; i < call->output_count; ++i) values.append(value_to_python(call->outputs[i]));
+    const auto& kernel = *static_cast<const PythonKernel*>(entry);
+    const int first = call->output_count;
+    py::tuple values(first + call->argument_count);
+    for (int i = 0; i < first; ++i) values[i] = value_to_python(call->outputs[i]);
     for (int i = 0; i < call->argument_count; ++i)
-      values.append(value_to_python(call->arguments[i]));
-    *plan = object_at(kernel->data)(*values).release().ptr();
+      values[first + i] = value_to_python(call->arguments[i]);
+    for (int i : kernel.dtype_arguments) {
+      if (call->arguments[i].kind == DH_INTEGER)
+        values[first + i] = to_python(static_cast<dh_dtype>(call->arguments[i].integer));
+    }
+    py::object run = returned(PyObject_Call(kernel.function.ptr(), values.ptr(), nullptr));
+    if (!PyCallable_Check(run.ptr())) {
+      ++failure_count();
+      TORCH_CHECK_TYPE(false, "The kernel of ", backend.name, " for ", call->op, " returned ",
+                       std::string(py::repr(run)),
+                       ": return a function of the launch, which does the work.");
+    }
+    *plan = run.release().ptr();
   });
 }
 
@@ -76,11 +103,8 @@ void report_result(dh_launch* launch, const py::object& result) {
 
 dh_status run(void*, void* plan, dh_launch* launch) {
   return in_python([&] {
-    const py::object object = py::cast(PythonLaunch{launch});
-    const auto expire = [](PythonLaunch* ended) { ended->current = nullptr; };
-    const std::unique_ptr<PythonLaunch, decltype(expire)> valid(object.cast<PythonLaunch*>(),
-                                                                expire);
-    report_result(launch, object_at(plan)(object));
+    const PythonLaunch view(launch);
+    report_result(launch, returned(PyObject_CallOneArg(object_at(plan).ptr(), view.object.ptr())));
   });
 }
 
@@ -90,51 +114,21 @@ void release(void*, void* plan) {
 
 }  // namespace
 
-uintptr_t kernel_table(py::list kernels) {
-  auto* entries = new std::vector<const dh_kernel*>;
-  for (const py::handle kernel : kernels) {
-    const auto* op = new std::string(kernel.attr("op").cast<std::string>());
-    entries->push_back(new dh_kernel{
-        sizeof(dh_kernel), op->c_str(), nullptr, kernel.attr("takes").cast<uint32_t>(),
-        py::object(kernel.attr("prepare")).release().ptr(), prepare, run, release});
-  }
+uintptr_t kernel_table(py::object kernel, py::list dtype_arguments) {
+  operand_type = py::object(py::module_::import("devicehub.plugin").attr("Operand")).release();
+  auto* entry = new PythonKernel{{.size = sizeof(dh_kernel),
+                                  .flags = kernel.attr("takes").cast<uint32_t>(),
+                                  .prepare = prepare,
+                                  .run = run,
+                                  .release = release},
+                                 kernel.attr("op").cast<std::string>(),
+                                 kernel.attr("arguments").cast<std::optional<std::string>>(),
+                                 kernel.attr("prepare"),
+                                 dtype_arguments.cast<std::vector<int>>()};
+  entry->op = entry->op_text.c_str();
+  if (entry->arguments_text) entry->arguments = entry->arguments_text->c_str();
   return reinterpret_cast<uintptr_t>(
-      new dh_kernel_api{python_table(sizeof(dh_kernel_api), {}), entries->size(), entries->data()});
-}
-
-void bind_launch(py::module_& module) {
-  py::class_<PythonLaunch>(module, "Launch")
-      .def_property_readonly("card", [](const PythonLaunch& self) { return self.get().card; })
-      .def_property_readonly(
-          "stream", [](const PythonLaunch& self) { return stream_object(self.get().stream); })
-      .def("memory",
-           [](const PythonLaunch& self, py::handle operand) {
-             const auto* start =
-                 static_cast<const char*>(self.get().addresses[operand.attr("slot").cast<int>()]);
-             const size_t item_size =
-                 c10::elementSize(static_cast<at::ScalarType>(dtype_from(operand.attr("dtype"))));
-             return locate(start ? start + operand.attr("offset").cast<size_t>() * item_size
-                                 : nullptr);
-           })
-      .def("scratch",
-           [](const PythonLaunch& self, size_t bytes) {
-             void* address = nullptr;
-             self.check(self.get().scratch(self.current, bytes, &address));
-             return locate(address);
-           })
-      .def("random",
-           [](const PythonLaunch& self, uint64_t increment) {
-             std::pair<uint64_t, uint64_t> state;
-             self.check(self.get().random(self.current, increment, &state.first, &state.second));
-             return state;
-           })
-      .def("output", [](const PythonLaunch& self, int index, py::handle dtype,
-                        const std::vector<int64_t>& shape) {
-        void* address = nullptr;
-        self.check(self.get().output(self.current, index, dtype_from(dtype),
-                                     static_cast<int32_t>(shape.size()), shape.data(), &address));
-        return locate(address);
-      });
+      new dh_kernel_api{python_table(sizeof(dh_kernel_api), {}), 1, new const dh_kernel*(entry)});
 }
 
 }  // namespace devicehub

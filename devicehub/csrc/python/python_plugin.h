@@ -15,7 +15,15 @@ namespace py = pybind11;
 uintptr_t device_table(py::object device);
 uintptr_t allocator_table(py::object allocator);
 uintptr_t storage_table(py::object lay_out);
-uintptr_t kernel_table(py::list kernels);
+uintptr_t kernel_table(py::object kernel, py::list dtype_arguments);
+
+// What a kernel's `run` gets. The kernel can keep the object, so it is emptied when the run ends.
+struct PythonLaunch {
+  explicit PythonLaunch(dh_launch* launch);
+  PythonLaunch(const PythonLaunch&) = delete;
+  ~PythonLaunch();
+  const py::object object;
+};
 
 void bind_launch(py::module_& module);
 
@@ -27,6 +35,9 @@ dh_table python_table(size_t size, py::object context);
 dh_status declined_or_rethrow(py::error_already_set& error);
 
 inline py::handle object_at(void* pointer) { return static_cast<PyObject*>(pointer); }
+
+// A name to keep, since looking an attribute up by a C string makes a new one each time.
+inline py::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
 
 // Runs a piece of the plugin with the GIL.
 template <class Body>

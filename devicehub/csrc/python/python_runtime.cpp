@@ -20,6 +20,13 @@ uintptr_t invent_address(size_t bytes) {
   return std::exchange(next, next + (bytes / 4096 + 1) * 4096);
 }
 
+std::pair<py::handle, uintptr_t> find_buffer(const void* address) {
+  const auto value = reinterpret_cast<uintptr_t>(address);
+  const auto after = buffers.upper_bound(value);
+  if (after == buffers.begin()) return {Py_None, value};
+  return {std::prev(after)->second, value - std::prev(after)->first};
+}
+
 py::object& event_at(dh_event event) { return *static_cast<py::object*>(event); }
 
 dh_status done_status(py::handle event) {
@@ -80,16 +87,20 @@ dh_status allocate_buffer(void* allocator, int32_t card, size_t bytes, void** ad
 dh_status copy_buffer(void* context, int32_t, void* to, const void* from, size_t bytes,
                       dh_direction direction, dh_stream stream, int32_t) {
   return in_python([&] {
+    static const py::handle copy = interned("copy"), upload = interned("upload"),
+                            download = interned("download");
     const py::handle allocator = object_at(context);
+    const auto [buffer, offset] = find_buffer(direction == DH_TO_HOST ? from : to);
     const auto size = static_cast<py::ssize_t>(bytes);
     if (direction == DH_ON_DEVICE) {
-      allocator.attr("copy")(*locate(to), *locate(from), bytes, stream_object(stream));
+      const auto [source, source_offset] = find_buffer(from);
+      allocator.attr(copy)(buffer, offset, source, source_offset, bytes, stream_object(stream));
     } else if (direction == DH_TO_DEVICE) {
-      allocator.attr("upload")(*locate(to), py::memoryview::from_memory(from, size),
-                               stream_object(stream));
+      allocator.attr(upload)(buffer, offset, py::memoryview::from_memory(from, size),
+                             stream_object(stream));
     } else {
-      allocator.attr("download")(*locate(from), py::memoryview::from_memory(to, size),
-                                 stream_object(stream));
+      allocator.attr(download)(buffer, offset, py::memoryview::from_memory(to, size),
+                               stream_object(stream));
     }
   });
 }
@@ -111,10 +122,8 @@ dh_status declined_or_rethrow(py::error_already_set& error) {
 }
 
 py::tuple locate(const void* address) {
-  const auto value = reinterpret_cast<uintptr_t>(address);
-  const auto after = buffers.upper_bound(value);
-  if (after == buffers.begin()) return py::make_tuple(py::none(), value);
-  return py::make_tuple(std::prev(after)->second, value - std::prev(after)->first);
+  const auto [buffer, offset] = find_buffer(address);
+  return py::make_tuple(buffer, offset);
 }
 
 py::object stream_object(dh_stream stream) {

@@ -1,0 +1,28 @@
+"""The hooks of mydevice, which point at the tables in its C library."""
+
+from importlib.resources import files
+
+from devicehub.plugin import Conformance, Native, hookimpl
+
+PACKAGE = files(__name__)
+LIBRARY = PACKAGE / "libmydevice.so"
+
+
+@hookimpl
+def devicehub_device() -> Native:
+    return Native.load(LIBRARY, "mydevice_device_api")
+
+
+@hookimpl
+def devicehub_allocator() -> Native:
+    return Native.load(LIBRARY, "mydevice_allocator_api")
+
+
+@hookimpl
+def devicehub_kernels() -> list[Native]:
+    return [Native.load(LIBRARY, "mydevice_kernel_api")]
+
+
+@hookimpl
+def devicehub_conformance() -> Conformance:
+    return Conformance(expected_failures=PACKAGE / "expected_failures.txt")
