@@ -166,10 +166,10 @@ def check_name_is_free(name: str, torch: ModuleType) -> None:
         torch.nn.utils.rnn.PackedSequence,
         torch.UntypedStorage,
     ]
-    taken = hasattr(torch, name) or importlib.util.find_spec(f"torch.{name}")
+    taken = hasattr(torch, name) or bool(importlib.util.find_spec(f"torch.{name}"))
     taken = taken or any(hasattr(each, a) for each in owners for a in (name, f"is_{name}"))
     with contextlib.suppress(RuntimeError):
-        taken = taken or torch.device(name)
+        taken = taken or bool(torch.device(name))
     if taken:
         raise ActivationError(f"torch already uses the name {name!r}: give the device another.")
 

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import devicehub
 
@@ -17,7 +17,10 @@ def test_the_kernels_run_on_the_device(devicehub_device: torch.device) -> None:
     assert routes.native.keys() >= {"aten::mm", "aten::add.Tensor", "aten::relu"}
 
 
-def losses(model: nn.Module, inputs: Tensor, labels: Tensor) -> Iterator[float]:
+def losses(model: nn.Module, device: torch.device) -> Iterator[float]:
+    torch.manual_seed(0)
+    model = copy.deepcopy(model).to(device)
+    inputs, labels = torch.randn(24, 6).to(device), torch.randint(3, (24,)).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
     for _ in range(15):
         optimizer.zero_grad()
@@ -31,7 +34,6 @@ def test_a_model_trains_as_on_the_cpu(devicehub_device: torch.device) -> None:
     devicehub.use(fallback="allow")
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 3))
-    task = model, torch.randn(24, 6), torch.randint(3, (24,))
-    found = list(losses(*(each.to(devicehub_device) for each in copy.deepcopy(task))))
-    torch.testing.assert_close(found, list(losses(*task)), rtol=1e-4, atol=1e-5)
+    found = list(losses(model, devicehub_device))
+    torch.testing.assert_close(found, list(losses(model, torch.device("cpu"))), rtol=1e-4, atol=1e-5)
     assert found[-1] < found[0] / 2

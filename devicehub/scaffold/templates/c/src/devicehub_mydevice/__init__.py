@@ -1,11 +1,12 @@
 """The hooks of mydevice, which point at the tables in its C library."""
 
 from importlib.resources import files
+from pathlib import Path
 
 from devicehub.plugin import Conformance, Native, hookimpl
 
-PACKAGE = files(__name__)
-LIBRARY = PACKAGE / "libmydevice.so"
+# In an editable install the library is not beside this file.
+LIBRARY = str(files(__name__) / "libmydevice.so")
 
 
 @hookimpl
@@ -25,4 +26,4 @@ def devicehub_kernels() -> list[Native]:
 
 @hookimpl
 def devicehub_conformance() -> Conformance:
-    return Conformance(expected_failures=PACKAGE / "expected_failures.txt")
+    return Conformance(expected_failures=Path(__file__).with_name("expected_failures.txt"))
