@@ -8,13 +8,27 @@ target_include_directories(_bridge SYSTEM PRIVATE "${TORCH_ROOT}/include/torch/c
 target_link_libraries(_bridge PRIVATE devicehub_abi torch_cpu_library torch_python)
 # GCC takes the inline buffer of every c10::SmallVector for an uninitialised read.
 target_compile_options(_bridge PRIVATE -fno-plt $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+# The thread's state is read several times a call. aarch64 has this dialect by default.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  target_compile_options(_bridge PRIVATE -mtls-dialect=gnu2)
+endif()
 # From release 13 it also takes an element of a temporary c10::ArrayRef for a temporary.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
   target_compile_options(_bridge PRIVATE -Wno-dangling-reference)
 endif()
 set_target_properties(_bridge PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CORE_PACKAGE}")
 
-# These share torch's slowest headers, so they compile as one.
-file(GLOB distributed_sources distributed/*.cpp)
-set_source_files_properties(${distributed_sources} PROPERTIES UNITY_GROUP distributed)
+# torch's headers cost more than our code, so files that share them compile as one. For the
+# per-operator path that also inlines across files.
+function(compile_as_one group)
+  file(GLOB members ${ARGN})
+  set_source_files_properties(${members} PROPERTIES UNITY_GROUP ${group})
+endfunction()
+compile_as_one(calls dispatch/*.cpp tensors/*.cpp runtime/*.cpp)
+compile_as_one(setup dispatch/attention.cpp dispatch/autocast.cpp dispatch/operator.cpp dispatch/registration.cpp
+               dispatch/sparse.cpp dispatch/vendor.cpp runtime/autograd_threads.cpp runtime/graph.cpp runtime/watch.cpp
+               runtime/streams.cpp runtime/torch_interfaces.cpp)
+compile_as_one(rules rules/*.cpp)
+compile_as_one(distributed distributed/*.cpp)
+compile_as_one(python python/*.cpp)
 set_target_properties(_bridge PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)

@@ -124,6 +124,20 @@ def test_changing_numbers_neither_grow_the_cache_nor_push_plans_out(device, prep
     assert sum(call[-1] == 0.25 for call in prepared) <= 2
 
 
+def test_new_shapes_are_kept_at_once_only_while_they_come_back(device, prepared):
+    from devicehub import _bridge
+
+    for length in range(100, 200):
+        x = torch.ones(length).to(device)
+        x * x, x * x, x * x
+    assert len(prepared) <= 101
+    kept = _bridge.plan_count()
+    for length in range(200, 300):
+        x = torch.ones(length).to(device)
+        x * x
+    assert _bridge.plan_count() <= kept + 8
+
+
 def test_a_kernel_can_make_its_own_outputs(device):
     x, mask = torch.arange(4.0).to(device), torch.tensor([True, False, False, True]).to(device)
     assert x.masked_select(mask).tolist() == [0, 3]

@@ -62,6 +62,13 @@ def test_views_are_aliases(device):
     assert_close(change(x.to(device)).cpu(), change(x))
 
 
+def test_a_lazy_clone_is_a_copy_of_the_whole_storage(device):
+    x = torch.arange(6.0).to(device)
+    clone = torch._lazy_clone(x[1::2])
+    x.zero_()
+    assert (clone.tolist(), clone.stride(), clone.storage_offset()) == ([1, 3, 5], (2,), 1)
+
+
 def test_resize_keeps_the_data_and_its_views(device):
     x = torch.arange(4.0).to(device)
     view = x[1:]

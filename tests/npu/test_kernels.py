@@ -69,13 +69,26 @@ def test_attention_and_its_logsumexp(device, mask_shape, causal):
     )
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_makes_a_logsumexp_only_for_a_gradient(device, masked):
+    def attend(query, key, value, mask):
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=0.3, enable_gqa=True)
+
+    inputs = leaf(2, 4, 5, 8), leaf(2, 2, 7, 8), leaf(2, 2, 7, 8)
+    mask = torch.rand(5, 7) > 0.4 if masked else None
+    check(ATTENTION, attend, *inputs, mask)
+    check("devicehub::attention", attend, *(x.detach() for x in inputs), mask)
+    check("devicehub::attention", torch.no_grad()(attend), *inputs, mask)
+    check("devicehub::attention", torch.inference_mode()(attend), *inputs, mask)
+
+
 def test_long_causal_attention_uses_the_compressed_mask(device):
     query, key = torch.randn(1, 1, 2049, 4), torch.randn(1, 1, 2050, 4)
     expected = F.scaled_dot_product_attention(query, key, key, is_causal=True)
     query, key = query.to(device), key.to(device)
     with devicehub.routes() as routes:
         actual = F.scaled_dot_product_attention(query, key, key, is_causal=True)
-    assert routes.native[ATTENTION] == 1
+    assert routes.native["devicehub::attention"] == 1
     torch.testing.assert_close(actual.cpu(), expected)
 
 

@@ -3,6 +3,6 @@
 
 namespace devicehub {
 
-void install_attention_choice();
+void install_attention();
 
 }  // namespace devicehub

@@ -1,5 +1,7 @@
 #include "dispatch/call.h"
 
+#include <c10/util/flat_hash_map.h>
+
 #include <set>
 
 #include "runtime/streams.h"
@@ -24,6 +26,34 @@ bool may_stay_on_host(const Call& call, const Call::Item& item) {
           *argument.type() == *c10::ListType::ofOptionalTensors());
 }
 
+void resize_destination(const at::Tensor& destination, const Spec& result) {
+  if (at::native::resize_output_check(destination, result.sizes))
+    restride(destination, result.sizes, result.strides);
+}
+
+void number_storages(Call& call) {
+  const auto storage_at = [&](size_t position) {
+    return call.tensors[position]
+        .tensor->unsafeGetTensorImpl()
+        ->unsafe_storage()
+        .unsafeGetStorageImpl();
+  };
+  constexpr size_t kMostToScan = 16;
+  const size_t count = call.tensors.size();
+  call.storages.resize_for_overwrite(count);
+  if (count <= kMostToScan) {
+    for (size_t i = 0; i < count; ++i) {
+      int first = 0;
+      while (storage_at(first) != storage_at(i)) ++first;
+      call.storages[i] = first;
+    }
+    return;
+  }
+  ska::flat_hash_map<const void*, int> firsts(2 * count);
+  for (size_t i = 0; i < count; ++i)
+    call.storages[i] = firsts.emplace(storage_at(i), i).first->second;
+}
+
 }  // namespace
 
 Call::Call(Operator& op, Stack& stack) : op(op), stack(stack) {
@@ -40,6 +70,7 @@ Call::Call(Operator& op, Stack& stack) : op(op), stack(stack) {
     }
   }
   card = resolve_card(card);
+  number_storages(*this);
 }
 
 c10::SmallVector<int, 4> Call::destinations() const {
@@ -74,7 +105,8 @@ std::string Call::describe() const {
   std::string text = op.name + "(";
   for (size_t i = 0; i < std::min(tensors.size(), kMostShown); ++i) {
     const at::Tensor& tensor = *tensors[i].tensor;
-    text += c10::str(i ? ", " : "", c10::getDtypeNames(tensor.scalar_type()).first, tensor.sizes());
+    text +=
+        (i ? ", " : "") + (tensor.is_nested() ? "a nested tensor" : devicehub::describe(tensor));
   }
   return text + (tensors.size() > kMostShown ? ", ...)" : ")");
 }
@@ -132,9 +164,11 @@ void Call::deliver(Tensors& results, c10::IValue number) {
   finish(results, std::move(number));
 }
 
-void resize_destination(const at::Tensor& destination, const Spec& result) {
-  if (at::native::resize_output_check(destination, result.sizes))
-    restride(destination, result.sizes, result.strides);
+void Call::resize_destinations(const Specs& results) const {
+  const auto positions = destinations();
+  for (size_t i = 0; i < positions.size(); ++i) {
+    if (results[i].defined()) resize_destination(*tensors[positions[i]].tensor, results[i]);
+  }
 }
 
 Tensors tensors_in(c10::ArrayRef<c10::IValue> returns) {

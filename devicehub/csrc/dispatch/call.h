@@ -41,6 +41,9 @@ struct Call {
   // As in "aten::mm(float32[2, 3], float32[3, 4])".
   std::string describe() const;
 
+  // Resizes the `out=` tensors as torch does, warning included.
+  void resize_destinations(const Specs& results) const;
+
   // Replaces the arguments with the returns: destinations as themselves, the rest from `results`.
   void finish(Tensors& results, c10::IValue number = {});
 
@@ -55,11 +58,9 @@ struct Call {
   Operator& op;
   Stack& stack;
   c10::SmallVector<Item, 8> tensors;
+  c10::SmallVector<int, 8> storages;  // for each tensor, the position of the first on its storage
   int card = -1;
 };
-
-// Resizes an `out=` tensor as torch does, warning included.
-void resize_destination(const at::Tensor& destination, const Spec& result);
 
 // The tensors in a kernel's returns, in order, undefined ones included.
 Tensors tensors_in(c10::ArrayRef<c10::IValue> returns);

@@ -15,23 +15,21 @@ namespace {
 
 using Step = Plan::Step;
 
-std::shared_ptr<Plan> plan_for(const Call& call) {
-  if (Stream::current(call.card).capture()) [[unlikely]] {
-    // A graph keeps what it launches, so it shares no plan with eager calls.
-    auto plan = std::make_shared<Plan>();
-    make_plan(call, *plan);
-    return plan;
+template <class Use>
+auto with_plan(const Call& call, Use use) {
+  // A graph keeps what it launches, so it shares no plan with eager calls.
+  if (!Stream::current(call.card).capture()) [[likely]] {
+    const Signature signature(call);
+    PlanCache& cache = PlanCache::of_this_thread();
+    std::shared_ptr<Plan> plan = cache.find(signature);
+    if (!plan && cache.is_worth_keeping(signature)) {
+      plan = std::make_shared<Plan>(call, true);
+      cache.insert(signature, plan);
+    }
+    if (plan) return use(*plan);
   }
-  const Signature signature(call);
-  PlanCache& cache = PlanCache::of_this_thread();
-  std::shared_ptr<Plan> plan = cache.find(signature);
-  if (!plan) [[unlikely]] {
-    plan = std::make_shared<Plan>();
-    plan->reused = cache.is_recurring(signature);
-    make_plan(call, *plan);
-    if (plan->reused) cache.insert(signature, plan);
-  }
-  return plan;
+  Plan once(call, false);
+  return use(once);
 }
 
 Tensors fresh_results(const Call& call, const Plan& plan) {
@@ -43,7 +41,7 @@ Tensors fresh_results(const Call& call, const Plan& plan) {
 }
 
 // False if the kernel declines after all.
-bool run_kernel(Call& call, const Plan& plan) {
+bool run_kernel(Call& call, Plan& plan) {
   const bool makes_outputs = plan.kernel->kernel.takes(DH_MAKES_OUTPUTS);
   Tensors results = makes_outputs ? Tensors() : fresh_results(call, plan);
   const auto source_of = [&](const Slot& slot) -> const at::Tensor& {
@@ -53,11 +51,12 @@ bool run_kernel(Call& call, const Plan& plan) {
   c10::SmallVector<void*, 8> addresses;
   Tensors temporaries;
   for (const Slot& slot : plan.slots) {
-    if (!slot.temporary.defined()) [[likely]] {
+    if (!slot.temporary) [[likely]] {
       addresses.push_back(storage_address(source_of(slot)));
       continue;
     }
-    const at::Tensor& temporary = temporaries.emplace_back(new_tensor(slot.temporary, call.card));
+    const at::Tensor& temporary =
+        temporaries.emplace_back(new_tensor(plan.temporaries[temporaries.size()], call.card));
     if (slot.load) copy(temporary, source_of(slot));
     addresses.push_back(storage_address(temporary));
   }
@@ -70,7 +69,7 @@ bool run_kernel(Call& call, const Plan& plan) {
     const at::Tensor* temporary = temporaries.begin();
     for (const Slot& slot : plan.slots) {
       if (slot.store) copy(source_of(slot), *temporary);
-      temporary += slot.temporary.defined();
+      temporary += slot.temporary;
     }
   }
   if (makes_outputs && (call.op.served_by != &call.op || call.op.is_out())) {
@@ -82,13 +81,16 @@ bool run_kernel(Call& call, const Plan& plan) {
 }
 
 bool run_any_kernel(Call& call, Plan& plan) {
-  while (plan.step == Step::kKernel) {
+  while (true) {
+    if (plan.step == Step::kOffer) plan.offer_to_kernels(call);
+    if (plan.step != Step::kKernel) return false;
     if (run_kernel(call, plan)) return true;
+    plan.step = Step::kOffer;
     plan.reason = "its kernel declined: " + plan.kernel->refusal;
-    offer_to_kernels(call, plan);
   }
-  return false;
 }
+
+void plan_and_run(Call& call);
 
 void run_plan(Call& call, Plan& plan) {
   if (run_any_kernel(call, plan)) return;
@@ -97,12 +99,8 @@ void run_plan(Call& call, Plan& plan) {
     return call.finish(results);
   }
   if (plan.step == Step::kResize) {
-    const auto destinations = call.destinations();
-    for (size_t i = 0; i < destinations.size(); ++i) {
-      const Spec& result = (*plan.results)[i];
-      if (result.defined()) resize_destination(*call.tensors[destinations[i]].tensor, result);
-    }
-    return run_plan(call, *plan_for(call));
+    call.resize_destinations(*plan.results);
+    return plan_and_run(call);
   }
   if (plan.step == Step::kCpu) return fall_back(call, plan.reason);
   const bool nested = inside_decomposition();
@@ -116,10 +114,36 @@ void run_plan(Call& call, Plan& plan) {
   fall_back(call, reason);
 }
 
+void plan_and_run(Call& call) {
+  with_plan(call, [&](Plan& plan) { run_plan(call, plan); });
+}
+
+// Gives why no kernel took the call, if none did.
+std::optional<std::string> run_only_kernels(Call& call) {
+  return with_plan(call, [&](Plan& plan) {
+    return run_any_kernel(call, plan) ? std::nullopt : std::optional(plan.reason);
+  });
+}
+
 // As with `sum(x, out=y)`, which accumulates in y's dtype.
 void default_dtype_to_destination(Call& call) {
   c10::IValue& dtype = call.argument(call.op.dtype_from_destination);
   if (dtype.isNone()) dtype = call.arguments()[call.op.destinations[0]].toTensor().scalar_type();
+}
+
+void route(Call& call) {
+  const Operator& op = call.op;
+  if (backend.cpu_kernels && op.runs_on_cpu && !op.served_by && !op.decomposed_by_plugin)
+    return run_cpu_kernel(call);
+  if (op.sparse || (op.runs_on_cpu && !plugin_has_kernels())) {
+    call.check_devices();
+    std::string reason = op.sparse ? "the core has no sparse or nested form of it"
+                                   : "the plugin has no kernel for it";
+    if (!plugin_has_kernels() || !try_decomposing(call, kUnknown, reason)) fall_back(call, reason);
+    return;
+  }
+  if (op.dtype_from_destination >= 0) default_dtype_to_destination(call);
+  plan_and_run(call);
 }
 
 Operator& copy_operator() {
@@ -134,25 +158,14 @@ void dispatch(Operator& op, Stack& stack) {
   if (thread_state.probing) [[unlikely]] {
     return answer_probe(call);
   }
-  if (backend.cpu_kernels && op.runs_on_cpu && !op.served_by && !plugin_decomposes(op))
-    return run_cpu_kernel(call);
-  if (op.sparse || (op.runs_on_cpu && !plugin_has_kernels())) {
-    call.check_devices();
-    std::string reason = op.sparse ? "the core has no sparse or nested form of it"
-                                   : "the plugin has no kernel for it";
-    if (!plugin_has_kernels() || !try_decomposing(call, kUnknown, reason)) fall_back(call, reason);
-    return;
-  }
-  if (op.dtype_from_destination >= 0) default_dtype_to_destination(call);
-  run_plan(call, *plan_for(call));
+  naming_failures([&] { route(call); }, [&] { return call.describe(); });
 }
 
 void run_copy(const at::Tensor& to, const at::Tensor& from) {
   Stack stack{to, from, false};
   Call call(copy_operator(), stack);
   if (backend.cpu_kernels) return run_cpu_kernel(call);
-  const auto plan = plan_for(call);
-  if (!run_any_kernel(call, *plan)) fall_back(call, plan->reason);
+  if (const auto refusal = run_only_kernels(call)) fall_back(call, *refusal);
 }
 
 bool try_copy_kernel(const at::Tensor& to, const at::Tensor& from) {
@@ -163,40 +176,16 @@ bool try_copy_kernel(const at::Tensor& to, const at::Tensor& from) {
   if (!copy_operator().served_by) return false;
   Stack stack{to, from, false};
   Call call(copy_operator(), stack);
-  return run_any_kernel(call, *plan_for(call));
+  return !run_only_kernels(call);
 }
 
 void run_repack(const at::Tensor& to, const at::Tensor& from) {
   static Operator& op = operator_named("devicehub::repack").resolved();
   Stack stack{from, to};
   Call call(op, stack);
-  const Signature signature(call);
-  PlanCache& cache = PlanCache::of_this_thread();
-  const bool captured = Stream::current(call.card).capture();
-  const std::shared_ptr<Plan> known = captured ? nullptr : cache.find(signature);
-  if (known) {
-    run_kernel(call, *known);
-    return;
-  }
-  std::string refusal = "it has no kernel devicehub::repack";
-  const bool reused = !captured && cache.is_recurring(signature);
-  for (const Kernel& kernel : op.kernels) {
-    const auto plan = std::make_shared<Plan>();
-    plan->slots = {{0}, {1}};
-    plan->kernel = std::make_unique<KernelCall>(kernel, op, call.card, reused);
-    dh_value* values = plan->kernel->new_values(2);
-    for (int slot : {0, 1}) {
-      const at::Tensor& tensor = slot ? to : from;
-      values[slot] = plan->kernel->tensor_value(spec_of(tensor), 0, slot, slot,
-                                                packed_layout(tensor.storage()));
-    }
-    if (plan->kernel->prepare(call, {values, 1}, {values + 1, 1}, 2) && run_kernel(call, *plan)) {
-      if (reused) cache.insert(signature, plan);
-      return;
-    }
-    refusal = plan->kernel->refusal;
-  }
-  TORCH_CHECK(false, backend.name, " cannot convert a format that it laid out: ", refusal);
+  const auto refusal = run_only_kernels(call);
+  TORCH_CHECK(!refusal, backend.name,
+              " laid out a format that devicehub::repack cannot convert: ", *refusal);
 }
 
 }  // namespace devicehub

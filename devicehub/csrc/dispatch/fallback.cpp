@@ -6,7 +6,7 @@
 #include "dispatch/decompose.h"
 #include "dispatch/registration.h"
 #include "dispatch/routes.h"
-#include "dispatch/signature.h"
+
 #include "runtime/generator.h"
 #include "runtime/watch.h"
 #include "tensors/copy.h"
@@ -50,12 +50,12 @@ class HostCall {
   HostCall(Call& call, bool alias)
       : call_(call),
         alias_(alias),
-        storages_(number_storages(call)),
+
         mirrors_(call.tensors.size()) {
     if (alias) Stream::current(call.card).synchronize();
     for (size_t i = 0; i < call.tensors.size(); ++i) {
       if (has_memory(*call.tensors[i].tensor))
-        cover(*call.tensors[i].tensor, mirrors_[storages_[i]]);
+        cover(*call.tensors[i].tensor, mirrors_[call_.storages[i]]);
     }
     for (Mirror& mirror : mirrors_) {
       if (mirror.device) fill(mirror);
@@ -135,7 +135,7 @@ class HostCall {
     for (size_t i = 0; i < std::min<size_t>(host_tensors_.size(), 8); ++i) {
       if (call_.tensors[i].tensor->is_same(tensor)) return host_tensors_[i];
     }
-    const Mirror& mirror = mirrors_[storages_[host_tensors_.size()]];
+    const Mirror& mirror = mirrors_[call_.storages[host_tensors_.size()]];
     return rebased(tensor, mirror.host, tensor.storage_offset() - mirror.begin / tensor.itemsize());
   }
 
@@ -204,7 +204,7 @@ class HostCall {
   const InsideKernel inside_;
   Call& call_;
   const bool alias_;
-  const StorageNumbers storages_;
+
   c10::SmallVector<Mirror, 4> mirrors_;           // by storage number
   c10::SmallVector<at::Tensor, 8> host_tensors_;  // one for each of the call's tensors
   Stack stack_;

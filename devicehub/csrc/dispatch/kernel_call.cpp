@@ -125,19 +125,25 @@ dh_value* KernelCall::new_values(size_t count) {
   return values;
 }
 
-dh_value KernelCall::tensor_value(const Spec& spec, int64_t offset, int slot, int storage,
-                                  const dh_packing* packing) {
-  const size_t rank = spec.sizes.size();
-  const dh_tensor tensor{static_cast<dh_dtype>(spec.dtype),
-                         static_cast<int32_t>(c10::elementSize(spec.dtype)),
-                         static_cast<int32_t>(rank),
-                         slot,
-                         storage,
-                         keep(spec.sizes.data(), rank),
-                         keep(spec.strides.data(), rank),
-                         offset,
-                         packing ? keep(packing, 1) : nullptr};
-  return {.kind = DH_TENSOR, .tensor = keep(&tensor, 1)};
+dh_value KernelCall::tensor_value(const View& view, int slot) {
+  const size_t rank = view.sizes.size();
+  auto* tensor = static_cast<dh_tensor*>(
+      memory_.allocate(sizeof(dh_tensor) + 2 * rank * sizeof(int64_t), alignof(dh_tensor)));
+  auto* sizes = reinterpret_cast<int64_t*>(tensor + 1);
+  for (size_t dim = 0; dim < rank; ++dim) {
+    sizes[dim] = view.sizes[dim];
+    sizes[rank + dim] = view.strides[dim];
+  }
+  *tensor = {static_cast<dh_dtype>(view.dtype),
+             static_cast<int32_t>(c10::elementSize(view.dtype)),
+             static_cast<int32_t>(rank),
+             slot,
+             view.storage,
+             sizes,
+             sizes + rank,
+             view.offset,
+             view.packing ? keep(view.packing, 1) : nullptr};
+  return {.kind = DH_TENSOR, .tensor = tensor};
 }
 
 dh_value KernelCall::list_value(const dh_value* items, size_t count) {
@@ -194,6 +200,9 @@ bool KernelCall::prepare(const Call& call, c10::ArrayRef<dh_value> arguments,
 }
 
 bool KernelCall::run(const Call& call, void* const* addresses, Tensors& made, c10::IValue& number) {
+  if (call.op.waits && kernel.takes(DH_MAKES_OUTPUTS) && !description_.captured) [[unlikely]] {
+    Stream::current(call.card).poll();
+  }
   Launch launch{{sizeof(dh_launch), call.card, Stream::current(call.card).handle(), addresses,
                  give_scratch, give_random, give_output, take_result, give_random_in_graph},
                 call,

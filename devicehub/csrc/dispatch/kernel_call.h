@@ -7,6 +7,16 @@
 
 namespace devicehub {
 
+// A tensor as the kernel is to see it.
+struct View {
+  at::ScalarType dtype;
+  c10::IntArrayRef sizes;
+  c10::IntArrayRef strides;
+  int64_t offset = 0;
+  int storage = -1;
+  const dh_packing* packing = nullptr;
+};
+
 class KernelCall {
  public:
   KernelCall(const Kernel& kernel, const Operator& op, int card, bool reused);
@@ -15,8 +25,7 @@ class KernelCall {
 
   // What these return lives as long as the object.
   dh_value* new_values(size_t count);
-  dh_value tensor_value(const Spec& spec, int64_t offset, int slot, int storage,
-                        const dh_packing* packing);
+  dh_value tensor_value(const View& view, int slot);
   dh_value plain_value(const c10::IValue& value, const c10::Argument& declared);
   static dh_value list_value(const dh_value* items, size_t count);
   static dh_value number_value(const at::Scalar& number);

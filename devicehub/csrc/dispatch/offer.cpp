@@ -2,9 +2,10 @@
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/TypeProperties.h>
+#include <c10/util/accumulate.h>
 
 #include "dispatch/elementwise.h"
-#include "dispatch/signature.h"
+
 #include "tensors/formats.h"
 #include "tensors/storage.h"
 
@@ -14,8 +15,8 @@ namespace {
 // What most accelerators' kernels stop at.
 constexpr size_t kCommonRankLimit = 8;
 
-bool is_selector(const c10::Argument& argument) {
-  return argument.name() == "condition" || argument.name() == "mask";
+bool is_selector(const Operator& op, size_t argument) {
+  return op.selectors >> (argument % 64) & 1;
 }
 
 bool is_operand(const c10::Argument& argument) {
@@ -35,7 +36,7 @@ at::ScalarType compute_dtype(const Call& call, at::ScalarType result) {
   const auto& declared = call.op.schema().arguments();
   for (size_t i = 0; i < call.op.input_count; ++i) {
     const c10::IValue& value = call.arguments()[i];
-    if (value.isTensor() && value.toTensor().defined() && !is_selector(declared[i])) {
+    if (value.isTensor() && value.toTensor().defined() && !is_selector(call.op, i)) {
       state = at::native::update_result_type_state(value.toTensor(), state);
     } else if (value.isScalar() && is_operand(declared[i])) {
       state = at::native::update_result_type_state(value.toScalar(), state);
@@ -51,11 +52,7 @@ bool same_view(const at::Tensor& a, const at::Tensor& b) {
          a.sizes() == b.sizes() && same_layout(a.sizes(), a.strides(), b.strides());
 }
 
-bool ranges_meet(const at::Tensor& a, const at::Tensor& b) {
-  const size_t a_begin = a.storage_offset() * a.itemsize();
-  const size_t b_begin = b.storage_offset() * b.itemsize();
-  return a_begin < b_begin + span_bytes(b) && b_begin < a_begin + span_bytes(a);
-}
+View view_of(const Spec& spec) { return {spec.dtype, spec.sizes, spec.strides}; }
 
 class Offer {
  public:
@@ -65,9 +62,12 @@ class Offer {
         flags_(flags),
         plan_(plan),
         kernel_(*plan.kernel),
-        is_copy_(served_by_.name == "aten::copy_"),
-        storages_(number_storages(call)),
-        slot_of_(call.tensors.size(), -1) {}
+        storages_(call.storages) {
+    if (call.op.written.empty()) return;
+    is_written_.resize(storages_.size());
+    for (size_t i = 0; i < storages_.size(); ++i)
+      is_written_[storages_[i]] |= call.op.writes(call.tensors[i].argument);
+  }
 
   Outcome make() {
     const bool fills_destinations =
@@ -78,42 +78,35 @@ class Offer {
     }
     choose_common_form();
     for (size_t i = 0; i < call_.tensors.size(); ++i) {
-      if (call_.tensors[i].argument < call_.op.input_count) add_input(i);
+      if (call_.tensors[i].argument < call_.op.input_count) inputs_.push_back(add_input(i));
     }
     if (!takes(DH_MAKES_OUTPUTS)) add_outputs(fills_destinations);
-    if (is_copy_ && std::any_of(plan_.slots.begin(), plan_.slots.end(),
-                                [](const Slot& slot) { return slot.temporary.defined(); })) {
+    if (served_by_.family == Family::kCopy && !plan_.temporaries.empty()) {
       kernel_.refusal = "it does not take strides";  // and filling a temporary is itself a copy
       return outcome_;
     }
     if (collapses_) collapse_views();
     const auto arguments = argument_values();
     outcome_.accepted =
-        kernel_.prepare(call_, arguments, output_values(), static_cast<int>(views_.size()));
+        kernel_.prepare(call_, arguments, output_values(), static_cast<int>(values_.size()));
     return outcome_;
   }
 
  private:
-  // A slot as the kernel sees it.
-  struct View {
-    Spec spec;
-    int64_t offset;
-    int storage;
-    const dh_packing* packing;
-  };
+  static constexpr int kNoSlot = -1;
 
   bool takes(uint32_t flag) const { return flags_ & flag; }
   const at::Tensor& tensor(size_t position) const { return *call_.tensors[position].tensor; }
 
   void choose_common_form() {
-    if (is_copy_) {
+    if (served_by_.family == Family::kCopy) {
       shape_ = tensor(0).sizes();
     } else if (plan_.results && call_.op.pointwise) {
       shape_ = plan_.results->front().sizes;
       dtype_ = compute_dtype(call_, plan_.results->front().dtype);
       widens_ = scales_half_by_wider_tensor();
       if (widens_) dtype_ = at::kFloat;
-    } else if (plan_.results && served_by_.name == "aten::cat") {
+    } else if (plan_.results && served_by_.family == Family::kCat) {
       dtype_ = plan_.results->front().dtype;
     }
     collapses_ = shape_ && shape_->size() > kCommonRankLimit;
@@ -133,106 +126,125 @@ class Offer {
 
   // Whether the kernel would overwrite this input while still reading it.
   bool is_overwritten(size_t position) const {
-    if (call_.op.written.empty()) return false;
+    if (call_.op.written.empty() || !is_written_[storages_[position]]) return false;
     const at::Tensor& input = tensor(position);
     const bool may_share =
         shape_ || (takes(DH_TAKES_IN_PLACE) && call_.tensors[position].argument == 0);
-    for (size_t i = 0; i < call_.tensors.size(); ++i) {
+    for (size_t i = storages_[position]; i < call_.tensors.size(); ++i) {
       if (storages_[i] != storages_[position] || !call_.op.writes(call_.tensors[i].argument))
         continue;
-      if (!(may_share && same_view(input, tensor(i))) && ranges_meet(input, tensor(i))) return true;
+      if (!(may_share && same_view(input, tensor(i))) && spans_meet(input, tensor(i))) return true;
     }
     return false;
   }
 
-  bool usable_as_is(const at::Tensor& given, const Spec& seen) const {
-    return given.is_privateuseone() && given.scalar_type() == seen.dtype && !given.is_conj() &&
+  bool usable_as_is(const at::Tensor& given, at::ScalarType dtype) const {
+    return given.is_privateuseone() && given.scalar_type() == dtype && !given.is_conj() &&
            !given.is_neg() && !given._is_zerotensor() &&
-           (takes(DH_TAKES_STRIDES) || seen.contiguous());
+           (takes(DH_TAKES_STRIDES) || given.is_contiguous());
   }
 
-  int add_slot(Slot&& slot, View&& view) {
-    if (slot.temporary.defined() || slot.source < 0)
-      view.storage = static_cast<int>(call_.tensors.size() + views_.size());
-    plan_.slots.push_back(std::move(slot));
-    views_.push_back(std::move(view));
-    return static_cast<int>(views_.size()) - 1;
+  View view_as_is(size_t position) const {
+    const at::Tensor& given = tensor(position);
+    return {given.scalar_type(),    given.sizes(),       given.strides(),
+            given.storage_offset(), storages_[position], packed_layout(given.storage())};
   }
 
-  void add_input(size_t position) {
+  int add_slot(Slot slot, View view) {
+    const int number = static_cast<int>(values_.size());
+    if (view.storage < 0) view.storage = static_cast<int>(call_.tensors.size()) + number;
+    plan_.slots.push_back(slot);
+    values_.push_back(kernel_.tensor_value(view, number));
+    return number;
+  }
+
+  int add_expanded(Slot slot, View view) {
+    const c10::DimVector strides = expanded_strides(view.sizes, view.strides, *shape_);
+    view.sizes = *shape_;
+    view.strides = strides;
+    return add_slot(slot, view);
+  }
+
+  const Spec& add_temporary(c10::IntArrayRef sizes, at::ScalarType dtype) {
+    return plan_.temporaries.emplace_back(contiguous_spec(sizes, dtype));
+  }
+
+  int add_input(size_t position) {
     const at::Tensor& given = tensor(position);
     const size_t argument = call_.tensors[position].argument;
+    const int source = static_cast<int>(position);
+    if (served_by_.family == Family::kRepack) return add_slot({source}, view_as_is(position));
     if (given.is_cpu() && given.dim() == 0 && takes(DH_TAKES_HOST_SCALARS) &&
         call_.arguments()[argument].isTensor()) {
       outcome_.used_host_scalars = true;
-      return;
+      return kNoSlot;
     }
     // Otherwise the call's own variant writes it, and to the kernel it is an input like any other.
     const bool mutated = served_by_.writes(argument);
-    const bool expands = shape_ && !takes(DH_TAKES_BROADCAST);
-    Spec seen = spec_of(given);
-    if (dtype_ && !is_selector(call_.op.schema().arguments()[argument])) seen.dtype = *dtype_;
-    if (expands) seen = expanded(seen, *shape_);
+    const bool expands = shape_ && !takes(DH_TAKES_BROADCAST) && given.sizes() != *shape_;
+    const bool needs_filling_out =
+        expands && !takes(DH_TAKES_STRIDES) && given.numel() != c10::multiply_integers(*shape_);
+    const at::ScalarType dtype =
+        dtype_ && !is_selector(call_.op, argument) ? *dtype_ : given.scalar_type();
 
-    const dh_packing* packing = given.is_privateuseone() ? packed_layout(given.storage()) : nullptr;
-    const int source = static_cast<int>(position);
-    if (usable_as_is(given, seen) &&
-        (!packing || (takes(DH_TAKES_FORMATS) && !mutated && !call_.op.writes(argument))) &&
+    if (usable_as_is(given, dtype) && !needs_filling_out &&
         (mutated || !is_overwritten(position))) {
-      outcome_.used_formats |= packing != nullptr;
-      slot_of_[position] = add_slot(
-          {source}, {std::move(seen), given.storage_offset(), storages_[position], packing});
-      return;
+      const View view = view_as_is(position);
+      if (!view.packing || (takes(DH_TAKES_FORMATS) && !mutated && !call_.op.writes(argument))) {
+        outcome_.used_formats |= view.packing != nullptr;
+        return expands ? add_expanded({source}, view) : add_slot({source}, view);
+      }
     }
-    const Spec temporary = contiguous_spec(
-        takes(DH_TAKES_STRIDES) ? given.sizes() : c10::IntArrayRef(seen.sizes), seen.dtype);
-    slot_of_[position] =
-        add_slot({source, temporary, true, mutated}, {expanded(temporary, seen.sizes)});
+    const Slot slot{source, true, true, mutated};
+    const View view = view_of(add_temporary(needs_filling_out ? *shape_ : given.sizes(), dtype));
+    return expands ? add_expanded(slot, view) : add_slot(slot, view);
+  }
+
+  int add_output(const Spec& result, int source) {
+    if (!result.defined()) return kNoSlot;
+    const at::ScalarType dtype = widens_ ? *dtype_ : result.dtype;
+    if (source < 0 && !widens_ && (takes(DH_TAKES_STRIDES) || result.contiguous()))
+      return add_slot({source}, view_of(result));
+    if (source >= 0 && usable_as_is(tensor(source), dtype)) {
+      const View view = view_as_is(source);
+      if (!view.packing || served_by_.family == Family::kRepack) return add_slot({source}, view);
+    }
+    return add_slot({source, true, false, true}, view_of(add_temporary(result.sizes, dtype)));
   }
 
   void add_outputs(bool fills_destinations) {
     const auto destinations = call_.destinations();
     if (fills_destinations) {
-      for (int position : destinations) output_slots_.push_back(slot_of_[position]);
+      for (int position : destinations) outputs_.push_back(inputs_[position]);
       return;
     }
     for (size_t i = 0; i < plan_.results->size(); ++i) {
-      const Spec& result = (*plan_.results)[i];
-      const int source = destinations.empty() ? ~static_cast<int>(i) : destinations[i];
-      Spec seen = result;
-      if (widens_) seen.dtype = *dtype_;
-      if (source >= 0) seen.strides = c10::DimVector(tensor(source).strides());
-      if (!result.defined()) {
-        output_slots_.push_back(-1);
-      } else if (source < 0 && !widens_ && (takes(DH_TAKES_STRIDES) || seen.contiguous())) {
-        output_slots_.push_back(add_slot({source}, {std::move(seen)}));
-      } else if (source >= 0 && usable_as_is(tensor(source), seen) &&
-                 !packed_layout(tensor(source).storage())) {
-        output_slots_.push_back(
-            add_slot({source}, {seen, tensor(source).storage_offset(), storages_[source]}));
-      } else {
-        const Spec temporary = contiguous_spec(result.sizes, seen.dtype);
-        output_slots_.push_back(add_slot({source, temporary, false, true}, {temporary}));
-      }
+      outputs_.push_back(add_output((*plan_.results)[i],
+                                    destinations.empty() ? ~static_cast<int>(i) : destinations[i]));
     }
   }
 
   void collapse_views() {
-    std::vector<Spec*> specs;
-    for (View& view : views_) specs.push_back(&view.spec);
+    std::vector<Spec> specs;
+    for (const dh_value& value : values_) {
+      const dh_tensor& seen = *value.tensor;
+      specs.push_back({static_cast<at::ScalarType>(seen.dtype),
+                       {seen.sizes, seen.sizes + seen.rank},
+                       {seen.strides, seen.strides + seen.rank}});
+    }
     collapse_dimensions(specs);
-  }
-
-  dh_value slot_value(int slot) {
-    if (slot < 0) return {};
-    const View& view = views_[slot];
-    return kernel_.tensor_value(view.spec, view.offset, slot, view.storage, view.packing);
+    for (size_t slot = 0; slot < specs.size(); ++slot) {
+      View view = view_of(specs[slot]);
+      view.offset = values_[slot].tensor->offset;
+      view.storage = values_[slot].tensor->storage;
+      values_[slot] = kernel_.tensor_value(view, static_cast<int>(slot));
+    }
   }
 
   dh_value input_value(const c10::IValue& value, size_t& position) {
     if (!value.isTensor() || !value.toTensor().defined()) return {};
-    const int slot = slot_of_[position++];
-    if (slot >= 0) return slot_value(slot);
+    const int slot = inputs_[position++];
+    if (slot != kNoSlot) return values_[slot];
     // torch's arithmetic keeps a number's full precision; comparisons and integers round it first.
     const bool rounds =
         dtype_ && (plan_.results->front().dtype == at::kBool || c10::isIntegralType(*dtype_, true));
@@ -261,8 +273,10 @@ class Offer {
 
   c10::ArrayRef<dh_value> output_values() {
     if (takes(DH_MAKES_OUTPUTS)) return {};
-    dh_value* flat = kernel_.new_values(output_slots_.size());
-    for (size_t i = 0; i < output_slots_.size(); ++i) flat[i] = slot_value(output_slots_[i]);
+    dh_value* flat = kernel_.new_values(outputs_.size());
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+      if (outputs_[i] != kNoSlot) flat[i] = values_[outputs_[i]];
+    }
 
     const auto& returns = served_by_.schema().returns();
     const size_t count =
@@ -276,7 +290,7 @@ class Offer {
         if (destination.isNone() || (destination.isTensor() && !destination.toTensor().defined()))
           continue;
       } else if (returns[i].type()->kind() == c10::TypeKind::ListType) {
-        length = output_slots_.size() - (count - 1);
+        length = outputs_.size() - (count - 1);
       }
       values[i] = length ? KernelCall::list_value(flat, *length) : *flat;
       flat += length.value_or(1);
@@ -289,16 +303,16 @@ class Offer {
   uint32_t flags_;
   Plan& plan_;
   KernelCall& kernel_;
-  const bool is_copy_;
-  const StorageNumbers storages_;
+  const c10::ArrayRef<int> storages_;
+  c10::SmallVector<bool, 8> is_written_;  // by storage
 
   std::optional<c10::IntArrayRef> shape_;  // that all inputs broadcast to
   std::optional<at::ScalarType> dtype_;    // that they are brought to
   bool widens_ = false;  // the result too is computed in that dtype, and then cast
   bool collapses_ = false;
-  c10::SmallVector<int, 8> slot_of_;  // by position in the call; -1 for a host scalar
-  c10::SmallVector<int, 4> output_slots_;
-  c10::SmallVector<View, 4> views_;
+  c10::SmallVector<dh_value, 8> values_;  // by slot
+  c10::SmallVector<int, 8> inputs_;       // slots, by position in the call; none for a host scalar
+  c10::SmallVector<int, 4> outputs_;
   Outcome outcome_;
 };
 

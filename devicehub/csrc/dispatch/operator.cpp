@@ -49,6 +49,13 @@ std::string_view bare_name(const c10::FunctionSchema& schema) {
   return name.starts_with("aten::") ? name.substr(6) : name;
 }
 
+Family family_by_name(std::string_view bare) {
+  if (bare == "copy_") return Family::kCopy;
+  if (bare == "devicehub::repack") return Family::kRepack;
+  if (bare == "cat") return Family::kCat;
+  return bare.starts_with("_foreach_") ? Family::kForeach : Family::kOther;
+}
+
 bool is_written(const c10::Argument& argument) {
   return argument.alias_info() && argument.alias_info()->isWrite();
 }
@@ -87,7 +94,7 @@ std::string functional_name(const std::string& name) {
 }
 
 // All overloads of an operator and of its in-place twin.
-const std::vector<c10::OperatorName>& family_of(const std::string& name) {
+const std::vector<c10::OperatorName>& overloads_of(const std::string& name) {
   static const auto& families = *[] {
     auto* all = new std::unordered_map<std::string, std::vector<c10::OperatorName>>;
     for (auto& op : c10::Dispatcher::singleton().getAllOpNames()) {
@@ -101,7 +108,7 @@ const std::vector<c10::OperatorName>& family_of(const std::string& name) {
 }
 
 std::optional<OperatorHandle> functional_of(const OperatorHandle& variant) {
-  for (const auto& name : family_of(variant.schema().name())) {
+  for (const auto& name : overloads_of(variant.schema().name())) {
     const auto other = c10::Dispatcher::singleton().findSchema(name);
     if (other && is_variant(variant.schema(), other->schema())) return other;
   }
@@ -136,6 +143,8 @@ void Operator::resolve() {
     const c10::TypePtr& type = arguments[i].type();
     const c10::TypePtr& item = type->containedTypes().empty() ? type : type->containedTypes()[0];
     if (item->kind() == c10::TypeKind::NumberType) number_arguments |= uint64_t{1} << (i % 64);
+    if (arguments[i].name() == "condition" || arguments[i].name() == "mask")
+      selectors |= uint64_t{1} << (i % 64);
   }
   for (const c10::Argument& result : schema().returns()) {
     const auto same =
@@ -162,8 +171,12 @@ void Operator::resolve() {
   }
 
   rule = find_rule(name);
+  family = family_by_name(bare);
+  waits =
+      handle.hasTag(at::Tag::data_dependent_output) || handle.hasTag(at::Tag::dynamic_output_shape);
   if (functional && functional != this) {
     pointwise = functional->pointwise;
+    decomposed_by_plugin |= functional->decomposed_by_plugin;
     if (kAccumulateInDestination.contains(bare_name(functional->schema()))) {
       dtype_from_destination = schema().argumentIndexWithName("dtype").value_or(-1);
     }
@@ -220,7 +233,7 @@ std::vector<Operator*> known_operators() {
 
 std::vector<OperatorHandle> variants_of(const OperatorHandle& functional) {
   std::vector<OperatorHandle> variants;
-  for (const auto& name : family_of(functional.schema().name())) {
+  for (const auto& name : overloads_of(functional.schema().name())) {
     const auto other = c10::Dispatcher::singleton().findSchema(name);
     if (other && other->schema().is_mutable() && is_variant(other->schema(), functional.schema())) {
       variants.push_back(*other);

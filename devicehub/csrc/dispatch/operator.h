@@ -15,6 +15,9 @@ using Stack = torch::jit::Stack;
 
 enum class Route { kNative, kDecomposed, kFallback };
 
+// The operators that the core plans in a way of their own.
+enum class Family { kOther, kCopy, kRepack, kCat, kForeach };
+
 // torch's composite kernels for these only raise on a plugin device.
 extern const std::vector<std::string> kCpuOnlyComposites;
 
@@ -43,7 +46,7 @@ struct Operator {
 
   const c10::OperatorHandle handle;
   const std::string name;
-  const bool sparse;  // this entry serves calls that have a sparse argument
+  const bool sparse;  // this entry serves calls that have a sparse or nested argument
   std::vector<Kernel> kernels;
 
   size_t argument_count = 0;
@@ -56,10 +59,17 @@ struct Operator {
   Rule rule = nullptr;
   int dtype_from_destination = -1;  // the `dtype` argument that defaults to the destination's
   uint64_t number_arguments = 0;    // a bit for each Scalar, or list of them
+  uint64_t selectors = 0;           // a bit for each condition or mask, which keeps its own dtype
+  Family family = Family::kOther;
   bool pointwise = false;
   bool structured = false;  // torch's composite kernel only checks, allocates and calls `.out`
   bool composite = false;   // torch can write it in other operators
   bool runs_on_cpu = false;
+  bool waits = false;  // for values, which its result or its shape depends on
+  bool decomposed_by_plugin = false;
+
+  // Rises while its new signatures keep coming back: see PlanCache::is_worth_keeping.
+  std::atomic<int> recurrence = 0;
 
   std::array<std::atomic<uint64_t>, 3> counts{};
   std::atomic<bool> warned = false;

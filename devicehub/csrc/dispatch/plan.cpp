@@ -4,7 +4,7 @@
 
 #include "dispatch/offer.h"
 #include "dispatch/shapes.h"
-#include "dispatch/signature.h"
+
 #include "tensors/storage.h"
 
 namespace devicehub {
@@ -15,14 +15,14 @@ using Step = Plan::Step;
 // Most operators refuse such writes and a few allow them; the CPU knows which.
 bool has_doubtful_overlap(const Call& call) {
   if (call.op.written.empty()) return false;
-  const StorageNumbers storages = number_storages(call);
+  const auto& storages = call.storages;
+  const auto writes = [&](size_t i) { return call.op.writes(call.tensors[i].argument); };
   for (size_t i = 0; i < storages.size(); ++i) {
-    const at::Tensor& written = *call.tensors[i].tensor;
-    if (!call.op.writes(call.tensors[i].argument)) continue;
-    if (at::has_internal_overlap(written) == at::MemOverlap::Yes) return true;
-    for (size_t other = storages[i]; other < storages.size(); ++other) {
-      if (storages[other] == storages[i] && other != i &&
-          at::get_overlap_status(written, *call.tensors[other].tensor) ==
+    const at::Tensor& tensor = *call.tensors[i].tensor;
+    if (writes(i) && at::has_internal_overlap(tensor) == at::MemOverlap::Yes) return true;
+    for (size_t earlier = storages[i]; earlier < i; ++earlier) {
+      if (storages[earlier] == storages[i] && (writes(i) || writes(earlier)) &&
+          at::get_overlap_status(tensor, *call.tensors[earlier].tensor) ==
               at::MemOverlapStatus::Partial) {
         return true;
       }
@@ -32,14 +32,13 @@ bool has_doubtful_overlap(const Call& call) {
 }
 
 bool casts_results(const Operator& op) {
-  return op.pointwise || op.name.starts_with("aten::cat.") ||
-         op.name.starts_with("aten::_foreach_");
+  return op.pointwise || op.family == Family::kCat || op.family == Family::kForeach;
 }
 
-// kKernel if the results fit their destinations as they are.
+// kOffer if the results fit their destinations as they are.
 Step fit_destinations(const Call& call, const Specs& results, std::string& reason) {
   const auto destinations = call.destinations();
-  Step step = Step::kKernel;
+  Step step = Step::kOffer;
   for (size_t i = 0; i < std::min(destinations.size(), results.size()); ++i) {
     const at::Tensor& destination = *call.tensors[destinations[i]].tensor;
     const Spec& result = results[i];
@@ -73,55 +72,56 @@ bool has_no_work(const Call& call, const Results& results) {
                                        [](const Spec& spec) { return spec.empty(); });
 }
 
-}  // namespace
-
-void make_plan(const Call& call, Plan& plan) {
+Results checked_results(const Call& call, Plan& plan) {
   call.check_devices();
   for (const Call::Item& item : call.tensors) {
     if (item.tensor->is_privateuseone()) check_within_storage(*item.tensor);
   }
   try {
-    plan.results = infer_results(call);
+    return infer_results(call);
   } catch (const c10::Error& error) {
-    plan.reason = c10::str("the core cannot work out its results (", error.msg(), ")");
-    return;
-  }
-  if (plan.results) {
-    plan.step = fit_destinations(call, *plan.results, plan.reason);
-    if (plan.step != Step::kKernel) return;
-  }
-  if (has_doubtful_overlap(call)) {
     plan.step = Step::kCpu;
-    plan.reason = "it writes to memory that overlaps itself or an input";
-  } else if (has_no_work(call, plan.results)) {
-    plan.step = Step::kNothing;
-  } else {
-    plan.reason = "the plugin has no kernel for it";
-    offer_to_kernels(call, plan);
+    plan.reason = c10::str("the core cannot work out its results (", error.msg(), ")");
+    return kUnknown;
   }
 }
 
-void offer_to_kernels(const Call& call, Plan& plan) {
+}  // namespace
+
+Plan::Plan(const Call& call, bool reused) : reused(reused), results(checked_results(call, *this)) {
+  if (results && !call.op.destinations.empty()) step = fit_destinations(call, *results, reason);
+  if (step != Step::kOffer) return;
+  if (has_doubtful_overlap(call)) {
+    step = Step::kCpu;
+    reason = "it writes to memory that overlaps itself or an input";
+  } else if (has_no_work(call, results)) {
+    step = Step::kNothing;
+  }
+}
+
+void Plan::offer_to_kernels(const Call& call) {
   // Each kernel first sees the call as raw as it can take it, then with less and less of that.
   constexpr uint32_t kWithheld[] = {0, DH_TAKES_FORMATS, DH_TAKES_FORMATS | DH_TAKES_HOST_SCALARS};
   constexpr int kOffers = std::size(kWithheld);
   const Operator* served_by = call.op.served_by;
   const int count = served_by ? kOffers * static_cast<int>(served_by->kernels.size()) : 0;
-  while (plan.next_offer < count) {
-    const Kernel& kernel = served_by->kernels[plan.next_offer / kOffers];
-    const int level = plan.next_offer % kOffers;
-    plan.slots.clear();
-    plan.kernel = std::make_unique<KernelCall>(kernel, *served_by, call.card, plan.reused);
-    const Outcome outcome = offer(call, kernel.entry->flags & ~kWithheld[level], plan);
-    plan.next_offer += outcome.used_formats ? 1 : (outcome.used_host_scalars ? 2 : kOffers) - level;
+  while (next_offer < count) {
+    const Kernel& candidate = served_by->kernels[next_offer / kOffers];
+    const int level = next_offer % kOffers;
+    slots.clear();
+    temporaries.clear();
+    kernel.emplace(candidate, *served_by, call.card, reused);
+    const Outcome outcome = offer(call, candidate.entry->flags & ~kWithheld[level], *this);
+    next_offer += outcome.used_formats ? 1 : (outcome.used_host_scalars ? 2 : kOffers) - level;
     if (outcome.accepted) {
-      plan.step = Step::kKernel;
+      step = Step::kKernel;
       return;
     }
-    plan.reason = "its kernel declined: " + plan.kernel->refusal;
+    reason = "its kernel declined: " + kernel->refusal;
   }
-  plan.kernel.reset();
-  plan.step = Step::kDecompose;
+  if (count == 0) reason = "the plugin has no kernel for it";
+  kernel.reset();
+  step = Step::kDecompose;
 }
 
 }  // namespace devicehub

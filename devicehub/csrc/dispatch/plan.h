@@ -7,14 +7,15 @@ namespace devicehub {
 
 // A tensor of the kernel's, and where its memory comes from.
 struct Slot {
-  int source;      // a position in Call::tensors or, as ~position, in the fresh results
-  Spec temporary;  // if defined, the kernel gets one of these in the source's place
+  int source;              // a position in Call::tensors or, as ~position, in the fresh results
+  bool temporary = false;  // the kernel gets the plan's next temporary in the source's place
   bool load = false;
   bool store = false;
 };
 
 struct Plan {
   enum class Step {
+    kOffer,  // to the kernels that have not yet declined
     kKernel,
     kNothing,    // no result has elements
     kResize,     // `out=` tensors first; the call then has another signature
@@ -22,19 +23,20 @@ struct Plan {
     kCpu,
   };
 
-  Step step = Step::kCpu;
-  bool reused = false;  // kept in the cache
-  Results results;
+  // Checks the call and works out its results.
+  Plan(const Call& call, bool reused);
+
+  // Goes on to the next kernel that takes the call, or the next way of presenting it to one.
+  void offer_to_kernels(const Call& call);
+
+  const bool reused;  // kept in the cache
+  Step step = Step::kOffer;
   std::string reason;  // why no kernel takes it
-  int next_offer = 0;  // where to go on if the kernel declines on its first run
-  c10::SmallVector<Slot, 3> slots;
-  std::unique_ptr<KernelCall> kernel;
+  const Results results;
+  int next_offer = 0;
+  c10::SmallVector<Slot, 8> slots;
+  std::vector<Spec> temporaries;
+  std::optional<KernelCall> kernel;
 };
-
-// Checks the call and chooses its route.
-void make_plan(const Call& call, Plan& plan);
-
-// Goes on to the next kernel, or the next way of presenting the call to one.
-void offer_to_kernels(const Call& call, Plan& plan);
 
 }  // namespace devicehub

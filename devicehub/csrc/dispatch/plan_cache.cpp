@@ -9,6 +9,14 @@ bool same_words(c10::ArrayRef<uint64_t> a, c10::ArrayRef<uint64_t> b) {
   return std::equal(a.begin(), a.end(), b.begin(), b.end());
 }
 
+// Threads may lose each other's updates, which is harmless to a hint.
+void add_to_recurrence(Operator& op, int change) {
+  constexpr int kMostRecurrence = 8;
+  op.recurrence.store(
+      std::min(op.recurrence.load(std::memory_order_relaxed) + change, kMostRecurrence),
+      std::memory_order_relaxed);
+}
+
 }  // namespace
 
 PlanCache& PlanCache::of_this_thread() {
@@ -28,6 +36,7 @@ std::shared_ptr<Plan> PlanCache::find(const Signature& signature) {
   auto& variants = found->second->variants;
   for (auto variant = variants.begin(); variant != variants.end(); ++variant) {
     if (same_words(variant->numbers, signature.numbers)) {
+      if (!std::exchange(variant->was_hit, true)) add_to_recurrence(signature.op, 2);
       forms_.splice(forms_.begin(), forms_, found->second);
       std::rotate(variants.begin(), variant, variant + 1);
       return variants.front().plan;
@@ -36,14 +45,21 @@ std::shared_ptr<Plan> PlanCache::find(const Signature& signature) {
   return nullptr;
 }
 
-bool PlanCache::is_recurring(const Signature& signature) {
+bool PlanCache::is_worth_keeping(const Signature& signature) {
   const uint64_t hash = hash_words(signature.numbers, signature.form_hash);
   const auto mark = static_cast<uint32_t>(hash >> 32);
   // Two ways, or two colliding signatures of one training step would keep each other out for good.
   auto& marks = sightings_[hash % kSightings];
-  if (marks[0] == mark || marks[1] == mark) return true;
+  if (marks[0] == mark || marks[1] == mark) {
+    add_to_recurrence(signature.op, 1);
+    return true;
+  }
   marks = {mark, marks[0]};
-  return false;
+  if (signature.op.recurrence.load(std::memory_order_relaxed) <= 0 ||
+      by_hash_.count(signature.form_hash))
+    return false;
+  add_to_recurrence(signature.op, -1);
+  return true;
 }
 
 void PlanCache::insert(const Signature& signature, std::shared_ptr<Plan> plan) {

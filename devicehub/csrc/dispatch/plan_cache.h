@@ -17,9 +17,10 @@ class PlanCache {
 
   std::shared_ptr<Plan> find(const Signature& signature);
 
-  // True from a signature's second sighting. One that never comes back then costs no useful plan
-  // its place.
-  bool is_recurring(const Signature& signature);
+  // True from a signature's second sighting, so that one that never comes back costs no useful plan
+  // its place. True from the first while the operator's new shapes do come back, as when each layer
+  // of a model meets a new length.
+  bool is_worth_keeping(const Signature& signature);
 
   void insert(const Signature& signature, std::shared_ptr<Plan> plan);
 
@@ -34,6 +35,7 @@ class PlanCache {
   struct Variant {
     std::vector<uint64_t> numbers;
     std::shared_ptr<Plan> plan;
+    bool was_hit = false;
   };
   struct Form {
     uint64_t hash;

@@ -46,7 +46,7 @@ bool is_only_implicit(const c10::OperatorHandle& handle) {
 void claim(const c10::OperatorHandle& handle) {
   if (handle.hasKernelForDispatchKey(DispatchKey::PrivateUse1) || is_only_implicit(handle)) return;
   Operator& op = operator_for(handle);
-  if (op.name == "devicehub::repack") return;
+  if (op.name.starts_with("devicehub::")) return;  // only the core calls these
   static auto& libraries = *new std::unordered_map<std::string, torch::Library*>;
   const std::string name_space = op.name.substr(0, op.name.find(':'));
   torch::Library*& library = libraries[name_space];
@@ -60,11 +60,12 @@ void claim_with_variants(const c10::OperatorHandle& handle) {
   for (const auto& variant : variants_of(handle)) claim(variant);
 }
 
-c10::OperatorHandle checked_handle(const std::string& name) {
+TORCH_LIBRARY_FRAGMENT(devicehub, library) {
   // Plugins see only its first argument; `out` is there so that the core can plan it like any call.
-  [[maybe_unused]] static auto& own =
-      (new torch::Library(torch::Library::FRAGMENT, "devicehub", std::nullopt, __FILE__, __LINE__))
-          ->def("repack(Tensor self, *, Tensor(a!) out) -> Tensor(a!)");
+  library.def("repack(Tensor self, *, Tensor(a!) out) -> Tensor(a!)");
+}
+
+c10::OperatorHandle checked_handle(const std::string& name) {
   const auto handle = find_handle(name);
   TORCH_CHECK(handle, "this torch has no operator ", name,
               "; names look like aten::add.Tensor or aten::relu");
@@ -104,19 +105,16 @@ void forget_kernels() { offered = {}; }
 
 bool plugin_has_kernels() { return has_kernels; }
 
-bool plugin_decomposes(const Operator& op) {
-  return std::any_of(offered.decomposed.begin(), offered.decomposed.end(), [&](const auto& handle) {
-    return handle == op.handle || (op.functional && handle == op.functional->handle);
-  });
-}
-
 void install_operators() {
   has_kernels = !offered.kernels.empty() || !offered.decomposed.empty();
   for (const auto& [handle, kernel] : offered.kernels) {
     operator_for(handle).kernels.push_back(kernel);
     claim_with_variants(handle);
   }
-  for (const auto& handle : offered.decomposed) claim_with_variants(handle);
+  for (const auto& handle : offered.decomposed) {
+    operator_for(handle).decomposed_by_plugin = true;
+    claim_with_variants(handle);
+  }
 
   install_sparse_operators(
       [] { return torch::CppFunction::makeFromBoxedFunction<catch_all<true>>(); });
@@ -132,7 +130,7 @@ void install_operators() {
   new_library("_", DispatchKey::PrivateUse1)
       .fallback(torch::CppFunction::makeFromBoxedFunction<catch_all<false>>());
 
-  install_attention_choice();
+  install_attention();
 }
 
 }  // namespace devicehub

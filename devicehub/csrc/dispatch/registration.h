@@ -8,8 +8,6 @@
 
 namespace devicehub {
 
-struct Operator;
-
 // Checks a table against this torch, and changes nothing until `install_operators`. Kernels for
 // the operators in `disabled` are left out.
 void add_kernels(const dh_kernel_api& api, const std::vector<std::string>& disabled);
@@ -21,7 +19,6 @@ void add_decomposed_operator(const std::string& name);
 void forget_kernels();
 
 bool plugin_has_kernels();
-bool plugin_decomposes(const Operator& op);
 
 void install_operators();
 

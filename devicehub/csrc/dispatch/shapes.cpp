@@ -9,6 +9,7 @@
 #include "dispatch/call.h"
 #include "dispatch/decompose.h"
 #include "dispatch/signature.h"
+#include "rules/common.h"
 #include "runtime/thread_state.h"
 #include "tensors/storage.h"
 
@@ -17,7 +18,8 @@ namespace {
 
 Results probe(const Operator& op, c10::ArrayRef<c10::IValue> inputs) {
   const InsideKernel inside;
-  const at::DisableRecordFunctionGuard unprofiled;
+  std::optional<at::DisableRecordFunctionGuard> unprofiled;
+  if (at::hasCallbacks()) unprofiled.emplace();
   const Operator* outer = std::exchange(thread_state.probing, &op);
   const auto restore = c10::make_scope_exit([&] { thread_state.probing = outer; });
   Stack stack(inputs.begin(), inputs.end());
@@ -26,17 +28,19 @@ Results probe(const Operator& op, c10::ArrayRef<c10::IValue> inputs) {
   } catch (const ShapeDependsOnData&) {
     return kUnknown;
   }
-  Specs specs;
+  Results specs(std::in_place);
   for (const at::Tensor& result : tensors_in(stack)) {
     const bool dense = !result.defined() || result.is_non_overlapping_and_dense();
-    specs.push_back(dense ? spec_of(result) : dense_like(result, result.scalar_type()));
+    specs->push_back(dense ? spec_of(result) : dense_like(result, result.scalar_type()));
   }
   // An operator that returns a number has to read values for it.
-  return specs.empty() ? kUnknown : Results(std::move(specs));
+  if (specs->empty()) specs.reset();
+  return specs;
 }
 
-// Most pointwise calls have contiguous tensors of one shape, and what torch says of one such call
-// holds for every shape. Returns that shape, and a hash of all else that torch looks at.
+// Most pointwise calls have contiguous tensors that broadcast to the shape of the first, and what
+// torch says of one such call holds for every shape. Returns that shape, and a hash of all else
+// that torch looks at.
 std::optional<std::pair<c10::IntArrayRef, uint64_t>> uniform_form(
     const Operator& op, c10::ArrayRef<c10::IValue> inputs) {
   std::optional<c10::IntArrayRef> shape;
@@ -48,8 +52,9 @@ std::optional<std::pair<c10::IntArrayRef, uint64_t>> uniform_form(
       words.append({static_cast<uint64_t>(value.toTensor().scalar_type()),
                     uint64_t{tensor.is_wrapped_number()} << 1 | (tensor.dim() == 0)});
       if (tensor.dim() == 0) continue;
-      if (!tensor.is_contiguous() || (shape && *shape != tensor.sizes())) return std::nullopt;
-      shape = tensor.sizes();
+      if (!shape) shape = tensor.sizes();
+      if (!tensor.is_contiguous() || !broadcasts_to(tensor.sizes(), *shape)) return std::nullopt;
+      words.push_back(tensor.sizes() == *shape);
     } else if (value.isInt()) {
       words.append({'i', static_cast<uint64_t>(value.toInt())});
     } else if (value.isDouble()) {
@@ -78,9 +83,28 @@ Results probe_pointwise(const Operator& op, c10::ArrayRef<c10::IValue> inputs) {
   Known& known = table[hash % table.size()];
   if (known.hash == hash) return Specs{contiguous_spec(shape, known.result)};
   Results results = probe(op, inputs);
-  if (results && results->size() == 1 && c10::IntArrayRef(results->front().sizes) == shape)
+  if (results && results->size() == 1 && c10::IntArrayRef(results->front().sizes) == shape &&
+      results->front().contiguous())
     known = {hash, results->front().dtype};
   return results;
+}
+
+// Whether its lists are alike, tensor by tensor, and of a floating dtype, and its numbers are real.
+// Every in-place list operator accepts that, and a probe would cost a call for each tensor.
+bool has_uniform_lists(const Call& call) {
+  const auto arguments = call.arguments();
+  if (!arguments[0].isList()) return false;
+  const auto firsts = arguments[0].toListRef();
+  const auto is_real = [](const c10::IValue& value) { return value.isDouble() || value.isInt(); };
+  const auto fits = [&](const c10::IValue& item, const c10::IValue& first) {
+    if (!item.isTensor()) return is_real(item);
+    const at::Tensor& tensor = item.toTensor();
+    return tensor.is_floating_point() && tensor.dtype() == first.toTensor().dtype() &&
+           tensor.sizes() == first.toTensor().sizes();
+  };
+  return !firsts.empty() && std::ranges::all_of(arguments, [&](const c10::IValue& value) {
+    return value.isList() ? std::ranges::equal(value.toListRef(), firsts, fits) : is_real(value);
+  });
 }
 
 }  // namespace
@@ -91,6 +115,9 @@ Results infer_results(const Call& call) {
   if (op.rule && op.functional != &op) return op.rule(inputs);
   if (!op.functional) return kUnknown;
   const Operator& functional = *op.functional;
+  if (op.family == Family::kForeach && op.served_by == &op && !op.written.empty() && !op.is_out() &&
+      has_uniform_lists(call))
+    return kUnknown;
   if (functional.rule) {
     if (Results results = functional.rule(inputs)) return results;
   }
@@ -114,10 +141,7 @@ void answer_probe(Call& call) {
   const Results specs = infer_results(call);
   if (!specs && !in_place) throw ShapeDependsOnData();
   if (op.is_out()) {
-    const auto destinations = call.destinations();
-    for (size_t i = 0; i < destinations.size(); ++i) {
-      resize_destination(*call.tensors[destinations[i]].tensor, (*specs)[i]);
-    }
+    call.resize_destinations(*specs);
   } else if (!in_place) {
     for (const Spec& spec : *specs) results.push_back(new_tensor(spec, call.card));
   }

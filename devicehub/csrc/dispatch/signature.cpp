@@ -1,7 +1,5 @@
 #include "dispatch/signature.h"
 
-#include <c10/util/flat_hash_map.h>
-
 #include <bit>
 
 #include "tensors/formats.h"
@@ -22,14 +20,10 @@ enum Tag : uint64_t {
   kOther
 };
 
-const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-}
-
 class Writer {
  public:
-  Writer(Signature& signature, const StorageNumbers& storages)
-      : form_(signature.form), numbers_(signature.numbers), storage_(storages.begin()) {}
+  Writer(Signature& signature, const Call& call)
+      : form_(signature.form), numbers_(signature.numbers), storage_(call.storages.begin()) {}
 
   // With `is_number`, an integer is a Scalar operand, not a dimension or the like.
   void add(const c10::IValue& value, bool is_number) {
@@ -110,36 +104,16 @@ class Writer {
 
 }  // namespace
 
-StorageNumbers number_storages(const Call& call) {
-  constexpr size_t kMostToScan = 16;
-  const auto& tensors = call.tensors;
-  StorageNumbers numbers;
-  if (tensors.size() <= kMostToScan) {
-    for (const Call::Item& item : tensors) {
-      int first = 0;
-      while (storage_of(*tensors[first].tensor) != storage_of(*item.tensor)) ++first;
-      numbers.push_back(first);
-    }
-    return numbers;
-  }
-  ska::flat_hash_map<const void*, int> firsts(2 * tensors.size());
-  for (const Call::Item& item : tensors) {
-    numbers.push_back(firsts.emplace(storage_of(*item.tensor), numbers.size()).first->second);
-  }
-  return numbers;
-}
-
 uint64_t hash_words(c10::ArrayRef<uint64_t> words, uint64_t seed) {
   for (uint64_t word : words) seed = (std::rotl(seed, 23) ^ word) * 0x9e3779b97f4a7c15;
   return seed ^ seed >> 32;
 }
 
-Signature::Signature(const Call& call) {
+Signature::Signature(const Call& call) : op(call.op) {
   // Integer division, for one, gives the default dtype.
   form.append({reinterpret_cast<uint64_t>(&call.op),
                static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()) << 8 | call.card});
-  const StorageNumbers storages = number_storages(call);
-  Writer writer(*this, storages);
+  Writer writer(*this, call);
   const auto arguments = call.arguments();
   for (size_t i = 0; i < arguments.size(); ++i)
     writer.add(arguments[i], call.op.number_arguments >> (i % 64) & 1);

@@ -5,13 +5,10 @@
 
 namespace devicehub {
 
-// For each of a call's tensors, the position of the first one on the same storage.
-using StorageNumbers = c10::SmallVector<int, 8>;
-StorageNumbers number_storages(const Call& call);
-
 struct Signature {
   explicit Signature(const Call& call);
 
+  Operator& op;
   // Apart, because numbers such as a learning rate may change on every step.
   c10::SmallVector<uint64_t, 96> form;
   c10::SmallVector<uint64_t, 16> numbers;

@@ -1,11 +1,12 @@
 #include "python/lifetime.h"
 
-#include <Python.h>
+#include <pybind11/pybind11.h>
 
 #include "dispatch/autocast.h"
 #include "dispatch/registration.h"
 #include "runtime/autograd_threads.h"
 #include "runtime/graph.h"
+#include "runtime/host_wait.h"
 #include "runtime/torch_interfaces.h"
 #include "runtime/watch.h"
 #include "tensors/copy.h"
@@ -47,10 +48,18 @@ void synchronize_started_cards() {
   }
 }
 
+void run_signal_handlers() {
+  if (!Py_IsInitialized()) return;
+  const pybind11::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() == 0) return;
+  ++failure_count();  // so that no other route is tried
+  throw pybind11::error_already_set();
+}
+
 // After the interpreter has gone, and before any static destructor.
 void shut_down() {
   backend.exiting = true;
-  if (!backend.device.shutdown || !any_card_started()) return;
+  if (!backend.device.shutdown || !any_card_started() || wait_interrupted) return;
   try {
     synchronize_started_cards();
   } catch (const c10::Error& error) {
@@ -79,6 +88,7 @@ void bind_plugin(const PluginTables& tables) {
 }
 
 void install() {
+  check_signals = run_signal_handlers;
   install_runtime();
   install_tensor_operators();
   install_copy_operators();
@@ -93,6 +103,8 @@ void install() {
 void prepare_for_exit() {
   const WithoutGil unlocked;
   backend.exiting = true;
+  // After Ctrl-C the user wants the program gone, not its work finished.
+  if (wait_interrupted) return;
   settle_autograd_threads();
   synchronize_started_cards();
 }

@@ -36,7 +36,8 @@ Results arange(const Inputs& in) {
   return shaped({count}, in);
 }
 
-const Rules kRules{
+const Rules kFactories{
+    {"devicehub::repack", [](const Inputs& in) { return shaped(in.tensor(0).sizes(), in); }},
     {"arange.start_out", arange},
     {"range.out",
      [](const Inputs& in) { return shaped({static_cast<int64_t>(steps_in_range(in)) + 1}, in); }},

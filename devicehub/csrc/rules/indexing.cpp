@@ -120,7 +120,7 @@ Results index_put(const Inputs& in) {
   return unchanged(in);
 }
 
-const Rules kRules{
+const Rules kIndexing{
     {"_index_put_impl_", index_put},
     {"index_select", index_select},
     {"take",

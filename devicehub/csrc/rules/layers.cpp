@@ -242,7 +242,7 @@ Results glu_backward(const Inputs& in) {
   return Specs{contiguous_like(in, 1)};
 }
 
-const Rules kRules{
+const Rules kLayers{
     {"native_batch_norm _native_batch_norm_legit", batch_norm_with_running},
     {"_native_batch_norm_legit.no_stats",
      [](const Inputs& in) {
@@ -258,6 +258,11 @@ const Rules kRules{
     {"native_group_norm_backward", group_norm_backward},
 
     {"_scaled_dot_product_flash_attention_for_cpu", attention},
+    {"devicehub::attention",
+     [](const Inputs& in) -> Results {
+       require_attention(in, 0, 5);
+       return Specs{dense_like(in.tensor(0), in.dtype(0))};
+     }},
     {"_scaled_dot_product_flash_attention_for_cpu_backward", attention_backward},
 
     {"soft_margin_loss", [](const Inputs& in) { return elementwise_loss(in, {0, 1}, 2); }},

@@ -29,7 +29,7 @@ Results from_two_parts(const Inputs& in) {
   return Specs{broadcast_spec(in, c10::toComplexType(in.dtype(0)))};
 }
 
-const Rules kRules{
+const Rules kPointwise{
     {"relu hardtanh", like_real_input},
     {"hardswish logit native_dropout_backward", like_floating_input},
     {"hardswish_backward hardtanh_backward mish_backward _prelu_kernel floor_divide "

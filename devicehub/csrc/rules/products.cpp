@@ -1,5 +1,5 @@
-// torch checks the dtypes of a matrix product in its CPU kernel, not with the shapes.
-#include "rules/rules.h"
+// Matrix products. torch checks their dtypes in its CPU kernel, not with the shapes.
+#include "rules/common.h"
 
 namespace devicehub {
 namespace {
@@ -11,7 +11,25 @@ Results same_dtypes(const Inputs& in) {
   return kUnknown;
 }
 
-const Rules kRules{{"mm bmm addmm baddbmm addmv", same_dtypes}};
+// With kAdds, the first input is added to the product of the next two.
+template <size_t kRank, bool kAdds>
+Results product(const Inputs& in) {
+  same_dtypes(in);
+  const auto left = in.tensor(kAdds).sizes(), right = in.tensor(kAdds + 1).sizes();
+  require(left.size() == kRank && right.size() == kRank && left.back() == right[kRank - 2] &&
+          (kRank == 2 || left[0] == right[0]));
+  c10::DimVector sizes(left);
+  sizes.back() = right.back();
+  require(!kAdds || broadcasts_to(in.tensor(0).sizes(), sizes));
+  return Specs{contiguous_spec(sizes, in.dtype(0))};
+}
+
+const Rules kProducts{
+    {"mm", product<2, false>},
+    {"bmm", product<3, false>},
+    {"addmm", product<2, true>},
+    {"baddbmm addmv", same_dtypes},
+};
 
 }  // namespace
 }  // namespace devicehub

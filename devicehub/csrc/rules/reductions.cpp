@@ -102,7 +102,25 @@ Results solve_triangular(const Inputs& in) {
   return Specs{spec};
 }
 
-const Rules kRules{
+// The rules that use this only spare the commonest structured operators a probe.
+bool is_usual(const Inputs& in) {
+  return c10::isFloatingType(in.dtype(0)) && in.tensor(0).numel() > 0;
+}
+
+Results usual_reduction(const Inputs& in) {
+  if (!is_usual(in) || in.given(3)) return kUnknown;
+  return Specs{contiguous_spec(reduced(in.tensor(0), in[1], in[2].toBool()), in.dtype(0))};
+}
+
+Results usual_softmax(const Inputs& in) {
+  if (!is_usual(in) || in[2].toBool()) return kUnknown;
+  wrapped_dim(in, 0, 1);
+  return Specs{contiguous_like(in, 0)};
+}
+
+const Rules kReductions{
+    {"sum.dim_IntList mean.dim", usual_reduction},
+    {"_softmax _log_softmax", usual_softmax},
     {"max min", extreme_of_all},
     {"median nanmedian",
      [](const Inputs& in) {

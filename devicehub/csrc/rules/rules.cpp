@@ -19,7 +19,8 @@ std::unordered_map<std::string, Rule>& all_rules() {
 Rules::Rules(std::initializer_list<std::pair<const char*, Rule>> rules) {
   for (const auto& [names, rule] : rules) {
     std::istringstream words(names);
-    for (std::string name; words >> name;) all_rules()["aten::" + name] = rule;
+    for (std::string name; words >> name;)
+      all_rules()[name.find("::") == std::string::npos ? "aten::" + name : name] = rule;
   }
 }
 

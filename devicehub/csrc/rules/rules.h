@@ -47,6 +47,7 @@ inline void require(bool condition, const char* what = "its arguments are unusua
 }
 
 // A static instance adds rules: for names such as "relu" or "where.self", separated by spaces.
+// They are aten's unless they say otherwise.
 struct Rules {
   Rules(std::initializer_list<std::pair<const char*, Rule>> rules);
 };

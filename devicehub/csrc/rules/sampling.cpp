@@ -39,7 +39,7 @@ Results integers_between(const Inputs& in, int64_t from, const c10::IValue& to) 
   return unchanged(in);
 }
 
-const Rules kRules{
+const Rules kSampling{
     {"multinomial", multinomial},
     {"native_dropout", dropout},
     {"uniform_",

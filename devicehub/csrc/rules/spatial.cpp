@@ -242,7 +242,7 @@ Results grid_sampler_backward(const Inputs& in) {
                contiguous_like(in, 2)};
 }
 
-const Rules kRules{
+const Rules kSpatial{
     {"convolution", convolution},
     {"convolution_backward", convolution_backward},
     {"max_pool3d_with_indices", max_pool3d},

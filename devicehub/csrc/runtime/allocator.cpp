@@ -39,6 +39,13 @@ struct Pools {
   int graphs = 0;                                            // that hold these
 };
 
+struct Segment {
+  char* address;
+  size_t size;
+  Stream stream;
+  bool small;
+};
+
 // The plugin is never called under `mutex_`: a Python plugin takes the GIL, and a thread that holds
 // the GIL may be waiting for the mutex to free a tensor.
 class CardAllocator {
@@ -109,27 +116,27 @@ class CardAllocator {
   void release_cache(int card) {
     if (capture_count) return;  // it would have to wait for the captured streams
     collect_deferred(true);
-    std::vector<std::unique_ptr<Block>> segments;
-    {
-      std::lock_guard lock(mutex_);
-      take_unused_segments(pools_, segments);
-      for (auto pool = graph_pools_.begin(); pool != graph_pools_.end();) {
-        const bool gone = pool->second.graphs == 0 && take_unused_segments(pool->second, segments);
-        pool = gone ? graph_pools_.erase(pool) : std::next(pool);
-      }
-      stats_.num_device_free += static_cast<int64_t>(segments.size());
+    std::unique_lock lock(mutex_);
+    retire_unused_segments(pools_);
+    for (auto pool = graph_pools_.begin(); pool != graph_pools_.end();) {
+      const bool gone = pool->second.graphs == 0 && retire_unused_segments(pool->second);
+      pool = gone ? graph_pools_.erase(pool) : std::next(pool);
     }
-    // Freed blocks may still have work queued, and the plugin's `free` waits for none.
-    std::exception_ptr failure;
-    for (const auto& segment : segments) {
-      try {
-        segment->stream.synchronize();
-      } catch (...) {
-        failure = std::current_exception();
-      }
-      backend.allocator.free(backend.allocator.table.context, card, segment->address);
+    std::list<Segment> segments = std::exchange(retired_, {});
+    lock.unlock();
+    try {
+      // Freed blocks may still have work queued, and the plugin's `free` waits for none.
+      for (const Segment& segment : segments) segment.stream.synchronize();
+    } catch (...) {
+      lock.lock();
+      retired_.splice(retired_.end(), segments);
+      throw;
     }
-    if (failure) std::rethrow_exception(failure);
+    for (const Segment& segment : segments)
+      backend.allocator.free(backend.allocator.table.context, card, segment.address);
+    lock.lock();
+    for (const Segment& segment : segments) count_segment(segment.size, segment.small, -1);
+    stats_.num_device_free += static_cast<int64_t>(segments.size());
   }
 
   DeviceStats stats() {
@@ -176,15 +183,14 @@ class CardAllocator {
   }
 
   // Returns whether no segment is left.
-  bool take_unused_segments(Pools& pools, std::vector<std::unique_ptr<Block>>& segments) {
+  bool retire_unused_segments(Pools& pools) {
     bool none_left = true;
     for (auto& of_stream : pools.by_stream) {
       for (bool small : {false, true}) {
         if (!of_stream[small]) continue;
-        const size_t first = segments.size();
-        none_left &= of_stream[small]->take_unused_segments(segments);
-        for (size_t i = first; i < segments.size(); ++i)
-          count_segment(segments[i]->size, small, -1);
+        for (const auto& block : of_stream[small]->take_unused_segments())
+          retired_.push_back({block->address, block->size, block->stream, small});
+        none_left &= of_stream[small]->empty();
       }
     }
     return none_left;
@@ -251,6 +257,7 @@ class CardAllocator {
   std::mutex mutex_;
   Pools pools_;
   std::map<uint64_t, Pools> graph_pools_;
+  std::list<Segment> retired_;  // out of their pools, but a wait for their streams has failed
   DeviceStats stats_;
   Deferred<Block> deferred_;
   std::atomic<uint64_t> limit_ = kNoLimit;

@@ -5,6 +5,8 @@
 
 #include <mutex>
 
+#include "runtime/watch.h"
+
 namespace devicehub {
 
 // Never destroyed: tensors may be freed after static destructors have run.
@@ -40,7 +42,24 @@ void fail(dh_status status, const dh_table& table, const std::string& action) {
   ++failure_count();
   const std::string text = c10::str(backend.name, ": ", action, " failed: ", message_of(table));
   TORCH_CHECK_WITH(OutOfMemoryError, status != DH_OUT_OF_MEMORY, text);
-  TORCH_CHECK(false, text);
+  const bool may_be_late =
+      backend.asynchronous() && any_card_started() && !(watch_reasons & kBlocking);
+  throw c10::AcceleratorError(
+      {__func__, __FILE__, __LINE__}, status,
+      may_be_late ? text +
+                        "\nWork runs after its call has returned, so an earlier call may be the "
+                        "cause. To find it, first call devicehub.plugin.block_launches()."
+                  : text);
+}
+
+bool is_device_failure(const c10::Error& error) {
+  return dynamic_cast<const c10::AcceleratorError*>(&error) ||
+         dynamic_cast<const c10::OutOfMemoryError*>(&error);
+}
+
+void name_call(c10::Error& error, const std::string& call) {
+  if (std::string_view(error.what_without_backtrace()).find(call) == std::string_view::npos)
+    error.add_context("in " + call);
 }
 
 int card_count() {

@@ -55,6 +55,20 @@ inline void check(dh_status status, const dh_table& table, const char* action) {
   }
 }
 
+bool is_device_failure(const c10::Error& error);
+void name_call(c10::Error& error, const std::string& call);
+
+// Adds `describe()`, the call in progress, to a failure of the device or a lack of memory.
+template <class Body, class Describe>
+decltype(auto) naming_failures(Body&& body, Describe&& describe) {
+  try {
+    return body();
+  } catch (c10::Error& error) {
+    if (is_device_failure(error)) name_call(error, describe());
+    throw;
+  }
+}
+
 // Failures of the device seen by this thread, to tell them from errors in a call's arguments.
 uint64_t& failure_count();
 

@@ -62,14 +62,15 @@ void BlockPool::merge_recent() {
   }
 }
 
-bool BlockPool::take_unused_segments(std::vector<std::unique_ptr<Block>>& segments) {
+std::vector<std::unique_ptr<Block>> BlockPool::take_unused_segments() {
+  std::vector<std::unique_ptr<Block>> segments;
   merge_recent();
   segment_count_ -= std::erase_if(free_, [&](Block* block) {
     const bool whole = !block->previous && !block->next;
     if (whole) segments.emplace_back(block);
     return whole;
   });
-  return segment_count_ == 0;
+  return segments;
 }
 
 }  // namespace devicehub

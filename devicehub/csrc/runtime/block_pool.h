@@ -56,8 +56,9 @@ class BlockPool {
 
   Block* take_from_new_segment(char* address, size_t segment_size, Stream stream, size_t size);
 
-  // Removes the segments of which no part is in use, and returns whether that was all of them.
-  bool take_unused_segments(std::vector<std::unique_ptr<Block>>& segments);
+  // Removes the segments of which no part is in use.
+  std::vector<std::unique_ptr<Block>> take_unused_segments();
+  bool empty() const { return segment_count_ == 0; }
 
  private:
   // Small blocks wait unmerged for the next request of their size, which makes both steps O(1).

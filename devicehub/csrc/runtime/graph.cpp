@@ -22,8 +22,8 @@ Graph::~Graph() {
   if (!backend.may_release()) return;
   try {
     reset();
-  } catch (const c10::Error& error) {
-    TORCH_WARN("A graph could not be released: ", error.msg());
+  } catch (const std::exception& error) {
+    TORCH_WARN("A graph could not be released: ", error.what());
   }
 }
 

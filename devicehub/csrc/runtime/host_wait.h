@@ -1,11 +1,23 @@
-// A stream that waits for failed work on another carries on with whatever the memory holds. So
-// whoever queues such work gets to raise each time the host has waited, before it reads a result.
+// What happens around each wait of the host for the device.
 #pragma once
+
+#include <c10/util/FunctionRef.h>
 
 #include <atomic>
 
 namespace devicehub {
 
+// Runs Python's signal handlers, and throws what they raise.
+inline void (*check_signals)() = nullptr;
+
+// Whether the latest wait was ended by a signal.
+inline std::atomic<bool> wait_interrupted = false;
+
+// No signal can end a plugin's own wait, so the main thread first polls until that will be short.
+void poll_until(c10::function_ref<bool()> done);
+
+// A stream that waits for failed work on another carries on with whatever the memory holds. So
+// whoever queues such work gets to raise each time the host has waited, before it reads a result.
 inline std::atomic<void (*)()> host_wait_check = nullptr;
 
 inline void after_host_wait() {

@@ -60,8 +60,13 @@ void Stream::synchronize() const {
   if (!slots[card][index].created) return;
   forbid_in_capture("Waiting for a stream");
   WithoutGil unlocked;
+  poll();
   call("waiting for a stream", backend.device.stream_synchronize, card, handle());
   after_host_wait();
+}
+
+void Stream::poll() const {
+  if (slots[card][index].created) poll_until([this] { return idle(); });
 }
 
 Capture* Stream::find_capture() const { return slots[card][index].capture; }
@@ -130,6 +135,7 @@ void Event::block(Stream stream) const {
 void Event::synchronize() const {
   if (!backend.asynchronous()) return;
   WithoutGil unlocked;
+  poll_until([this] { return done(); });
   call("waiting for an event", backend.device.event_synchronize, card_, handle_);
   after_host_wait();
 }

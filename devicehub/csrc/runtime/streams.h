@@ -29,6 +29,8 @@ struct Stream {
   // Starts the card and creates the stream if need be.
   dh_stream handle() const;
   void synchronize() const;
+  // For when the plugin is about to wait for the stream: see poll_until.
+  void poll() const;
   bool idle() const;
   // The capture that the stream takes part in, if any.
   Capture* capture() const {

@@ -119,10 +119,7 @@ void upload(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
 }
 
 void copy_on_card(const at::Tensor& to, const at::Tensor& from) {
-  const bool interleaved = to.is_alias_of(from) &&
-                           first_element(to) < first_element(from) + span_bytes(from) &&
-                           first_element(from) < first_element(to) + span_bytes(to);
-  if (interleaved && !backend.cpu_kernels) {
+  if (to.is_alias_of(from) && spans_meet(to, from) && !backend.cpu_kernels) {
     const at::Tensor aside = new_tensor(dense_like(from, from.scalar_type()), from.get_device());
     copy_on_card(aside, from);
     copy_on_card(to, aside);
@@ -198,8 +195,12 @@ void check_copy(const at::Tensor& to, const at::Tensor& from) {
   }
 }
 
-at::Tensor& copy_operator(at::Tensor& self, const at::Tensor& source, bool non_blocking) {
-  copy(self, source, non_blocking);
+at::Tensor& copy_in_place(at::Tensor& self, const at::Tensor& source, bool non_blocking) {
+  naming_failures([&] { copy(self, source, non_blocking); },
+                  [&] {
+                    return c10::str("aten::copy_(", describe(self), " on ", self.device(), ", ",
+                                    describe(source), " on ", source.device(), ")");
+                  });
   return self;
 }
 
@@ -207,7 +208,7 @@ at::Scalar read_scalar(const at::Tensor& self) {
   TORCH_CHECK(self.numel() > 0, "a Tensor with 0 elements cannot be converted to Scalar");
   const at::Tensor from = self.numel() == 1 ? self : self.as_strided({}, {});
   const at::Tensor host = at::detail::empty_cpu(from.sizes(), from.scalar_type());
-  copy(host, from);
+  naming_failures([&] { copy(host, from); }, [&] { return "aten::item(" + describe(self) + ")"; });
   return host.item();
 }
 
@@ -225,6 +226,7 @@ void copy_bytes(void* to, const void* from, size_t bytes, dh_direction direction
   if (api.host_addressable && !backend.asynchronous()) {
     std::memmove(to, from, bytes);
   } else {
+    if (blocking) stream.poll();
     check(api.copy(api.table.context, stream.card, to, from, bytes, direction, stream.handle(),
                    blocking),
           api.table, "a copy");
@@ -265,7 +267,7 @@ void copy(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
 void install_copy_operators() {
   auto& library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1,
                                       __FILE__, __LINE__);
-  library.impl("copy_", TORCH_FN(copy_operator));
+  library.impl("copy_", TORCH_FN(copy_in_place));
   library.impl("_local_scalar_dense", TORCH_FN(read_scalar));
 }
 

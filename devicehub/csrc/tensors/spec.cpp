@@ -49,4 +49,18 @@ size_t span_bytes(const at::TensorBase& tensor) {
   return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
 }
 
+bool spans_meet(const at::TensorBase& a, const at::TensorBase& b) {
+  const size_t a_begin = a.storage_offset() * a.itemsize();
+  const size_t b_begin = b.storage_offset() * b.itemsize();
+  return a_begin < b_begin + span_bytes(b) && b_begin < a_begin + span_bytes(a);
+}
+
+std::string describe(at::ScalarType dtype, c10::IntArrayRef sizes) {
+  return c10::str(c10::getDtypeNames(dtype).first, sizes);
+}
+
+std::string describe(const at::TensorBase& tensor) {
+  return describe(tensor.scalar_type(), tensor.sizes());
+}
+
 }  // namespace devicehub

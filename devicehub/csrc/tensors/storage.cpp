@@ -43,8 +43,10 @@ at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                          std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
                          std::optional<at::Device> device, std::optional<bool> pin_memory) {
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
-  return make_empty(sizes, strides, c10::dtype_or_default(dtype),
-                    resolve_card(device ? device->index() : -1));
+  const at::ScalarType chosen = c10::dtype_or_default(dtype);
+  const int card = resolve_card(device ? device->index() : -1);
+  return naming_failures([&] { return make_empty(sizes, strides, chosen, card); },
+                         [&] { return "aten::empty(" + describe(chosen, sizes) + ")"; });
 }
 
 at::Tensor empty(c10::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
@@ -73,7 +75,10 @@ at::Tensor efficient_zeros(c10::IntArrayRef sizes, std::optional<at::ScalarType>
 const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef sizes,
                          std::optional<at::MemoryFormat> format) {
   TORCH_CHECK(format != at::MemoryFormat::Preserve, "Unsupported memory format", *format);
-  if (self.sizes() != sizes) restride(self, sizes, c10::contiguous_strides(sizes));
+  if (self.sizes() != sizes) {
+    naming_failures([&] { restride(self, sizes, c10::contiguous_strides(sizes)); },
+                    [&] { return c10::str("aten::resize_(", describe(self), ", ", sizes, ")"); });
+  }
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   return self;
 }
@@ -98,6 +103,15 @@ at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, int64_t offset,
 
 at::Tensor& set_empty(at::Tensor& self) {
   return set_storage(self, storage_over(allocate(self.get_device(), 0), 0), 0, {0}, {1});
+}
+
+// torch can copy on write only memory without a context, and ours has its block.
+at::Tensor clone_at_once(const at::Tensor& self) {
+  const c10::Storage source = unpacked(self.storage());
+  const Stream stream = Stream::current(self.get_device());
+  c10::DataPtr memory = allocate(stream.card, source.nbytes());
+  copy_bytes(memory.get(), source.data(), source.nbytes(), DH_ON_DEVICE, stream, false);
+  return rebased(self, storage_over(std::move(memory), source.nbytes()), self.storage_offset());
 }
 
 void record_tensor_stream(at::Tensor& self, c10::Stream stream) {
@@ -145,7 +159,8 @@ at::Tensor rebased(const at::Tensor& like, c10::Storage storage, int64_t offset)
 
 void check_within_storage(const at::TensorBase& tensor) {
   if (tensor.numel() == 0) return;
-  const size_t needed = tensor.storage_offset() * tensor.itemsize() + span_bytes(tensor);
+  const size_t needed = tensor.storage_offset() * tensor.itemsize() +
+                        (tensor.is_contiguous() ? tensor.nbytes() : span_bytes(tensor));
   TORCH_CHECK(needed <= tensor.storage().nbytes(), "A tensor of shape ", tensor.sizes(), " needs ",
               needed, " bytes, but its storage has been resized to ", tensor.storage().nbytes(),
               ".");
@@ -179,6 +194,7 @@ void install_tensor_operators() {
   library.impl("resize_", TORCH_FN(resize));
   library.impl("set_", TORCH_FN(set_empty));
   library.impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage));
+  library.impl("_lazy_clone", TORCH_FN(clone_at_once));
   library.impl("record_stream", TORCH_FN(record_tensor_stream));
 
   // torch's own, which touch only metadata.

@@ -24,6 +24,8 @@ endforeach()
 file(GLOB operator_sources CONFIGURE_DEPENDS opapi/*.cpp opapi/operators/*.cpp)
 add_library(opapi SHARED ${operator_sources})
 target_compile_options(opapi PRIVATE -Og)
+set_source_files_properties(opapi/transpose.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_UNITY_BUILD_INCLUSION ON)
+set_target_properties(opapi PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
 target_link_libraries(opapi PUBLIC nnopbase PRIVATE torch_cpu_library)
 
 add_library(acl_op_compiler SHARED legacy.cpp)

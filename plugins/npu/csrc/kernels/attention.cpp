@@ -92,6 +92,7 @@ Dims statistics_sizes(const Tensor& query) {
   return {query.sizes[0], query.sizes[1], query.sizes[2], kStatisticsWidth};
 }
 
+template <bool kWithLogsumexp>
 void attention(Plan& plan, const Tensor& query, const Tensor& key, Value value, double dropout,
                bool causal, const Tensor& mask, Value scale) {
   check_limits(query, key, dropout);
@@ -121,6 +122,7 @@ void attention(Plan& plan, const Tensor& query, const Tensor& key, Value value, 
                                   plan.scratch(query.dtype, {0}),
                                   plan.out()});
 
+  if (!kWithLogsumexp) return;
   Tensor logsumexp = plan.out(1);
   plan.call(Log, {sum.selected(-1, 0), logsumexp});
   plan.call(Add, {logsumexp, max.selected(-1, 0), 1, logsumexp});
@@ -175,7 +177,9 @@ void attention_backward(Plan& plan, Value grad_output, const Tensor& query, cons
 
 const Kernels kernels{
     {"aten::_scaled_dot_product_flash_attention_for_cpu",
-     "query key value dropout_p is_causal attn_mask scale", kStrided, attention},
+     "query key value dropout_p is_causal attn_mask scale", kStrided, attention<true>},
+    {"devicehub::attention", "query key value dropout_p is_causal attn_mask scale", kStrided,
+     attention<false>},
     {"aten::_scaled_dot_product_flash_attention_for_cpu_backward",
      "grad_out query key value out logsumexp dropout_p is_causal attn_mask scale", kStrided,
      attention_backward},

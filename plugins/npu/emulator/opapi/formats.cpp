@@ -6,6 +6,7 @@
 #include "nnopbase/executor.h"
 #include "opapi/kernel.h"
 #include "opapi/legacy_operators.h"
+#include "opapi/transpose.h"
 
 namespace emulator {
 namespace {
@@ -68,6 +69,31 @@ Shape channelsFirst(Format format, int64_t rank) {
 
 enum class Direction { kPack, kUnpack };
 
+// `stored` is `padded` with its axes taken apart.
+void moveBlocks(Direction direction, const Tensor& padded, const Tensor& stored, Format format) {
+  const bool packs = direction == Direction::kPack;
+  const int64_t item = padded.element_size();
+  if ((format != kNC1HWC0 && format != kNDC1HWC0) || !padded.is_contiguous() || item > 4) {
+    packs ? stored.copy_(padded.reshape(stored.sizes()))
+          : padded.view(stored.sizes()).copy_(stored);
+    return;
+  }
+  const int64_t n = stored.size(0), c1 = stored.size(1), c0 = stored.size(2),
+                depth = stored.size(3);
+  const int64_t plane = stored.size(4) * stored.size(5);
+  for (int64_t block = 0; block < n * c1; ++block) {
+    for (int64_t d = 0; d < depth; ++d) {
+      const int64_t position = (block / c1 * depth + d) * c1 + block % c1;
+      const Matrix channels{
+          static_cast<char*>(padded.data_ptr()) + (block * c0 * depth + d) * plane * item,
+          depth * plane};
+      const Matrix pixels{static_cast<char*>(stored.data_ptr()) + position * plane * c0 * item, c0};
+      packs ? transpose(pixels, channels, c0, plane, item)
+            : transpose(channels, pixels, plane, c0, item);
+    }
+  }
+}
+
 // When unpacking, `logical` must be contiguous.
 void transfer(Direction direction, const Tensor& logical, Stored packed) {
   const Layout& layout = packed.layout;
@@ -82,13 +108,9 @@ void transfer(Direction direction, const Tensor& logical, Stored packed) {
   const bool pads = plan.padded != plan.logical;
   const Tensor padded = pads ? at::zeros(plan.padded, logical.options()) : plain;
   const Tensor inner = pads ? padded.as_strided(plan.logical, padded.strides()) : plain;
-  if (direction == Direction::kPack) {
-    if (pads) inner.copy_(plain);
-    stored.copy_(padded.reshape(stored.sizes()));
-  } else {
-    padded.view(stored.sizes()).copy_(stored);
-    if (pads) plain.copy_(inner);
-  }
+  if (pads && direction == Direction::kPack) inner.copy_(plain);
+  moveBlocks(direction, padded, stored, layout.format);
+  if (pads && direction == Direction::kUnpack) plain.copy_(inner);
 }
 
 void convert(RawIn source, RawOut target) {

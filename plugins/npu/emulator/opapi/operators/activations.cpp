@@ -34,15 +34,10 @@
 #include <ATen/ops/threshold_backward.h>
 #include <ATen/ops/where.h>
 
-#include "opapi/kernel.h"
+#include "opapi/operators/common.h"
 
 namespace emulator {
 namespace {
-
-Text approximation(int64_t mode) {
-  require(mode == 0 || mode == 1, kRefused, "there is no approximation ", mode);
-  return mode ? "tanh" : "none";
-}
 
 constexpr double kSeluAlpha = 1.6732632423543772, kSeluScale = 1.0507009873554805;
 constexpr double kFastGeluSlope = 1.702;
@@ -145,7 +140,7 @@ ACLNN(GluBackward, takes({FLOATS | F64}),
       [](In grad, In x, int64_t dim, Out) { return at::glu_backward(grad, x, dim); });
 
 // The weight is one number, one for each channel, or already shaped to broadcast.
-static Tensor perChannel(In weight, In x) {
+static Tensor slopes(In weight, In x) {
   if (weight.numel() == 1) return weight.reshape({});
   if (weight.dim() != 1) return weight;
   Shape shape(x.dim(), 1);
@@ -154,9 +149,9 @@ static Tensor perChannel(In weight, In x) {
 }
 
 ACLNN(Prelu, takes({FLOATS}),
-      [](In x, In weight, Out) { return at::where(x > 0, x, x * perChannel(weight, x)); });
+      [](In x, In weight, Out) { return at::where(x > 0, x, x * slopes(weight, x)); });
 ACLNN(PreluBackward, takes({FLOATS}), [](In grad, In x, In weight, Out, Out grad_weight) {
-  const Tensor slope = perChannel(weight, x), each = (grad * x).masked_fill(x > 0, 0);
+  const Tensor slope = slopes(weight, x), each = (grad * x).masked_fill(x > 0, 0);
   return std::tuple(at::where(x > 0, grad, grad * slope),
                     each.sum_to_size(slope.sizes()).reshape_as(grad_weight));
 });

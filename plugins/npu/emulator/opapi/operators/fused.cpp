@@ -7,12 +7,10 @@
 #include <ATen/ops/silu_backward.h>
 #include <ATen/ops/stack.h>
 
-#include "opapi/kernel.h"
+#include "opapi/operators/common.h"
 
 namespace emulator {
 namespace {
-
-Text approximation(int64_t mode) { return std::array{"none", "tanh"}.at(mode); }
 
 // The half that is activated, and the half that it multiplies.
 std::pair<Tensor, Tensor> halves(In x, int64_t dim, bool activate_left) {

@@ -4,12 +4,10 @@
 #include <ATen/ops/embedding_renorm.h>
 #include <ATen/ops/tensor.h>
 
-#include "opapi/kernel.h"
+#include "opapi/operators/common.h"
 
 namespace emulator {
 namespace {
-
-Tensor wide(In index) { return index.to(at::kLong); }
 
 // A member of shape [0] stands for an axis that is not indexed.
 c10::List<std::optional<Tensor>> indexList(List indices) {

@@ -60,7 +60,7 @@ Tensors withList(List a, List b, OutList) {
 }
 
 template <Tensor (*function)(In, Scalar)>
-Tensors withScalar(List a, Scalar b, OutList) {
+Tensors eachWithScalar(List a, Scalar b, OutList) {
   return map(a, [&](size_t i) { return function(a[i], b); });
 }
 
@@ -130,28 +130,28 @@ ACLNN(ForeachAddListV2, lists({FLOATS | BYTES | I16 | I32}),
       [](List a, List b, Scalar alpha, OutList) {
         return map(a, [&](size_t i) { return a[i].add(b[i], alpha); });
       });
-ACLNN(ForeachAddScalarV2, lists({FLOATS | BYTES | I16 | I32}).dense({0, 1}), withScalar<plus>);
+ACLNN(ForeachAddScalarV2, lists({FLOATS | BYTES | I16 | I32}).dense({0, 1}), eachWithScalar<plus>);
 ACLNN(ForeachAddScalarList, lists({FLOATS | I32}).dense({1}), withScalars<plus>);
 ACLNN(ForeachSubListV2, lists({FLOATS | I32}).dense({0, 1, 2}),
       [](List a, List b, Scalar alpha, OutList) {
         return map(a, [&](size_t i) { return a[i].sub(b[i], alpha); });
       });
-ACLNN(ForeachSubScalarV2, lists({FLOATS | I32}).dense({0, 1}), withScalar<minus>);
+ACLNN(ForeachSubScalarV2, lists({FLOATS | I32}).dense({0, 1}), eachWithScalar<minus>);
 ACLNN(ForeachSubScalarList, lists({FLOATS | I32}).dense({1}), withScalars<minus>);
 ACLNN(ForeachMulList, lists({FLOATS | BYTES | I16 | I32}), withList<at::mul>);
-ACLNN(ForeachMulScalarV2, lists({FLOATS | I32}).dense({0, 1}), withScalar<at::mul>);
+ACLNN(ForeachMulScalarV2, lists({FLOATS | I32}).dense({0, 1}), eachWithScalar<at::mul>);
 ACLNN(ForeachMulScalarList, lists({FLOATS | I32}).dense({1}), withScalars<at::mul>);
 ACLNN(ForeachDivList, lists({FLOATS}), withList<at::div>);
-ACLNN(ForeachDivScalarV2, lists({FLOATS}), withScalar<at::div>);
+ACLNN(ForeachDivScalarV2, lists({FLOATS}), eachWithScalar<at::div>);
 ACLNN(ForeachDivScalarList, lists({FLOATS}).dense({1}), withScalars<at::div>);
 ACLNN(ForeachMaximumList, lists({FLOATS | I32}).dense({2}), withList<at::clamp_min>);
-ACLNN(ForeachMaximumScalarV2, lists({FLOATS | I32}).dense({0, 1}), withScalar<at::clamp_min>);
+ACLNN(ForeachMaximumScalarV2, lists({FLOATS | I32}).dense({0, 1}), eachWithScalar<at::clamp_min>);
 ACLNN(ForeachMaximumScalarList, lists({FLOATS | I32}).dense({1}), withScalars<at::clamp_min>);
 ACLNN(ForeachMinimumList, lists({FLOATS | I32}).dense({2}), withList<at::clamp_max>);
-ACLNN(ForeachMinimumScalarV2, lists({FLOATS | I32}).dense({0, 1}), withScalar<at::clamp_max>);
+ACLNN(ForeachMinimumScalarV2, lists({FLOATS | I32}).dense({0, 1}), eachWithScalar<at::clamp_max>);
 ACLNN(ForeachMinimumScalarList, lists({FLOATS | I32}).dense({1}), withScalars<at::clamp_max>);
 ACLNN(ForeachPowList, lists({FLOATS | I32}).dense({2}), withList<at::pow>);
-ACLNN(ForeachPowScalarV2, lists({FLOATS}).dense({0, 1}), withScalar<at::pow>);
+ACLNN(ForeachPowScalarV2, lists({FLOATS}).dense({0, 1}), eachWithScalar<at::pow>);
 ACLNN(ForeachPowScalarList, lists({FLOATS | I32}).dense({1}), withScalars<at::pow>);
 ACLNN(ForeachPowScalarAndTensor, lists({FLOATS | I32}).dense({1}),
       [](Scalar base, List x, OutList) {

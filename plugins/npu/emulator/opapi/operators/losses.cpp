@@ -17,12 +17,10 @@
 #include <ATen/ops/smooth_l1_loss.h>
 #include <ATen/ops/soft_margin_loss.h>
 
-#include "opapi/kernel.h"
+#include "opapi/operators/common.h"
 
 namespace emulator {
 namespace {
-
-Tensor wide(In target) { return target.to(at::kLong); }
 
 // A reduced loss goes into an output of shape [] or [1].
 Tensor fit(In loss, In out) {

@@ -47,12 +47,10 @@
 #include <ATen/ops/upsample_trilinear3d.h>
 #include <ATen/ops/upsample_trilinear3d_backward.h>
 
-#include "opapi/kernel.h"
+#include "opapi/operators/common.h"
 
 namespace emulator {
 namespace {
-
-Tensor wide(In indices) { return indices.to(at::kLong); }
 
 // Divisors and scales that are not positive stand for none.
 template <class T>
