@@ -6,7 +6,7 @@ namespace {
 std::atomic<FallbackPolicy> policy = FallbackPolicy::kWarn;
 thread_local std::string reason_on_thread;
 
-std::mutex& mutex = *new std::mutex;
+std::mutex& policy_mutex = *new std::mutex;
 auto& current_report = *new std::shared_ptr<FallbackReport>;
 auto& reasons = *new std::unordered_map<const Operator*, std::string>;
 
@@ -14,7 +14,7 @@ auto& reasons = *new std::unordered_map<const Operator*, std::string>;
 
 void set_fallback_policy(FallbackPolicy chosen, FallbackReport report) {
   auto replaced = std::make_shared<FallbackReport>(std::move(report));
-  std::lock_guard lock(mutex);
+  std::lock_guard lock(policy_mutex);
   policy = chosen;
   current_report.swap(replaced);
 }
@@ -24,7 +24,7 @@ FallbackPolicy fallback_policy() { return policy; }
 void note_fallback(Operator& op, const std::string& reason) {
   std::shared_ptr<FallbackReport> report;
   {
-    std::lock_guard lock(mutex);
+    std::lock_guard lock(policy_mutex);
     reasons[&op] = reason;
     if (policy == FallbackPolicy::kError ||
         (policy == FallbackPolicy::kWarn && !op.warned.exchange(true))) {
@@ -37,7 +37,7 @@ void note_fallback(Operator& op, const std::string& reason) {
 }
 
 std::string last_fallback_reason(const Operator& op) {
-  std::lock_guard lock(mutex);
+  std::lock_guard lock(policy_mutex);
   const auto found = reasons.find(&op);
   return found == reasons.end() ? "" : found->second;
 }
