@@ -43,6 +43,8 @@ NEEDS_SOUND_MATRICES = re.compile(
 SPREADS_NAN = re.compile(r"fft\.\w*fft[2n]?|i?stft")
 #: The CPU's kernel ignores the stride of concatenated targets, and follows a guard as an index.
 NEEDS_DENSE_INTEGERS = re.compile(r".*ctc_?loss", re.I)
+#: The CPU's kernel takes the last stride for 1, which torch's public function sees to.
+NEEDS_DENSE_ROWS = re.compile(r".*flash_attention_for_cpu")
 #: Time grows with the square of the rows, though the result does not.
 QUADRATIC = re.compile(
     r".*(attention|ctc_loss|index_fill|linear_cross_entropy|multilabel_margin|lowrank).*"
@@ -108,12 +110,15 @@ def _on_cpu(call: Call) -> Any:
 
 def _in(layout: Layout, format: int | None = None) -> Derive:
     def derive(subject: Subject, call: Call) -> Call | None:
-        spared = layout is layouts.strided and _among(subject, NEEDS_DENSE_INTEGERS)
-        return call.with_operands(
-            lambda t: None if spared and not is_inexact(t) else layout(t),
-            format=format,
-            refusal_binds=False,
-        )
+        def lay_out(tensor: torch.Tensor) -> torch.Tensor | None:
+            is_gapped_index = layout is layouts.strided and not is_inexact(tensor)
+            if is_gapped_index and _among(subject, NEEDS_DENSE_INTEGERS):
+                return None
+            new = layout(tensor)
+            has_gapped_rows = new is not None and new.stride()[-1:] != (1,)
+            return None if has_gapped_rows and _among(subject, NEEDS_DENSE_ROWS) else new
+
+        return call.with_operands(lay_out, format=format, refusal_binds=False)
 
     return derive
 
