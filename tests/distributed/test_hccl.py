@@ -101,7 +101,19 @@ def check_an_input_that_changes_too_early(me):
         tensor.add_(1).cpu()
         work.wait()
 
-    fails_in_a_new_group(race, "overwritten")
+    fails_in_a_new_group(race, r"race: aclnn\w*Add\w* .* writes .* HcclAllReduce")
+
+
+def check_a_result_that_is_read_too_early(me):
+    def race(group):
+        tensor = torch.ones(2).to(me.device)
+        work = dist.all_reduce(tensor, group=group, async_op=True)
+        try:
+            tensor.neg()
+        finally:
+            work.wait()
+
+    fails_in_a_new_group(race, r"race: aclnnNeg .* reads .* HcclAllReduce .* writes")
 
 
 def check_two_ranks_on_one_card(me):

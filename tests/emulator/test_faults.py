@@ -1,4 +1,4 @@
-"""Fault injection, and the sanitizer."""
+"""Fault injection."""
 
 import contextlib
 
@@ -110,39 +110,5 @@ def test_the_settings_can_fail_initialisation():
     assert "aclInit (emulated): injected fault" in done.stderr
 
 
-def test_the_sanitizer_names_both_sides_of_each_race():
-    code = """
-        start()
-        import re
-        a, b = make("aclrtCreateStream"), make("aclrtCreateStream")
-        def view(x, offset):
-            return Tensor([2], storage=[4], strides=[2], offset=offset, address=x.address)
-        def negate(x):
-            launch("aclnnNeg", x, Tensor(x.shape), stream=b)
-        def zero(x):
-            launch("aclnnInplaceZero", x, stream=a)
-        for case in [
-            lambda x: negate(x),
-            lambda x: x.peek(),
-            lambda x: call("aclrtFree", x.address),
-            lambda x: (order(a, b), negate(x), zero(x)),
-            lambda x: (order(a, b), negate(x)),
-            lambda x: (order(a, None), order(None, b), negate(x)),
-            lambda x: (call("aclrtSynchronizeStream", a), negate(x), x.peek()),
-            lambda x: (x.read(), zero(view(x, 0)), negate(view(x, 1))),
-        ]:
-            x = Tensor([4])
-            launch("aclnnInplaceOne", x, stream=a)
-            try:
-                case(x)
-                print("clean")
-            except CannError as error:
-                print(*re.findall(r"(acl\\w+) on .*? (reads|writes)", str(error)))
-    """
-    assert in_fresh_process(code, "sanitize=1").stdout.splitlines() == [
-        "('aclnnNeg', 'reads') ('aclnnInplaceOne', 'writes')",
-        "('aclrtMemcpy', 'reads') ('aclnnInplaceOne', 'writes')",
-        "('aclrtFree', 'writes') ('aclnnInplaceOne', 'writes')",
-        "('aclnnInplaceZero', 'writes') ('aclnnNeg', 'reads')",
-        *["clean"] * 4,
-    ]
+def test_a_fault_that_never_happens_is_mentioned():
+    assert "aclrtMaloc:1 never happened" in in_fresh_process("start()", "fail=aclrtMaloc:1").stderr

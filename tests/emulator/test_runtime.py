@@ -129,9 +129,25 @@ def test_bad_calls_are_refused(name, arguments, message):
         call(name, *arguments)
 
 
+@pytest.mark.parametrize("through_an_event", [False, True])
+def test_a_query_works_only_for_a_moment_and_polling_ends(through_an_event):
+    x, square = Tensor.of([0]), Tensor.of(np.zeros((512, 512)))
+    product = Tensor(square.shape)
+    for _ in range(100):
+        launch("aclnnMm", square, square, product, 0)
+    launch("aclnnInplaceOne", x)
+    stream = make("aclrtCreateStream") if through_an_event else None
+    order(None, stream)
+    assert ask("aclrtStreamQuery", stream)
+    assert x.peek() == 0
+    while ask("aclrtStreamQuery", stream):
+        pass
+    assert x.peek() == 1
+
+
 def test_a_copy_stays_within_its_allocation():
     x = Tensor([8])
-    with pytest.raises(CannError, match="no live allocation"):
+    with pytest.raises(CannError, match="out of bounds"):
         call("aclrtMemcpy", x.address, 65, bytes(65), 65, 1)
 
 

@@ -58,6 +58,12 @@ def _size(text: str) -> int:
     return size
 
 
+def _seed(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,10}", text) or int(text) >= 1 << 32:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number below 2**32")
+    return int(text)
+
+
 def _fault(text: str) -> str:
     if not re.fullmatch(rf"({'|'.join(_FAULTS)}|(acl|Hccl)\w+):[1-9]\d{0, 17}\+?", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not KIND:N, such as allocation:3")
@@ -85,13 +91,17 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     parser.add_argument(
         "--sanitize",
         action="store_true",
-        help="make races between streams, and early frees, errors",
+        help="delay streams at random, and make races, use after free and overruns errors",
+    )
+    parser.add_argument(
+        "--seed", type=_seed, metavar="N", help="of the delays under --sanitize (default: 0)"
     )
     parser.add_argument(
         "--fail",
         type=_fault,
         metavar="KIND:N",
-        help=f"make the Nth of a kind fail (N+: and all later): {', '.join(_FAULTS)}, or a CANN function's name",
+        help=f"make the Nth of a kind fail, or with N+ all from the Nth: {', '.join(_FAULTS)}, "
+        "or a CANN function's name",
     )
     parser.add_argument("program", nargs="+", metavar="COMMAND", help="put -- before it")
     parser.set_defaults(main=main)
@@ -99,6 +109,9 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
 
 def main(args: argparse.Namespace) -> int:
     """Becomes the command, so that its signals and exit status are the caller's."""
+    if args.sanitize and args.kernels in ("null", "costed"):
+        print("devicehub emulate: --sanitize needs --kernels real", file=sys.stderr)
+        return 2
     try:
         variables = environment(
             cards=args.cards,
@@ -107,6 +120,7 @@ def main(args: argparse.Namespace) -> int:
             cann=args.cann,
             trace=args.trace and args.trace.resolve(),
             sanitize=1 if args.sanitize else None,
+            seed=args.seed,
             fail=args.fail,
         )
         if args.trace:

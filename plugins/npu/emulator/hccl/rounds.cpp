@@ -135,6 +135,11 @@ class Flight {
     });
   }
 
+  bool await(Deadline deadline) const {
+    return !talked_.valid() || member_->destroyed ||
+           talked_.wait_until(deadline) == std::future_status::ready;
+  }
+
   void end() {
     if (!talked_.valid()) return;
     member_->in_use = false;
@@ -165,7 +170,7 @@ class Flight {
 
  private:
   char* memory(const Part& part) const {
-    return part.bytes ? reach(*member_->card, part.address, part.bytes) : nullptr;
+    return part.bytes ? reach(call_, *member_->card, part.address, part.bytes) : nullptr;
   }
 
   bool repeats(size_t i) const {
@@ -204,20 +209,26 @@ class Flight {
 }  // namespace
 
 void launch(const char* call, const std::shared_ptr<Member>& member, Stream& stream, Round round) {
+  std::vector<Access> accesses;
   for (const auto* parts : {&round.sent, &round.received}) {
     for (const Part& part : *parts) {
       require(part.peer < member->size, kBadParameter, "rank ", part.peer, " is not one of ",
               member->size);
       if (part.bytes == 0) continue;
       require(part.address, kNull, "a buffer is null");
-      reach(*member->card, part.address, part.bytes);
+      reach(call, *member->card, part.address, part.bytes);
+      accesses.push_back({part.address, part.bytes, parts == &round.received});
     }
   }
   spend(kLaunchCost);
   const auto flight = std::make_shared<Flight>(call, member, std::move(round));
-  enqueue(stream, call, [flight] { flight->begin(); });
+  enqueue(stream, {call, [flight] { flight->begin(); }, std::move(accesses)});
   if (!stream.capture) stream.queue->runUntil(stream.queue->enqueued);
-  enqueue(stream, call, [flight] { flight->end(); });
+  // It blocks until the other ranks are through, and they may need this thread to go on first.
+  enqueue(stream, {.name = call,
+                   .work = [flight] { flight->end(); },
+                   .may_run_early = never,
+                   .await = [flight](Deadline deadline) { return flight->await(deadline); }});
 }
 
 }  // namespace emulator::hccl

@@ -13,13 +13,15 @@ namespace {
 std::vector<Shape> execute(const Device& card, const Call& call,
                            const std::vector<void*>& addresses, void* workspace) {
   if (!mayRunKernel()) return {};
-  mayFail(call.op->name, /*as_kernel=*/true);
+  const char* name = call.op->name;
+  mayFail(name, /*as_kernel=*/true);
   std::vector<char*> memory(addresses.size());
   for (size_t i = 0; i < memory.size(); ++i) {
     const size_t bytes = call.tensors[i].extent() * itemSize(call.tensors[i].dtype);
-    if (bytes > 0) memory[i] = reach(card, addresses[i], bytes);
+    if (bytes > 0) memory[i] = reach(name, card, addresses[i], bytes);
   }
-  if (call.workspace) std::memset(reach(card, workspace, call.workspace), kPoison, call.workspace);
+  if (call.workspace)
+    std::memset(reach(name, card, workspace, call.workspace), kPoison, call.workspace);
   return call.op->runner(call, memory);
 }
 
@@ -32,18 +34,26 @@ void publishShapes(const Executor& executor, const std::vector<Shape>& shapes) {
   }
 }
 
+Access accessOf(const Layout& layout, const void* storage, bool writes) {
+  const size_t item = itemSize(layout.dtype);
+  if (isPrivate(layout.format)) return {storage, layout.extent() * item, writes};
+  std::vector<Step> axes;
+  for (int64_t axis = 0; axis < layout.rank(); ++axis) {
+    axes.push_back({size_t(layout.shape[axis]), layout.strides[axis] * item});
+  }
+  const char* first = static_cast<const char*>(storage) + layout.offset * item;
+  return Access::ofView(first, item, std::move(axes), writes);
+}
+
 std::vector<Access> accessesOf(const Executor& executor, void* workspace) {
+  if (!settings.sanitize) return {};
   const Call& call = *executor.call;
   std::vector<Access> accesses{{workspace, call.workspace, true}};
   for (size_t i = 0; i < call.arguments.size(); ++i) {
     for (const int index : call.arguments[i].tensors) {
       if (index == Argument::kAbsent || call.tensors[index].numel() == 0) continue;
-      const Layout& layout = call.tensors[index];
-      const int64_t item = itemSize(layout.dtype), span = layout.extent() - layout.offset;
-      accesses.push_back(
-          {static_cast<char*>(executor.bindings[index].address) + layout.offset * item,
-           size_t(span * item), call.op->parameters[i].role != Role::kRead,
-           span <= layout.numel() || isPrivate(layout.format)});
+      accesses.push_back(accessOf(call.tensors[index], executor.bindings[index].address,
+                                  call.op->parameters[i].role != Role::kRead));
     }
   }
   return accesses;
@@ -56,9 +66,12 @@ void submit(const Executor& executor, void* workspace, Stream& stream) {
   auto work = [card = stream.card, call = executor.call, addresses = std::move(addresses),
                workspace] { return execute(*card, *call, addresses, workspace); };
   const auto lock = lockRuntime();
-  if (settings.sanitize) checkRaces(&stream, executor.op->name, accessesOf(executor, workspace));
-  if (!executor.sizesOutputs()) return enqueue(stream, executor.op->name, std::move(work));
+  const char* name = executor.op->name;
+  if (!executor.sizesOutputs()) {
+    return enqueue(stream, {name, std::move(work), accessesOf(executor, workspace)});
+  }
   synchronize(stream);
+  sanitizeOnHost(name, accessesOf(executor, workspace));
   publishShapes(executor, work());
 }
 

@@ -84,13 +84,11 @@ void recoverCards() {
 }
 
 ACL_API int aclInit(const char* /*config*/) {
-  return api(__func__, [] {
+  return reported(__func__, [] {
     require(settings.problem.empty(), kBadArgument, settings.problem);
     if (tracing()) traceFile();
-    if (static bool armed = false; !settings.fail.empty() && !std::exchange(armed, true)) {
-      armFault(settings.fail);
-      mayFail("aclInit");
-    }
+    armFaultOfSettings();
+    mayFail("aclInit");
     require(!initialised.exchange(true), kRepeatedInit, "CANN is already initialised");
   });
 }

@@ -14,7 +14,6 @@ struct Record {
   std::chrono::steady_clock::time_point time;
   // Set if it was recorded into a graph, where it orders the capture and never happens.
   std::shared_ptr<Graph> graph;
-  CapturePoint point;
   Clock clock;
 
   bool happened() const { return queue->finished >= position; }
@@ -67,7 +66,7 @@ bool poll(Event* event) {
   const Record* record = observe(event);
   if (!record) return true;
   const bool happened = record->happened();
-  record->await();
+  record->queue->runSlice(record->position);
   if (happened) orderAfter(nullptr, record->clock);
   return happened;
 }
@@ -101,10 +100,10 @@ ACL_API int aclrtRecordEvent(Event* handle, Stream* stream_handle) {
     Event& event = eventFor(handle, stream);
     const auto record = event.record = std::make_shared<Record>();
     if ((record->graph = stream.capture)) {
-      record->point = capturePoint(stream);
+      record->clock = capturePoint(stream);
       return;
     }
-    enqueue(stream, "aclrtRecordEvent", [=] { record->time = std::chrono::steady_clock::now(); });
+    enqueue(stream, {"aclrtRecordEvent", [=] { record->time = std::chrono::steady_clock::now(); }});
     record->clock = clockOf(stream);
     record->queue = stream.queue;
     record->position = stream.queue->enqueued;
@@ -128,10 +127,16 @@ ACL_API int aclrtStreamWaitEvent(Stream* stream_handle, Event* handle) {
     require(event.flags & kSync, kBadArgument, "waiting needs an event with the SYNC flag");
     const auto record = event.record;
     if (!record) return;
-    if (record->graph) return joinCapture(stream, record->graph, record->point);
+    if (record->graph) return joinCapture(stream, record->graph, record->clock);
     require(!stream.capture, kCaptureDependency, "the event was recorded outside the capture");
     orderAfter(&stream, record->clock);
-    enqueue(stream, "aclrtStreamWaitEvent", [=] { record->await(); });
+    enqueue(stream, {.name = "aclrtStreamWaitEvent",
+                     .work = [=] { record->await(); },
+                     .may_run_early = [=] { return record->happened(); },
+                     .await =
+                         [=](Deadline deadline) {
+                           return record->queue->runUntil(record->position, deadline);
+                         }});
   });
 }
 

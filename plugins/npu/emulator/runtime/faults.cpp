@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstdio>
+#include <cstdlib>
 #include <mutex>
 
 #include "runtime/device.h"
@@ -46,10 +48,7 @@ bool counts(std::string_view function, bool as_kernel) {
   return fault.kind == kind || fault.kind == function;
 }
 
-}  // namespace
-
-std::atomic<bool> fault_armed = false;
-
+// "KIND:N", or "KIND:N+" for the Nth and all that follow.
 void armFault(std::string_view wanted) {
   Fault next{.kind = std::string(wanted.substr(0, wanted.find(':'))),
              .lasts = wanted.ends_with('+')};
@@ -66,6 +65,23 @@ void armFault(std::string_view wanted) {
   const std::lock_guard lock(fault_mutex);
   fault = std::move(next);
   fault_armed = true;
+}
+
+// Or a misspelt function would look like a fault that the program survived.
+void warnIfUnmet() {
+  if (fault.hit) return;
+  std::fprintf(stderr, "emulator: the fault %s never happened in this process\n",
+               settings.fail.c_str());
+}
+
+}  // namespace
+
+std::atomic<bool> fault_armed = false;
+
+void armFaultOfSettings() {
+  // If this throws, the next call tries again.
+  [[maybe_unused]] static const bool armed =
+      !settings.fail.empty() && (armFault(settings.fail), std::atexit(warnIfUnmet) == 0);
 }
 
 void countTowardsFault(const char* function, bool as_kernel) {

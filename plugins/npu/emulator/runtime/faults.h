@@ -2,14 +2,13 @@
 #pragma once
 
 #include <atomic>
-#include <string_view>
 
 namespace emulator {
 
 extern std::atomic<bool> fault_armed;
 
-// "KIND:N", or "KIND:N+" for the Nth and all that follow.
-void armFault(std::string_view fault);
+// Arms the fault that the settings ask for, if any, once.
+void armFaultOfSettings();
 
 // Counts a call of this function, or a run of its kernel, and throws if that is to fail.
 void countTowardsFault(const char* function, bool as_kernel);

@@ -16,7 +16,8 @@ struct Model;
 struct Graph {
   // The order of capture is one that respects every event between the streams.
   std::vector<Task> tasks;
-  std::map<Stream*, CapturePoint> members;
+  std::map<Stream*, Clock> members;
+  Ledger ledger;
   Stream* origin;
   Model* model;
   Mode mode;
@@ -36,9 +37,9 @@ auto& open_captures = *new std::vector<Graph*>;
 thread_local int thread_mode = kGlobal;
 
 bool allJoined(Graph& graph) {
-  CapturePoint& end = graph.members[graph.origin];
+  Clock& end = graph.members[graph.origin];
   return std::ranges::all_of(graph.members, [&](auto& member) {
-    return end[member.first] == member.second[member.first];
+    return end[member.first->id] == member.second[member.first->id];
   });
 }
 
@@ -47,23 +48,28 @@ bool allJoined(Graph& graph) {
 void capture(Stream& stream, Task task) {
   Graph& graph = *stream.capture;
   require(graph.state == kActive, kCaptureInvalidated, "an illegal call has spoilt the capture");
+  Clock& clock = graph.members[&stream];
+  if (settings.sanitize) {
+    graph.ledger.check(&stream, clock, task);
+    graph.ledger.note(stream, clock[stream.id] + 1, task);
+  }
+  ++clock[stream.id];
   graph.tasks.push_back(std::move(task));
-  ++graph.members[&stream][&stream];
+  graph.tasks.back().replayed = true;
 }
 
-CapturePoint capturePoint(const Stream& stream) {
+Clock capturePoint(const Stream& stream) {
   return stream.capture->members[const_cast<Stream*>(&stream)];
 }
 
-void joinCapture(Stream& stream, const std::shared_ptr<Graph>& graph, const CapturePoint& point) {
+void joinCapture(Stream& stream, const std::shared_ptr<Graph>& graph, const Clock& point) {
   require(graph->state == kActive, kEventCaptured, "the event belongs to a capture that is over");
   require(!stream.capture || stream.capture == graph, kCaptureDependency,
           "the event belongs to another capture");
   require(&stream != stream.card->default_stream, kIllegalInCapture,
           "the default stream cannot join a capture");
   stream.capture = graph;
-  CapturePoint& reached = graph->members[&stream];
-  for (const auto& [other, count] : point) reached[other] = std::max(reached[other], count);
+  merge(graph->members[&stream], point);
 }
 
 void requireNotCapturing(Stream& stream) {
@@ -142,7 +148,7 @@ ACL_API int aclmdlRIExecuteAsync(Model* handle, Stream* stream_handle) {
     require(model.graph->state == kFinished, kStreamCaptured, "the capture has not ended");
     require(model.card == stream.card, kForeignStream, "the model belongs to another card");
     require(!stream.capture, kStreamCaptured, "a model cannot be run inside a capture");
-    for (const Task& task : model.graph->tasks) enqueue(stream, task.name, task.work);
+    for (const Task& task : model.graph->tasks) enqueue(stream, task);
   });
 }
 

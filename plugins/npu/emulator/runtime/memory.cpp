@@ -1,45 +1,77 @@
 #include "runtime/memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <cstring>
 #include <map>
 
-#include "runtime/graph.h"
 #include "runtime/sanitizer.h"
 
 namespace emulator {
 namespace {
 
-constexpr int kHost = -1;
 constexpr size_t kAlignment = 64, kHugePage = 2 << 20;
+constexpr size_t kMostQuarantined = 1024, kMostQuarantinedBytes = size_t{4} << 30;
 
 struct Allocation {
   size_t bytes;
-  int card;
+  int owner;
+  // In quarantine: the sanitizer keeps its addresses from being handed out again.
+  bool freed = false;
+};
+
+struct Writer {
+  size_t bytes;
+  const char* name;
 };
 
 // Device and pinned memory, by the address that the client knows.
 auto& allocations = *new std::map<const char*, Allocation>;
-
-char* withTag(const void* address, bool tagged) {
-  const uintptr_t plain = reinterpret_cast<uintptr_t>(address) & ~kDeviceTag;
-  return reinterpret_cast<char*>(tagged ? plain | kDeviceTag : plain);
-}
+auto& writers = *new std::map<const char*, Writer>;
+auto& quarantine = *new std::deque<const char*>;
+size_t quarantined_bytes = 0;
 
 size_t roundUp(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
-const Allocation* find(const void* address, size_t bytes) {
-  const char* start = static_cast<const char*>(address);
-  auto found = allocations.upper_bound(start);
-  if (found == allocations.begin()) return nullptr;
+// The entry whose range holds the address, or null.
+template <class Range>
+const std::pair<const char* const, Range>* find(const std::map<const char*, Range>& ranges,
+                                                const void* address) {
+  auto found = ranges.upper_bound(static_cast<const char*>(address));
+  if (found == ranges.begin()) return nullptr;
   --found;
-  const size_t offset = start - found->first, size = found->second.bytes;
-  return offset < size && bytes <= size - offset ? &found->second : nullptr;
+  const size_t offset = static_cast<const char*>(address) - found->first;
+  return offset < found->second.bytes ? &*found : nullptr;
 }
 
-void* allocate(size_t bytes, int card) {
+void forgetWriters(const char* start, size_t bytes) {
+  writers.erase(writers.lower_bound(start), writers.lower_bound(start + bytes));
+}
+
+void giveToHost(const char* address) {
+  forgetWriters(address, allocations.extract(address).mapped().bytes);
+  std::free(untagged(address));
+}
+
+// Only the addresses are kept: the pages go back to the system.
+void putInQuarantine(const char* address, Allocation& allocation) {
+  static const size_t page = getpagesize();
+  const auto start = reinterpret_cast<uintptr_t>(untagged(address));
+  const uintptr_t first = roundUp(start, page), last = (start + allocation.bytes) / page * page;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
+  allocation.freed = true;
+  quarantine.push_back(address);
+  quarantined_bytes += allocation.bytes;
+  while (quarantine.size() > kMostQuarantined || quarantined_bytes > kMostQuarantinedBytes) {
+    quarantined_bytes -= allocations.at(quarantine.front()).bytes;
+    giveToHost(quarantine.front());
+    quarantine.pop_front();
+  }
+}
+
+void* allocate(size_t bytes, int owner) {
   require(bytes > 0, kBadArgument, "the size is 0");
   void* memory = nullptr;
   const bool huge = bytes >= kHugePage;
@@ -47,8 +79,8 @@ void* allocate(size_t bytes, int card) {
           "the host has no room for ", bytes, " bytes");
   if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
   if (settings.computes()) std::memset(memory, kPoison, bytes);
-  char* address = withTag(memory, card != kHost);
-  allocations[address] = {bytes, card};
+  char* address = static_cast<char*>(memory) + (owner == kPinned ? 0 : kDeviceTag);
+  allocations[address] = {bytes, owner};
   if (tracing()) traceMembers(text("\"bytes\":", bytes));
   return address;
 }
@@ -69,86 +101,64 @@ void* allocateOnCard(size_t bytes, size_t padding) {
 void release(void* address, bool from_device) {
   const auto lock = lockRuntime();
   const auto found = allocations.find(static_cast<char*>(address));
-  require(found != allocations.end() && onDevice(address) == from_device, kBadArgument, address,
-          " is not the start of a live ", from_device ? "device" : "pinned", " allocation");
-  checkRaces(nullptr, from_device ? "aclrtFree" : "aclrtFreeHost",
-             {{{address, found->second.bytes, true}}});
-  if (from_device) device(found->second.card).allocated -= found->second.bytes;
-  allocations.erase(found);
-  std::free(withTag(address, false));
-}
-
-const Allocation& allocationOf(const void* address, size_t bytes) {
-  const Allocation* allocation = find(address, bytes);
-  require(allocation, kBadArgument, "no live allocation holds the ", bytes, " bytes at ", address);
-  return *allocation;
-}
-
-void checkSize(const void* address, size_t capacity, size_t bytes) {
-  require(bytes <= capacity, kBadArgument, bytes, " bytes do not fit into ", capacity);
-  require(address || bytes == 0, kBadArgument, "the destination is null");
-  if (tracing()) traceMembers(text("\"bytes\":", bytes));
-}
-
-// Either end may be pageable host memory, which nothing can be known about.
-void checkCopy(void* to, size_t capacity, const void* from, size_t bytes) {
-  checkSize(to, capacity, bytes);
-  if (tracing()) {
-    traceMembers(text("\"from\":", onDevice(from) ? "\"device\"" : "\"host\"",
-                      ",\"to\":", onDevice(to) ? "\"device\"" : "\"host\""));
-  }
-  if (bytes == 0) return;
-  require(from, kBadArgument, "the source is null");
-  const int target = onDevice(to) ? allocationOf(to, bytes).card : kHost;
-  const int source = onDevice(from) ? allocationOf(from, bytes).card : kHost;
-  if (target == kHost || source == kHost || target == source) return;
-  require(device(source).peers[target] || device(target).peers[source], kBadArgument,
-          "peer access between cards ", source, " and ", target, " is not enabled");
-}
-
-void checkCopyRaces(const Stream* stream, const char* name, void* to, const void* from,
-                    size_t bytes) {
-  checkRaces(stream, name, {{{to, bytes, true}, {from, bytes, false}}});
-}
-
-void copy(void* to, const void* from, size_t bytes) {
-  if (bytes > 0) std::memmove(withTag(to, false), withTag(from, false), bytes);
-}
-
-void copyOnStream(void* to, size_t capacity, const void* from, size_t bytes, Stream* handle) {
-  const auto lock = lockRuntime();
-  Stream& stream = currentStream(handle);
-  checkCopy(to, capacity, from, bytes);
-  if (bytes == 0) return;
-  require(onDevice(to) || onDevice(from), kUnsupported, "host to host copies cannot be queued");
-  if (find(to, bytes) && find(from, bytes)) {
-    spend(kLaunchCost);
-    checkCopyRaces(&stream, "aclrtMemcpyAsync", to, from, bytes);
-    enqueue(stream, "aclrtMemcpyAsync", [=] {
-      allocationOf(to, bytes), allocationOf(from, bytes);
-      copy(to, from, bytes);
-    });
-  } else {
-    spend(kBlockingCopyCost);
-    synchronize(stream);
-    checkCopyRaces(nullptr, "aclrtMemcpyAsync", to, from, bytes);
-    copy(to, from, bytes);
-  }
+  require(found != allocations.end() && !found->second.freed && onDevice(address) == from_device,
+          kBadArgument, address, " is not the start of a live ", from_device ? "device" : "pinned",
+          " allocation");
+  auto& [start, allocation] = *found;
+  sanitizeOnHost(from_device ? "aclrtFree" : "aclrtFreeHost", {{start, allocation.bytes, true}});
+  if (from_device) device(allocation.owner).allocated -= allocation.bytes;
+  settings.sanitize ? putInQuarantine(start, allocation) : giveToHost(start);
 }
 
 }  // namespace
 
-char* reach(const Device& card, const void* address, size_t bytes) {
-  const int owner = allocationOf(address, bytes).card;
-  require(owner == card.id || (owner != kHost && card.peers[owner]), kBadArgument, address,
+std::optional<Misuse> misuseOf(const void* address, size_t bytes) {
+  if (bytes == 0) return {};
+  const auto* found = find(allocations, address);
+  if (!found && !onDevice(address)) return {};
+  const size_t offset = found ? static_cast<const char*>(address) - found->first : 0;
+  if (found && !found->second.freed && bytes <= found->second.bytes - offset) return {};
+
+  const std::string memory = text("the ", bytes, " bytes at ", address);
+  if (!found) return Misuse{"bad address", text(memory, ", which no live allocation holds")};
+  const auto* writer = find(writers, address);
+  const std::string history = writer ? text("; ", writer->second.name, " wrote there last") : "";
+  if (found->second.freed) {
+    return Misuse{"use after free", text(memory, ", which have been freed", history)};
+  }
+  return Misuse{"out of bounds", text(memory, ", but their allocation ends after ",
+                                      found->second.bytes - offset, history)};
+}
+
+int ownerOf(const char* user, const void* address, size_t bytes) {
+  if (const auto misuse = misuseOf(address, bytes)) {
+    const std::string finding = text(misuse->kind, ": ", user, " uses ", misuse->memory);
+    if (settings.sanitize) reportFinding(finding, kBadArgument);
+    fail(kBadArgument, finding);
+  }
+  const auto* found = find(allocations, address);
+  return found ? found->second.owner : kPageable;
+}
+
+char* reach(const char* user, const Device& card, const void* address, size_t bytes) {
+  const int owner = ownerOf(user, address, bytes);
+  require(owner == card.id || (owner >= 0 && card.peers[owner]), kBadArgument, address,
           " is not memory of card ", card.id);
-  return withTag(address, false);
+  return untagged(address);
+}
+
+void noteWriter(const void* address, size_t bytes, const char* name) {
+  if (bytes == 0 || !find(allocations, address)) return;
+  forgetWriters(static_cast<const char*>(address), bytes);
+  writers[static_cast<const char*>(address)] = {bytes, name};
 }
 
 Usage usage(bool on_device) {
   Usage total;
   for (const auto& [address, allocation] : allocations) {
-    if (onDevice(address) == on_device) ++total.allocations, total.bytes += allocation.bytes;
+    if (allocation.freed || onDevice(address) != on_device) continue;
+    ++total.allocations;
+    total.bytes += allocation.bytes;
   }
   return total;
 }
@@ -165,7 +175,7 @@ ACL_API int aclrtMallocHost(void** address, size_t bytes) {
   return api(__func__, [&] {
     const auto lock = lockRuntime();
     currentDevice();
-    pointee(address) = nullptr, *address = allocate(bytes, kHost);
+    pointee(address) = nullptr, *address = allocate(bytes, kPinned);
   });
 }
 
@@ -186,7 +196,7 @@ ACL_API int aclrtGetMemInfo(int /*kind*/, size_t* free, size_t* total) {
 }
 
 struct PointerAttributes {
-  enum Location : int { kPinned, kDevice, kPageable };
+  enum class Location : int { kPinned, kDevice, kPageable };
   uint32_t card;
   Location location;
   uint32_t page_size;
@@ -195,64 +205,12 @@ struct PointerAttributes {
 
 ACL_API int aclrtPointerGetAttributes(const void* address, PointerAttributes* attributes) {
   return api(__func__, [&] {
-    using enum PointerAttributes::Location;
+    using Location = PointerAttributes::Location;
     const auto lock = lockRuntime();
-    const Allocation* allocation = find(address, 1);
-    pointee(attributes) = {0, allocation ? kPinned : kPageable, 4096, {}};
-    if (allocation && allocation->card != kHost) {
-      *attributes = {static_cast<uint32_t>(allocation->card), kDevice, kHugePage, {}};
-    }
-  });
-}
-
-ACL_API int aclrtMemcpy(void* to, size_t capacity, const void* from, size_t bytes, int /*kind*/) {
-  return api(__func__, [&] {
-    spend(kBlockingCopyCost);
-    const auto lock = lockRuntime();
-    currentDevice();
-    requireBlockingAllowed();
-    require(!kernelsWereAbandoned(), kInternal, "the process is exiting, and kernels have stopped");
-    checkCopy(to, capacity, from, bytes);
-    checkCopyRaces(nullptr, "aclrtMemcpy", to, from, bytes);
-    copy(to, from, bytes);
-  });
-}
-
-ACL_API int aclrtMemcpyAsync(void* to, size_t capacity, const void* from, size_t bytes,
-                             int /*kind*/, Stream* stream) {
-  return api(__func__, [&] { copyOnStream(to, capacity, from, bytes, stream); });
-}
-
-ACL_API int aclrtMemcpyAsyncWithCondition(void* to, size_t capacity, const void* from, size_t bytes,
-                                          int /*kind*/, Stream* stream) {
-  return api(__func__, [&] { copyOnStream(to, capacity, from, bytes, stream); });
-}
-
-ACL_API int aclrtMemset(void* address, size_t capacity, int32_t value, size_t bytes) {
-  return api(__func__, [&] {
-    const auto lock = lockRuntime();
-    currentDevice();
-    requireBlockingAllowed();
-    checkSize(address, capacity, bytes);
-    checkRaces(nullptr, "aclrtMemset", {{{address, bytes, true}}});
-    allocationOf(address, bytes);
-    std::memset(withTag(address, false), value, bytes);
-  });
-}
-
-ACL_API int aclrtMemsetAsync(void* address, size_t capacity, int32_t value, size_t bytes,
-                             Stream* stream) {
-  return api(__func__, [&] {
-    spend(kLaunchCost);
-    const auto lock = lockRuntime();
-    checkSize(address, capacity, bytes);
-    allocationOf(address, bytes);
-    Stream& own = currentStream(stream);
-    checkRaces(&own, "aclrtMemsetAsync", {{{address, bytes, true}}});
-    enqueue(own, "aclrtMemsetAsync", [=] {
-      allocationOf(address, bytes);
-      std::memset(withTag(address, false), value, bytes);
-    });
+    const auto* found = find(allocations, address);
+    const int owner = found && !found->second.freed ? found->second.owner : kPageable;
+    pointee(attributes) = {0, owner == kPinned ? Location::kPinned : Location::kPageable, 4096, {}};
+    if (owner >= 0) *attributes = {static_cast<uint32_t>(owner), Location::kDevice, kHugePage, {}};
   });
 }
 

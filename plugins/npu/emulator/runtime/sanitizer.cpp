@@ -1,6 +1,9 @@
 #include "runtime/sanitizer.h"
 
 #include <algorithm>
+#include <cstdio>
+
+#include "runtime/memory.h"
 
 namespace emulator {
 namespace {
@@ -8,76 +11,119 @@ namespace {
 // Of a stream that nobody waits for, only the latest accesses are remembered.
 constexpr size_t kMostAccesses = 1 << 14;
 
-struct Pending {
-  Access access;
-  const char* name;
-  uint64_t task;
-};
+// What the host has not waited for yet.
+auto& unfinished = *new Ledger;
+auto& stream_clocks = *new std::map<int, Clock>;
 
-struct History {
-  Clock clock;
-  // What the host has not waited for yet.
-  std::deque<Pending> pending;
-};
+uint64_t positionIn(const Clock& clock, int stream) {
+  const auto found = clock.find(stream);
+  return found == clock.end() ? 0 : found->second;
+}
 
-auto& histories = *new std::map<int, History>;
-auto& host_clock = *new Clock;
+std::string sideOf(const char* name, bool replayed, int stream, const Access& access) {
+  return text(name, replayed ? " in a graph" : "",
+              stream ? text(" on stream ", stream) : " on the host",
+              access.writes ? " writes" : " reads");
+}
+
+bool frees(const Task& task) { return std::string_view(task.name).starts_with("aclrtFree"); }
+
+// Clients keep freed blocks and hand them out again, so a use after free mostly shows as a race.
+const char* adviceFor(const Task& task, const Access& access) {
+  if (frees(task)) return ". This is a use after free";
+  return access.writes ? ". If these are two tensors, this is a use after free: the earlier one "
+                         "was deleted without record_stream"
+                       : "";
+}
+
+void noteWrites(const Task& task) {
+  for (const Access& access : task.accesses) {
+    if (access.writes) noteWriter(access.address, access.bytes, task.name);
+  }
+}
+
+}  // namespace
 
 void merge(Clock& into, const Clock& other) {
   for (const auto& [stream, tasks] : other) into[stream] = std::max(into[stream], tasks);
 }
 
-bool conflict(const Access& a, const Access& b) {
-  const auto start = [](const Access& access) {
-    return reinterpret_cast<uintptr_t>(access.address);
-  };
-  if (!(a.writes || b.writes) || a.bytes == 0 || b.bytes == 0) return false;
-  // A view with gaps is sure to touch only its first element.
-  const size_t a_bytes = a.dense ? a.bytes : 1, b_bytes = b.dense ? b.bytes : 1;
-  const bool contained = (a.dense && start(a) <= start(b) && start(b) < start(a) + a_bytes) ||
-                         (b.dense && start(b) <= start(a) && start(a) < start(b) + b_bytes);
-  return contained || start(a) == start(b);
+void reportFinding(const std::string& finding, Status status) {
+  std::fprintf(stderr, "sanitizer: %s\n", finding.c_str());
+  fail(status, finding);
 }
 
-const char* verb(const Access& access) { return access.writes ? " writes" : " reads"; }
-
-}  // namespace
-
-void checkRaces(const Stream* stream, const char* name, std::span<const Access> accesses) {
-  if (!settings.sanitize || (stream && stream->capture)) return;
-  Clock& known = stream ? histories[stream->id].clock : host_clock;
-  for (const auto& [id, history] : histories) {
-    const uint64_t finished = known[id];
-    for (auto earlier = history.pending.rbegin();
-         earlier != history.pending.rend() && earlier->task > finished; ++earlier) {
-      for (const Access& access : accesses) {
+void Ledger::check(const Stream* stream, const Clock& clock, const Task& task) const {
+  const auto side = [&](const Access& access) {
+    return sideOf(task.name, task.replayed, stream ? stream->id : 0, access);
+  };
+  for (const Access& access : task.accesses) {
+    if (const auto misuse = misuseOf(access.address, access.bytes)) {
+      reportFinding(text(misuse->kind, ": ", side(access), " ", misuse->memory));
+    }
+  }
+  for (const auto& [id, entries] : by_stream_) {
+    const uint64_t finished = positionIn(clock, id);
+    for (auto earlier = entries.rbegin(); earlier != entries.rend() && earlier->position > finished;
+         ++earlier) {
+      for (const Access& access : task.accesses) {
         if (!conflict(access, earlier->access)) continue;
-        fail(kKernelFault, "race: ", name,
-             stream ? text(" on stream ", stream->id) : " on the host", verb(access), " memory at ",
-             access.address, " that ", earlier->name, " on stream ", id, verb(earlier->access),
-             ", and nothing makes it wait for that");
+        reportFinding(text("race: ", side(access), " memory at ", access.address, " that ",
+                           sideOf(earlier->name, earlier->replayed, id, earlier->access),
+                           ", and nothing makes it wait for that", adviceFor(task, access)));
       }
     }
   }
-  if (!stream) return;
-  auto& pending = histories[stream->id].pending;
-  const uint64_t task = ++known[stream->id];
-  for (const Access& access : accesses) pending.push_back({access, name, task});
-  while (pending.size() > kMostAccesses) pending.pop_front();
 }
 
+void Ledger::note(const Stream& stream, uint64_t position, const Task& task) {
+  auto& entries = by_stream_[stream.id];
+  for (const Access& access : task.accesses) {
+    entries.push_back({access, task.name, task.replayed, position});
+  }
+  while (entries.size() > kMostAccesses) entries.pop_front();
+}
+
+void Ledger::forget(const Clock& finished) {
+  for (auto& [id, entries] : by_stream_) {
+    const uint64_t last = positionIn(finished, id);
+    while (!entries.empty() && entries.front().position <= last) entries.pop_front();
+  }
+  std::erase_if(by_stream_, [](const auto& stream) { return stream.second.empty(); });
+}
+
+bool Ledger::conflictsWith(const Access& access) const {
+  return std::ranges::any_of(by_stream_, [&](const auto& stream) {
+    return std::ranges::any_of(stream.second,
+                               [&](const Entry& entry) { return conflict(access, entry.access); });
+  });
+}
+
+void sanitize(const Stream& stream, const Task& task) {
+  if (!settings.sanitize || task.accesses.empty()) return;
+  Clock& clock = stream_clocks[stream.id];
+  unfinished.check(&stream, clock, task);
+  unfinished.note(stream, ++clock[stream.id], task);
+  noteWrites(task);
+}
+
+void sanitizeOnHost(const char* call, std::vector<Access> accesses) {
+  if (!settings.sanitize) return;
+  const Task task{.name = call, .accesses = std::move(accesses)};
+  unfinished.check(nullptr, {}, task);
+  if (!frees(task)) noteWrites(task);
+}
+
+bool isContended(const Access& access) { return unfinished.conflictsWith(access); }
+
 Clock clockOf(const Stream& stream) {
-  return settings.sanitize ? histories[stream.id].clock : Clock();
+  return settings.sanitize ? stream_clocks[stream.id] : Clock();
 }
 
 void orderAfter(const Stream* waiter, const Clock& clock) {
   if (!settings.sanitize) return;
-  if (waiter) return merge(histories[waiter->id].clock, clock);
-  merge(host_clock, clock);
-  for (auto& [id, history] : histories) {
-    while (!history.pending.empty() && history.pending.front().task <= host_clock[id])
-      history.pending.pop_front();
-  }
+  if (waiter) return merge(stream_clocks[waiter->id], clock);
+  unfinished.forget(clock);
 }
 
 }  // namespace emulator

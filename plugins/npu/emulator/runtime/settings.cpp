@@ -55,6 +55,8 @@ void apply(Settings& result, const std::string& name, const std::string& value) 
     result.trace = value;
   } else if (name == "sanitize") {
     result.sanitize = number(value, 0, 1);
+  } else if (name == "seed") {
+    result.seed = number(value, 0, UINT32_MAX);
   } else if (name == "fail") {
     result.fail = value;
   } else {

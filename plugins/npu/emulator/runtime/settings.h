@@ -18,6 +18,7 @@ struct Settings {
   bool cache = true;  // the executor cache that CANN keeps for torch_npu
   std::string trace;
   bool sanitize = false;
+  uint64_t seed = 0;  // of the sanitizer's delays
   // A fault to inject, from aclInit on.
   std::string fail;
   // Why the variable could not be read; aclInit fails with it.

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <random>
 #include <utility>
 
 #include "runtime/graph.h"
@@ -14,6 +15,8 @@ namespace {
 constexpr size_t kMostStreams = 1984;
 // A launch into a full queue makes room, as a card's would wait for it.
 constexpr size_t kQueueDepth = 4096;
+constexpr std::chrono::milliseconds kSlice{20};
+constexpr uint64_t kMeanDelay = 8;  // in launches
 
 bool exiting = false, abandoned = false;
 
@@ -44,6 +47,17 @@ Stream& anyStream(Stream* handle) {
 void finish(Stream& stream) {
   stream.queue->runUntil(stream.queue->enqueued);
   orderAfter(nullptr, clockOf(stream));
+}
+
+// Gives each stream a delay of its own, from none to dozens of launches.
+void advanceByChance(const Device& card) {
+  static std::mt19937_64 chance(settings.seed);
+  for (const Stream* stream : card.streams) {
+    Queue& queue = *stream->queue;
+    if (queue.tasks.empty() || chance() % kMeanDelay != 0) continue;
+    uint64_t count = 1 + chance() % queue.tasks.size();
+    while (count-- > 0 && queue.tasks.front().may_run_early()) queue.runUntil(queue.finished + 1);
+  }
 }
 
 Status create(const char* call, Stream** stream) {
@@ -86,6 +100,19 @@ void Queue::runUntil(uint64_t position) {
   }
 }
 
+void Queue::runSlice(uint64_t position) {
+  runUntil(position, std::chrono::steady_clock::now() + kSlice);
+}
+
+bool Queue::runUntil(uint64_t position, Deadline deadline) {
+  while (finished < position) {
+    if (tasks.front().await && !tasks.front().await(deadline)) break;
+    runUntil(finished + 1);
+    if (std::chrono::steady_clock::now() >= deadline) break;
+  }
+  return finished >= position;
+}
+
 void Queue::reportFault() {
   if (!fault.empty()) fail(kKernelFault, std::exchange(fault, {}));
 }
@@ -118,13 +145,15 @@ Stream& currentStream(Stream* handle) {
   return stream;
 }
 
-void enqueue(Stream& stream, const char* name, std::function<void()> work) {
-  if (stream.capture) return capture(stream, {name, std::move(work)});
-  if (!settings.computes()) return work();
+void enqueue(Stream& stream, Task task) {
+  if (stream.capture) return capture(stream, std::move(task));
+  if (!settings.computes()) return task.work();
+  sanitize(stream, task);
   Queue& queue = *stream.queue;
   if (queue.tasks.size() >= kQueueDepth) queue.runUntil(queue.finished + kQueueDepth / 2);
-  queue.tasks.push_back({name, std::move(work)});
+  queue.tasks.push_back(std::move(task));
   ++queue.enqueued;
+  if (settings.sanitize) advanceByChance(*stream.card);
 }
 
 void synchronize(Stream& stream) {
@@ -201,7 +230,7 @@ ACL_API int aclrtStreamQuery(Stream* handle, int* not_ready) {
     requireNotCapturing(stream);
     pointee(not_ready) = !stream.queue->tasks.empty();
     if (!*not_ready) orderAfter(nullptr, clockOf(stream));
-    stream.queue->runUntil(stream.queue->enqueued);
+    stream.queue->runSlice(stream.queue->enqueued);
   });
 }
 

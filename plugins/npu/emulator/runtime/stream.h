@@ -1,5 +1,6 @@
 // Streams have no threads. Their work stays queued until somebody waits for it, and then runs on
 // the waiting thread. So a missing wait always shows, and ATen keeps to the client's thread pool.
+// Under the sanitizer, some of it runs earlier, by chance.
 // Everything here but currentStream needs the runtime's lock.
 #pragma once
 
@@ -8,6 +9,7 @@
 #include <functional>
 #include <memory>
 
+#include "runtime/access.h"
 #include "runtime/device.h"
 #include "runtime/handle.h"
 
@@ -15,9 +17,20 @@ namespace emulator {
 
 struct Graph;
 
+using Deadline = std::chrono::steady_clock::time_point;
+
+inline bool always() { return true; }
+inline bool never() { return false; }
+
 struct Task {
   const char* name;
   std::function<void()> work;
+  // For the sanitizer: what it touches, and whether it may run now though nobody waits for it.
+  std::vector<Access> accesses;
+  std::function<bool()> may_run_early = always;
+  // For work that waits for something: does that waiting, and tells whether it ended in time.
+  std::function<bool(Deadline)> await;
+  bool replayed = false;
 };
 
 // Outlives its stream for as long as an event refers to it.
@@ -28,6 +41,10 @@ struct Queue {
   std::string fault;
 
   void runUntil(uint64_t position);
+  // A query's share of that, so short that a client which polls can be interrupted.
+  void runSlice(uint64_t position);
+  // Runs at least one task, unless that is still waiting at the deadline.
+  bool runUntil(uint64_t position, Deadline deadline);
   void reportFault();
 };
 
@@ -44,7 +61,7 @@ void destroyStream(Stream& stream);
 // The stream behind a handle, which must be of this thread's card. Null is the default stream.
 Stream& currentStream(Stream* handle);
 
-void enqueue(Stream& stream, const char* name, std::function<void()> work);
+void enqueue(Stream& stream, Task task);
 void synchronize(Stream& stream);
 
 // False once exit has begun: ATen is being taken apart, and nobody is left to read the results.
