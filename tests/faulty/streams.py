@@ -43,6 +43,9 @@ class Stream:
         while self.queue:
             self.step()
 
+    def idle(self):
+        return not any(self.working)
+
     def record(self):
         event = Event(self)
         self.put(lambda: setattr(event, "time", time.perf_counter()), is_work=False)
