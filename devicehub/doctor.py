@@ -3,52 +3,99 @@
 from __future__ import annotations
 
 import argparse
-import json
-import subprocess
+import importlib
+import os
+import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from devicehub import activation, registry
 
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+PATIENCE = 120
+
 
 @dataclass(frozen=True)
-class Trial:
-    """The outcome of really starting a plugin."""
-
-    cards: list[str] = field(default_factory=list)
-    problem: str = ""
+class Outcome:
+    step: str
+    ok: bool
+    text: str
 
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     commands.add_parser("list", help="show the plugins and their devices").set_defaults(main=_list)
     doctor = commands.add_parser("doctor", help="say why a plugin cannot start, and the remedy")
     doctor.add_argument("-d", "--device", metavar="NAME", help="check this plugin alone")
+    doctor.add_argument(
+        "--smoke", action="store_true", help="also check a little of everything against the CPU"
+    )
     doctor.set_defaults(main=_doctor)
 
 
-def _try(plugin: registry.PluginInfo) -> Trial:
-    """Each plugin needs a process of its own, which also contains a crash."""
-    if not plugin.available:
-        return Trial(problem=f"{plugin.status.summary} {plugin.status.remedy}".strip())
-    command = [sys.executable, "-m", __name__, plugin.name]
+def _list(args: argparse.Namespace) -> int:
+    from rich.console import Console
+    from rich.table import Table
+
+    torch = _check_torch()
+    table = Table("Plugin", "Package", "Status", "Devices", box=None)
+    for plugin in registry.plugins():
+        start = next(_try(plugin, smoke=False)) if torch.ok else torch
+        state = _summary(plugin) if start.ok else "cannot start: see `devicehub doctor`"
+        table.add_row(plugin.name, plugin.distribution, state, start.text if start.ok else "")
+    Console(markup=False).print(table)
+    return 0
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    if args.device is not None and args.device not in registry.installed():
+        registry.load(args.device)
+    failed = False
+    for outcome in _examine(args.device, args.smoke):
+        print(f"{'ok  ' if outcome.ok else 'FAIL'} {outcome.step}: {outcome.text}", flush=True)
+        failed |= not outcome.ok
+    for rival in metadata.entry_points(group="torch.backends"):
+        if rival.name != "devicehub" and rival.dist:
+            print(
+                f"warn {rival.name}: {rival.dist.name} {rival.dist.version} is installed. `import "
+                "torch` loads it, and it takes PyTorch's one plugin device slot. Call "
+                "devicehub.use() before `import torch`, or start programs with `devicehub run`, or "
+                f"`pip uninstall {rival.dist.name}`."
+            )
+    return int(failed)
+
+
+def _examine(only: str | None, smoke: bool) -> Iterator[Outcome]:
+    yield (torch := _check_torch())
+    for plugin in registry.plugins() if torch.ok else ():
+        if only not in (None, plugin.name):
+            continue
+        outcomes = _try(plugin, smoke)
+        start = next(outcomes)
+        if start.ok:
+            cards = ", ".join(start.text.splitlines())
+            text = f"{_summary(plugin)}; {cards}. {plugin.status.remedy}".strip()
+            start = Outcome(plugin.name, True, text)
+        yield start
+        yield from outcomes
+
+
+def _check_torch() -> Outcome:
+    """Imports it too, once for all the plugins."""
     try:
-        run = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
-    except subprocess.TimeoutExpired as error:
-        return Trial(problem=f"It did not start within {error.timeout:.0f} seconds.")
-    if run.returncode:
-        cause = run.stderr.strip().splitlines()[-1:] or [f"It died with status {run.returncode}."]
-        return Trial(problem=cause[0])
-    return Trial(cards=json.loads(run.stdout.splitlines()[-1]))
-
-
-def _trials(only: str | None = None) -> list[tuple[registry.PluginInfo, Trial]]:
-    if only is not None and only not in registry.installed():
-        registry.load(only)
-    plugins = [plugin for plugin in registry.plugins() if only in (None, plugin.name)]
-    with ThreadPoolExecutor() as pool:
-        return list(zip(plugins, pool.map(_try, plugins), strict=True))
+        with activation.no_other_backends():
+            version = importlib.import_module("torch").__version__
+    except Exception as error:
+        built_for = Path(__file__).with_name("built_for_torch.txt").read_text()
+        remedy = f"`pip install --force-reinstall 'torch=={built_for}.*'`"
+        return Outcome("torch", False, f"It cannot be imported ({_one_line(error)}): {remedy}.")
+    mismatch = activation.torch_mismatch(version)
+    return Outcome("torch", not mismatch, mismatch or version)
 
 
 def _summary(plugin: registry.PluginInfo) -> str:
@@ -57,51 +104,74 @@ def _summary(plugin: registry.PluginInfo) -> str:
     return f"{summary} (emulated)" if unsaid else summary
 
 
-def _list(args: argparse.Namespace) -> int:
-    from rich.console import Console
-    from rich.table import Table
-
-    table = Table("Plugin", "Package", "Status", "Devices", box=None)
-    for plugin, trial in _trials():
-        state = "cannot start: see `devicehub doctor`" if trial.problem else _summary(plugin)
-        table.add_row(plugin.name, plugin.distribution, state, "\n".join(trial.cards))
-    Console(markup=False).print(table)
-    return 0
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
 
 
-def _doctor(args: argparse.Namespace) -> int:
-    version = metadata.version("torch")
-    if mismatch := activation.torch_mismatch(version):
-        print(f"FAIL torch: {mismatch}")
-        return 1
-    print(f"ok   torch: {version}")
-    trials = _trials(args.device)
-    for plugin, trial in trials:
-        if trial.problem:
-            print(f"FAIL {plugin.name}: {trial.problem}")
-        else:
-            print(f"ok   {plugin.name}: {_summary(plugin)}; {', '.join(trial.cards)}")
-    return int(any(trial.problem for _, trial in trials))
+def _try(plugin: registry.PluginInfo, smoke: bool) -> Iterator[Outcome]:
+    """Each plugin needs a process of its own, which also contains a crash or a hang."""
+    import multiprocessing
+
+    if not plugin.available:
+        cause = f"{plugin.status.summary.rstrip('.')}. {plugin.status.remedy}"
+        yield Outcome(plugin.name, False, cause.strip())
+        return
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.get_context("fork").Process(
+        target=_take_steps, args=(plugin.name, smoke, sender), daemon=True
+    )
+    child.start()
+    sender.close()
+    step = plugin.name
+    try:
+        while receiver.poll(PATIENCE):
+            if (message := receiver.recv()) is None:
+                return
+            if isinstance(message, Outcome):
+                yield message
+            else:
+                step = message
+        yield Outcome(step, False, f"It did not finish within {PATIENCE} seconds.")
+    except EOFError:
+        child.join()
+        status = child.exitcode or 0
+        how = signal.strsignal(-status) if status < 0 else f"status {status}"
+        yield Outcome(step, False, f"It ended the process: {how}.")
+    finally:
+        child.kill()
 
 
-def _start_every_card(name: str) -> list[str]:
+def _take_steps(name: str, smoke: bool, parent: Connection) -> None:
+    def take(step: str, check: Callable[[], str]) -> bool:
+        parent.send(step)
+        try:
+            outcome = Outcome(step, True, check())
+        except Exception as error:
+            outcome = Outcome(step, False, _one_line(error))
+        parent.send(outcome)
+        return outcome.ok
+
+    # What a plugin says as it starts, the report says better.
+    sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    if take(name, lambda: _start_every_card(name)) and smoke:
+        from devicehub.smoke import checks
+
+        for subject, check in checks(name):
+            take(f"{name} {subject}", check)
+    parent.send(None)
+
+
+def _start_every_card(name: str) -> str:
     activation.use(name, fallback="allow")
     import torch
 
     module = getattr(torch, name)
     if not module.device_count():
-        sys.exit("It reports no card.")
+        raise RuntimeError("It reports no card.")
     cards = []
     for card in range(module.device_count()):
         sent = torch.arange(64.0)
         if not torch.equal(sent.to(f"{name}:{card}").cpu(), sent):
-            sys.exit(f"Data came back changed from {name}:{card}.")
+            raise RuntimeError(f"Data came back changed from {name}:{card}.")
         cards.append(f"{name}:{card} {module.get_device_name(card)}")
-    return cards
-
-
-if __name__ == "__main__":
-    try:
-        print(json.dumps(_start_every_card(sys.argv[1])))
-    except RuntimeError as error:
-        sys.exit(" ".join(str(error).split()))
+    return "\n".join(cards)

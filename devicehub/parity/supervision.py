@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import json
 import mmap
 import os
 import pickle
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 
 from devicehub.parity import flight
+from devicehub.parity.children import python_calling
 from devicehub.parity.report import ParityError, Report
 
-START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from devicehub.parity.supervision import main; sys.exit(main(int(sys.argv[2])))"
-)
 TICK = 0.1
 #: What a crash's script allows the call, if no limit was given.
 SCRIPT_SECONDS = 600.0
@@ -37,8 +32,7 @@ def supervise(work: Callable[[], int], limit: float | None) -> int | Report:
         shared = mmap.mmap(file.fileno(), flight.SIZE)
         shared.seek(flight.NUMBER.size)
         pickle.dump(work, shared)
-        path = json.dumps(list(map(os.fspath, sys.path)))
-        command = [sys.executable, "-c", START, path, str(file.fileno())]
+        command = python_calling(main, file.fileno())
         with subprocess.Popen(command, close_fds=False) as child, _passing_signals_to(child):
             if hangs := _hangs(child, shared, limit):
                 child.kill()
@@ -79,8 +73,8 @@ def _passing_signals_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
 
 
 def main(descriptor: int) -> int:
-    if sys.platform == "linux":  # A program that hangs must not outlive its supervisor.
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    # A program that hangs must not outlive its supervisor.
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     flight.memory = mmap.mmap(descriptor, flight.SIZE)
     os.close(descriptor)
     flight.memory.seek(flight.NUMBER.size)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib.machinery
-import json
 import marshal
 import os
 import pickle
@@ -21,17 +20,12 @@ import cloudpickle  # type: ignore[import-untyped]
 import devicehub
 from devicehub import activation
 from devicehub.parity import devices
+from devicehub.parity.children import python_calling
 from devicehub.parity.report import ParityError, Report
 
 if TYPE_CHECKING:
     from devicehub.parity.jobs import Job
     from devicehub.parity.journal import Journal
-
-# The worker takes over its parent's import path before it imports anything of ours.
-START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from devicehub.parity.workers import main; main(*sys.argv[2:])"
-)
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -50,7 +44,7 @@ def run_in_worker(
         environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     plugin = activation.active()
     offered = str(plugin.hooks.devicehub_packages()) if plugin else None
-    path = json.dumps([os.fspath(entry) for entry in sys.path if entry != offered])
+    path = [entry for entry in sys.path if entry != offered]
     with tempfile.TemporaryDirectory(prefix="devicehub-parity-") as folder:
         try:
             with _unimportable_modules_by_value(), Path(folder, "job").open("wb") as file:
@@ -58,7 +52,7 @@ def run_in_worker(
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             raise ParityError(f"The work cannot be sent to another process: {error}") from error
         worker = subprocess.run(
-            [sys.executable, "-c", START, path, folder, device, absent],
+            python_calling(main, folder, device, absent, path=path),
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

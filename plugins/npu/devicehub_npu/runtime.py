@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from devicehub.isolation import in_another_process
 from devicehub.plugin import ActivationError, Status
 from devicehub_npu import emulate as emulator
 from devicehub_npu import library
 
 DEFAULT_HOMES = (Path("/usr/local/Ascend/cann"), Path("/usr/local/Ascend/ascend-toolkit/latest"))
 DRIVER_NODE = Path("/dev/davinci_manager")
+DRIVER_LIBRARY = "libascend_hal.so"
 RUNTIME_LIBRARIES = ("libascendcl.so", "libacl_rt.so")
 
 INSTALL_CANN = "Install CANN 8.5 or later with its operator package, and source its set_env.sh"
+INSTALL_DRIVER = (
+    "Install the Ascend driver and firmware (in a container, pass the /dev/davinci* devices and "
+    "/usr/local/Ascend/driver through)"
+)
+FIND_DRIVER = "Add /usr/local/Ascend/driver/lib64/driver to LD_LIBRARY_PATH"
 CHECK_DRIVER = "Check the driver with `npu-smi info`, and ASCEND_RT_VISIBLE_DEVICES"
+FOR_A_CARD = "For a card, install its driver and CANN 8.5 or later, and source its set_env.sh."
 OR_EMULATE = "or pass emulate=True (DEVICEHUB_EMULATE=1) to use the emulator."
 
 
@@ -87,18 +93,26 @@ def choose(emulate: bool | None) -> Runtime:
     return _emulator(asked_for=False)
 
 
+def _driver_fault(runtime: Runtime, cause: str, remedy: str) -> Unusable:
+    if not (runtime.emulated or DRIVER_NODE.exists()):
+        cause, remedy = f"there is CANN, but no Ascend driver ({cause})", INSTALL_DRIVER
+    return Unusable(cause, f"{remedy}, {OR_EMULATE}")
+
+
 def _open(runtime: Runtime) -> int:
     """Returns the number of cards."""
     try:
         library.load(runtime.libraries)
     except library.CannError as error:
+        if DRIVER_LIBRARY in str(error):
+            raise _driver_fault(runtime, str(error), FIND_DRIVER) from None
         raise Unusable(str(error), f"{INSTALL_CANN}, {OR_EMULATE}") from None
     try:
         cards = library.card_count()
     except library.CannError as error:
-        raise Unusable(str(error), f"{CHECK_DRIVER}, {OR_EMULATE}") from None
+        raise _driver_fault(runtime, str(error), CHECK_DRIVER) from None
     if cards == 0:
-        raise Unusable("CANN finds no card", f"{CHECK_DRIVER}, {OR_EMULATE}")
+        raise _driver_fault(runtime, "CANN finds no card", CHECK_DRIVER)
     return cards
 
 
@@ -126,7 +140,8 @@ def _describe(runtime: Runtime) -> Status:
     cards = library.card_count() if _loaded else _open(runtime)
     place = "emulated" if runtime.emulated else f"in {runtime.libraries.parent}"
     summary = f"{cards} card{'s' * (cards != 1)}, CANN {library.cann_version()}, {place}"
-    return Status(True, summary, emulated=runtime.emulated)
+    remedy = "" if runtime.asked_for else f"There is no CANN and no Ascend driver. {FOR_A_CARD}"
+    return Status(True, summary, remedy, emulated=runtime.emulated)
 
 
 def status_in_this_process() -> Status:
@@ -138,13 +153,7 @@ def status_in_this_process() -> Status:
 
 def status() -> Status:
     """A library cannot be unloaded, so until one is chosen for good, a child process looks."""
-    if _loaded:
-        return status_in_this_process()
-    script = f"import json, {__name__} as r; print(json.dumps(vars(r.status_in_this_process())))"
-    child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    if child.returncode != 0:
-        cause = (
-            f"loading CANN ends a process with status {child.returncode}: {child.stderr.strip()}"
-        )
-        return Status(False, cause, f"{INSTALL_CANN}, {OR_EMULATE}")
-    return Status(**json.loads(child.stdout.splitlines()[-1]))
+    try:
+        return status_in_this_process() if _loaded else in_another_process(status_in_this_process)
+    except RuntimeError as error:
+        return Status(False, f"loading CANN fails: {error}", f"{INSTALL_CANN}, {OR_EMULATE}")
