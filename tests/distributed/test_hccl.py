@@ -94,26 +94,14 @@ def check_ranks_that_disagree(me):
     fails_in_a_new_group(lambda group: dist.all_reduce(tensor, group=group), "this rank expects")
 
 
-def check_an_input_that_changes_too_early(me):
-    def race(group):
-        tensor = torch.ones(2).to(me.device)
-        work = dist.all_reduce(tensor, group=group, async_op=True)
-        tensor.add_(1).cpu()
-        work.wait()
-
-    fails_in_a_new_group(race, r"race: aclnn\w*Add\w* .* writes .* HcclAllReduce")
-
-
-def check_a_result_that_is_read_too_early(me):
-    def race(group):
-        tensor = torch.ones(2).to(me.device)
-        work = dist.all_reduce(tensor, group=group, async_op=True)
-        try:
-            tensor.neg()
-        finally:
-            work.wait()
-
-    fails_in_a_new_group(race, r"race: aclnnNeg .* reads .* HcclAllReduce .* writes")
+def check_a_tensor_that_is_used_too_early(me):
+    tensor = torch.ones(2).to(me.device)
+    work = dist.all_reduce(tensor, async_op=True)
+    for use, side in [(tensor.neg, "aclnnNeg .* reads"), (tensor.zero_, "aclnn.* writes")]:
+        with pytest.raises(RuntimeError, match=f"race: {side} .* HcclAllReduce"):
+            use()
+    work.wait()
+    assert tensor.tolist() == [2, 2]
 
 
 def check_two_ranks_on_one_card(me):
