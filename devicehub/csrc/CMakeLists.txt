@@ -8,10 +8,6 @@ target_include_directories(_bridge SYSTEM PRIVATE "${TORCH_ROOT}/include/torch/c
 target_link_libraries(_bridge PRIVATE devicehub_abi torch_cpu_library torch_python)
 # GCC takes the inline buffer of every c10::SmallVector for an uninitialised read.
 target_compile_options(_bridge PRIVATE -fno-plt $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-# The thread's state is read several times a call. aarch64 has this dialect by default.
-if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
-  target_compile_options(_bridge PRIVATE -mtls-dialect=gnu2)
-endif()
 # From release 13 it also takes an element of a temporary c10::ArrayRef for a temporary.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
   target_compile_options(_bridge PRIVATE -Wno-dangling-reference)

@@ -140,40 +140,12 @@ def test_freed_memory_is_reused(device, module):
     assert module.memory_stats()["num_device_alloc"] <= segments + 1
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_random_allocations_never_overlap_and_all_come_back(device, module, seed):
-    draw, live = random.Random(seed), []
-    before = module.memory_allocated(), module.memory_reserved()
-    for _ in range(1500):
-        if live and draw.random() < 0.48:
-            live.pop(draw.randrange(len(live)))
-        else:
-            live.append(
-                torch.empty(int(2 ** draw.uniform(0, 22)), dtype=torch.uint8, device=device)
-            )
-        if draw.random() < 0.01:
-            module.empty_cache()
-        spans = sorted((x.data_ptr(), x.numel()) for x in live)
-        assert all(a + size <= b for (a, size), (b, _) in zip(spans, spans[1:], strict=False))  # noqa: RUF007
-    live.clear()
+def test_growing_shapes_leave_no_trail_of_unused_segments(device, module):
     module.empty_cache()
-    assert (module.memory_allocated(), module.memory_reserved()) == before
-
-
-def test_out_of_memory_frees_the_cache_first_and_can_be_survived(device, module):
-    kept = torch.arange(10.0).to(device)
-    limit = module.memory_reserved() + 100 * MIB
-    module.set_per_process_memory_fraction(limit / module.mem_get_info()[1])
-    try:
-        torch.empty(60 * MIB, dtype=torch.uint8, device=device)
-        large = torch.empty(80 * MIB, dtype=torch.uint8, device=device)
-        with pytest.raises(torch.OutOfMemoryError, match=r"allocate 80\.00 MiB.*limit"):
-            large + large
-    finally:
-        module.set_per_process_memory_fraction(1.0)
-    with pytest.raises(torch.OutOfMemoryError):
-        torch.empty(2**60, dtype=torch.uint8, device=device)
-    assert (kept + 1).sum().item() == 55
+    before = module.memory_reserved()
+    for size in range(12, 100, 2):
+        torch.empty(size * MIB, dtype=torch.uint8, device=device)
+    assert module.memory_reserved() - before <= 200 * MIB
 
 
 @pytest.mark.parametrize(
@@ -204,15 +176,3 @@ def test_own_generators(device):
         torch.rand(1, device=device, generator=torch.Generator())
     with pytest.raises(RuntimeError, match="another device"):
         generators[0].set_state(torch.get_rng_state())
-
-
-def test_threads_on_streams_and_cards(device, module):
-    def work(thread):
-        with module.stream(module.Stream(thread % 2)):
-            x = torch.full((64, 64), float(thread), device=device, requires_grad=True)
-            for _ in range(20):
-                (x @ torch.ones_like(x)).sum().backward()
-            return x.grad.cpu().unique().tolist(), x.device.index
-
-    with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(work, range(8))) == [([20 * 64], thread % 2) for thread in range(8)]

@@ -63,8 +63,14 @@ class CardAllocator {
     if (!pool) pool = std::make_unique<BlockPool>();
     Block* block = pool->take(size);
     if (!block) [[unlikely]] {
+      // As shapes grow, segments that have become too small would pile up unused. Trading them for
+      // one that is as large as all of them never shrinks the cache, so steady steps still settle.
+      const size_t usual = segment_size_for(size);
+      const size_t traded =
+          capture_count || size <= kLargestSmallBlock ? 0 : retire(*pool, false, usual);
       lock.unlock();
-      const auto [address, segment_size] = reserve(stream.card, size);
+      if (traded) free_retired(stream.card);
+      const auto [address, segment_size] = reserve(stream.card, size, std::max(usual, traded));
       lock.lock();
       ++stats_.num_device_alloc;
       count_segment(segment_size, size <= kLargestSmallBlock, 1);
@@ -122,21 +128,8 @@ class CardAllocator {
       const bool gone = pool->second.graphs == 0 && retire_unused_segments(pool->second);
       pool = gone ? graph_pools_.erase(pool) : std::next(pool);
     }
-    std::list<Segment> segments = std::exchange(retired_, {});
     lock.unlock();
-    try {
-      // Freed blocks may still have work queued, and the plugin's `free` waits for none.
-      for (const Segment& segment : segments) segment.stream.synchronize();
-    } catch (...) {
-      lock.lock();
-      retired_.splice(retired_.end(), segments);
-      throw;
-    }
-    for (const Segment& segment : segments)
-      backend.allocator.free(backend.allocator.table.context, card, segment.address);
-    lock.lock();
-    for (const Segment& segment : segments) count_segment(segment.size, segment.small, -1);
-    stats_.num_device_free += static_cast<int64_t>(segments.size());
+    free_retired(card);
   }
 
   DeviceStats stats() {
@@ -182,18 +175,46 @@ class CardAllocator {
     count(stats_.reserved_bytes, small, sign * static_cast<int64_t>(size));
   }
 
+  // Returns their bytes.
+  size_t retire(BlockPool& pool, bool small, size_t enough) {
+    size_t bytes = 0;
+    for (const auto& block : pool.take_unused_segments(enough)) {
+      retired_.push_back({block->address, block->size, block->stream, small});
+      bytes += block->size;
+    }
+    return bytes;
+  }
+
   // Returns whether no segment is left.
   bool retire_unused_segments(Pools& pools) {
     bool none_left = true;
     for (auto& of_stream : pools.by_stream) {
       for (bool small : {false, true}) {
         if (!of_stream[small]) continue;
-        for (const auto& block : of_stream[small]->take_unused_segments())
-          retired_.push_back({block->address, block->size, block->stream, small});
+        retire(*of_stream[small], small, SIZE_MAX);
         none_left &= of_stream[small]->empty();
       }
     }
     return none_left;
+  }
+
+  void free_retired(int card) {
+    std::unique_lock lock(mutex_);
+    std::list<Segment> segments = std::exchange(retired_, {});
+    lock.unlock();
+    try {
+      // Freed blocks may still have work queued, and the plugin's `free` waits for none.
+      for (const Segment& segment : segments) segment.stream.synchronize();
+    } catch (...) {
+      lock.lock();
+      retired_.splice(retired_.end(), segments);
+      throw;
+    }
+    for (const Segment& segment : segments)
+      backend.allocator.free(backend.allocator.table.context, card, segment.address);
+    lock.lock();
+    for (const Segment& segment : segments) count_segment(segment.size, segment.small, -1);
+    stats_.num_device_free += static_cast<int64_t>(segments.size());
   }
 
   void reuse(Block* block, std::unique_lock<std::mutex>& lock) {
@@ -224,15 +245,14 @@ class CardAllocator {
     return static_cast<char*>(address);
   }
 
-  std::pair<char*, size_t> reserve(int card, size_t size) {
-    const size_t roomy = segment_size_for(size);
-    if (char* address = try_reserve(card, roomy)) return {address, roomy};
+  std::pair<char*, size_t> reserve(int card, size_t size, size_t preferred) {
+    if (char* address = try_reserve(card, preferred)) return {address, preferred};
     release_cache(card);
     {
       std::lock_guard lock(mutex_);
       ++stats_.num_alloc_retries;
     }
-    for (size_t segment_size : {roomy, size}) {
+    for (size_t segment_size : {segment_size_for(size), size}) {
       if (char* address = try_reserve(card, segment_size)) return {address, segment_size};
     }
     raise_out_of_memory(card, size);
@@ -257,7 +277,7 @@ class CardAllocator {
   std::mutex mutex_;
   Pools pools_;
   std::map<uint64_t, Pools> graph_pools_;
-  std::list<Segment> retired_;  // out of their pools, but a wait for their streams has failed
+  std::list<Segment> retired_;  // out of their pools, and not yet freed
   DeviceStats stats_;
   Deferred<Block> deferred_;
   std::atomic<uint64_t> limit_ = kNoLimit;

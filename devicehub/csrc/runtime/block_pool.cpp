@@ -62,14 +62,17 @@ void BlockPool::merge_recent() {
   }
 }
 
-std::vector<std::unique_ptr<Block>> BlockPool::take_unused_segments() {
-  std::vector<std::unique_ptr<Block>> segments;
+std::vector<std::unique_ptr<Block>> BlockPool::take_unused_segments(size_t enough) {
   merge_recent();
-  segment_count_ -= std::erase_if(free_, [&](Block* block) {
-    const bool whole = !block->previous && !block->next;
-    if (whole) segments.emplace_back(block);
-    return whole;
-  });
+  std::vector<std::unique_ptr<Block>> segments;
+  size_t bytes = 0;
+  for (auto block = free_.rbegin(); block != free_.rend() && bytes < enough; ++block) {
+    if ((*block)->previous || (*block)->next) continue;
+    segments.emplace_back(*block);
+    bytes += (*block)->size;
+  }
+  for (const auto& segment : segments) free_.erase(segment.get());
+  segment_count_ -= segments.size();
   return segments;
 }
 

@@ -56,8 +56,8 @@ class BlockPool {
 
   Block* take_from_new_segment(char* address, size_t segment_size, Stream stream, size_t size);
 
-  // Removes the segments of which no part is in use.
-  std::vector<std::unique_ptr<Block>> take_unused_segments();
+  // Removes segments of which no part is in use, the largest first, until they hold `enough` bytes.
+  std::vector<std::unique_ptr<Block>> take_unused_segments(size_t enough);
   bool empty() const { return segment_count_ == 0; }
 
  private:
