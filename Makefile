@@ -4,7 +4,7 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 CXX_FILES = $(shell git ls-files '*.c' '*.cpp' '*.h')
 
-.PHONY: build demo test lint format acceptance benchmark
+.PHONY: build demo test lint format acceptance benchmark asan ubsan tsan install-matrix
 
 $(VENV)/requirements.stamp: requirements-dev.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -45,3 +45,14 @@ format: $(VENV)/requirements.stamp
 
 benchmark: build | .witness
 	$(VENV)/bin/python -m benchmarks
+
+# One build serves both.
+asan ubsan: build | .witness
+	$(VENV)/bin/python tests/sanitize.py address
+
+tsan: build
+	$(VENV)/bin/python tests/sanitize.py thread
+
+install-matrix: $(VENV)/requirements.stamp
+	$(VENV)/bin/python -m pip install --quiet uv
+	$(VENV)/bin/python tests/install/matrix.py

@@ -1,7 +1,6 @@
 """Cards, streams, events, the allocator and the generator."""
 
 import gc
-import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest

@@ -82,6 +82,11 @@ def test_attention_makes_a_logsumexp_only_for_a_gradient(device, masked):
     check("devicehub::attention", torch.inference_mode()(attend), *inputs, mask)
 
 
+def test_random_booleans(device):
+    flags = torch.ones(200, dtype=torch.bool, device=device).random_(0, 2)
+    assert 60 < flags.sum().item() < 140
+
+
 def test_long_causal_attention_uses_the_compressed_mask(device):
     query, key = torch.randn(1, 1, 2049, 4), torch.randn(1, 1, 2050, 4)
     expected = F.scaled_dot_product_attention(query, key, key, is_causal=True)

@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "dispatch/detours.h"
 #include "dispatch/routes.h"
 #include "tensors/copy.h"
 #include "tensors/storage.h"
@@ -123,6 +124,7 @@ void call_composite(const Operator& op, Stack& stack) {
 }
 
 bool try_decomposing(Call& call, const Results& expected, std::string& reason) {
+  const DetourTimer timer(call, reason);
   const Operator& op = call.op;
   const Operator* written_in_python = python.has(op) ? &op : op.functional;
   if (written_in_python && python.has(*written_in_python)) {

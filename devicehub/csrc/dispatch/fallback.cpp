@@ -4,6 +4,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include "dispatch/decompose.h"
+#include "dispatch/detours.h"
 #include "dispatch/registration.h"
 #include "dispatch/routes.h"
 
@@ -229,6 +230,7 @@ void fall_back(Call& call, const std::string& reason) {
               " cannot be captured into a graph: it runs on the CPU, because ", reason, ".");
   TORCH_CHECK_NOT_IMPLEMENTED(call.op.runs_on_cpu, call.op.name, " cannot run on ", backend.name,
                               ": ", reason, ", and it has no CPU kernel either.");
+  const DetourTimer timer(call, reason);
   // The CPU goes first, on copies if the fallback is forbidden, so that an invalid call is
   // reported as what it is and nothing has changed when either error is raised.
   HostCall host(call,

@@ -8,10 +8,9 @@ from __future__ import annotations
 import mmap
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from devicehub.plugin import Allocator, Card, Conformance, Device, Status, TorchCpuKernels, hookimpl
+from devicehub.plugin import Allocator, Card, Device, Status, TorchCpuKernels, hookimpl
 
 CARDS = 2
 HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -45,11 +44,6 @@ def devicehub_allocator() -> Allocator:
 @hookimpl
 def devicehub_kernels() -> list[TorchCpuKernels]:
     return [TorchCpuKernels()]
-
-
-@hookimpl
-def devicehub_conformance() -> Conformance:
-    return Conformance(expected_failures=Path(__file__).with_name("expected_failures.txt"))
 
 
 @hookimpl

@@ -79,11 +79,13 @@ ACLNN(InplaceNormalTensor, takes({REALS | BOOL, I64}),
       });
 ACLNN(InplaceRandom, moves({STANDARD}),
       [](InOut x, int64_t low, int64_t high, int64_t seed, int64_t offset) {
-        return at::randint(low, high, x.sizes(), generator(seed, offset), at::kLong);
+        return at::randint(low, high, x.sizes(), generator(seed, offset), at::kLong)
+            .to(x.scalar_type());
       });
 ACLNN(InplaceRandomTensor, moves({STANDARD, I64}).dense({1, 2}),
       [](InOut x, int64_t low, int64_t high, In seed, In offset, int64_t within) {
-        return at::randint(low, high, x.sizes(), generator(seed, offset, within), at::kLong);
+        return at::randint(low, high, x.sizes(), generator(seed, offset, within), at::kLong)
+            .to(x.scalar_type());
       });
 ACLNN(SimThreadExponential, takes({FLOATS}),
       [](InOut x, int64_t, double rate, int64_t seed, int64_t offset) {
