@@ -33,7 +33,7 @@ class Rehearsal:
         torch.manual_seed(0)
         self.model = Model().to(device)
         self.start = [tensor.clone() for tensor in self.model.state_dict().values()]
-        self.batch = torch.randn(2, 2, 3, 3), torch.tensor([0, 2])
+        self.dataset = torch.randn(15_000, 2, 3, 3)
 
     def reset(self):
         torch._foreach_copy_(list(self.model.state_dict().values()), self.start)
@@ -43,7 +43,9 @@ class Rehearsal:
         torch.accelerator.synchronize()
 
     def step(self):
-        return step(self.model, self.optimizer, *self.batch)
+        # Large enough to need a segment of its own, once the cache is empty.
+        images = self.dataset.to(self.start[0].device)[:2]
+        return step(self.model, self.optimizer, images, torch.tensor([0, 2]))
 
     def weights(self):
         return torch.cat([p.detach().flatten() for p in self.model.parameters()]).tolist()
