@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import torch
@@ -176,12 +177,22 @@ def lu_solve(
     return solve(factors, halfway, upper=True)
 
 
+@functools.cache
+def _solve_factors_transposes() -> bool:
+    """Older releases of torch do, and their derivative counts on it."""
+    matrix = torch.tensor([[1.0, 1.0], [0.0, 1.0]], dtype=torch.float32, device="cpu")
+    return bool(torch.ops.aten._linalg_solve_ex(matrix, matrix)[1][1, 0])
+
+
 @decomposes("_linalg_solve_ex", dtypes=_DTYPES)
 def solve(matrix: Tensor, given: Tensor, *, left: bool, check_errors: bool) -> tuple[Tensor, ...]:
-    factors, pivots, info = torch.linalg.lu_factor_ex(matrix, check_errors=check_errors)
+    transposed = _solve_factors_transposes() and _is_transposed(matrix)
+    factors, pivots, info = torch.linalg.lu_factor_ex(
+        matrix.mT if transposed else matrix, check_errors=check_errors
+    )
     vectors = given.dim() == 1 or given.shape == matrix.shape[:-1]
     result = torch.linalg.lu_solve(
-        factors, pivots, given[..., None] if vectors else given, left=left
+        factors, pivots, given[..., None] if vectors else given, left=left, adjoint=transposed
     )
     return result[..., 0] if vectors else result, factors, pivots, info
 
