@@ -73,9 +73,6 @@ def install_core(target):
     if not target.folder.exists():
         target.run(python, "-m", "venv", target.folder)
     target.python("-m", "pip", "install", "--upgrade", requirement, *BUILD_TOOLS)
-    # setuptools assembles every wheel of one Python here, whichever torch it is for.
-    for staging in (ROOT / "build").glob("lib.*"):
-        shutil.rmtree(staging)
     target.python("-m", "pip", "install", "--verbose", "--no-build-isolation", ROOT)
     target.python("-c", VERSIONS)
     target.report(f"built for {target.last_line('torch ')}")
@@ -84,7 +81,8 @@ def install_core(target):
 def install_c_plugin(target):
     """The first target compiles it. The others install the very same wheel."""
     source = target.work / C_PLUGIN
-    if not source.exists():
+    if not any(source.glob("*.whl")):
+        shutil.rmtree(source, ignore_errors=True)
         target.python("-m", "devicehub", "new", C_PLUGIN, "--lang", "c")
         target.python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", source, source)
         target.report(f"compiled the C plugin {C_PLUGIN!r}")
@@ -116,8 +114,7 @@ def cross_compile(target):
         wheel = ["--platform=manylinux_2_28_aarch64", "--no-deps", RELEASES["2.9"][0]]
         target.run(sys.executable, "-m", "pip", "install", "--target", site, *wheel)
     definitions = {
-        "CMAKE_SYSTEM_NAME": "Linux",
-        "CMAKE_SYSTEM_PROCESSOR": "aarch64",
+        # With CMAKE_SYSTEM_NAME too, CMake would refuse this machine's Python.
         "CMAKE_CXX_COMPILER": CROSS_COMPILER,
         "CMAKE_BUILD_TYPE": "Release",
         "Python_EXECUTABLE": sys.executable,
@@ -141,9 +138,11 @@ def passes(target):
     target.log.write_text("")
     try:
         return CHECKS[target.name](target)
-    except (subprocess.CalledProcessError, FileNotFoundError) as error:
-        target.report(f"FAILED: {error} See {target.log}")
-        return False
+    except subprocess.CalledProcessError:
+        target.report(f"FAILED at {target.last_line('$ ')}; see {target.log}")
+    except FileNotFoundError as error:
+        target.report(f"FAILED: install {error.filename}")
+    return False
 
 
 def main():

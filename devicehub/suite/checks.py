@@ -39,6 +39,7 @@ NEEDS_SOUND_MATRICES = re.compile(
     r"linalg\.(?!vecdot|cross|vector_norm|diagonal|vander|multi_dot).*|(svd|pca)_lowrank|svd|qr"
     r"|(cholesky|lu)(_.*)?|geqrf|ormqr|triangular_solve|pinverse|logdet|matrix_exp|norm\.nuc"
 )
+FLATTENS_TO_A_MATRIX = re.compile(r"linalg\.tensor(solve|inv)")
 #: A NaN belongs in every result, and which of them an algorithm happens to spare is its own affair.
 SPREADS_NAN = re.compile(r"fft\.\w*fft[2n]?|i?stft")
 #: The CPU's kernel ignores the stride of concatenated targets, and follows a guard as an index.
@@ -125,7 +126,8 @@ def _in(layout: Layout, format: int | None = None) -> Derive:
 
 def _broadcast(subject: Subject, call: Call) -> Call | None:
     def spread(tensor: torch.Tensor) -> torch.Tensor | None:
-        if _among(subject, NEEDS_SOUND_MATRICES) and math.prod(tensor.shape[:-2]) < 2:
+        is_batch = math.prod(tensor.shape[:-2]) > 1 and not _among(subject, FLATTENS_TO_A_MATRIX)
+        if _among(subject, NEEDS_SOUND_MATRICES) and not is_batch:
             return None
         is_data = is_inexact(tensor) or tensor is call.first or subject.elementwise > 0
         return layouts.broadcast(tensor) if is_data else None

@@ -65,7 +65,9 @@ class Placement:
                 outside = torch.ones(before.shape, dtype=torch.bool)
                 for view in window.views(outside).values():
                     outside.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(0)
-                overrun |= not identical(before[outside], after[outside])
+                # As bytes, since torch cannot index every dtype.
+                was, now = (x.view(torch.uint8).view(len(x), -1)[outside] for x in (before, after))
+                overrun |= not torch.equal(was, now)
         return written, overrun
 
     def aliases(self, results: list[torch.Tensor]) -> list[bool]:

@@ -48,6 +48,10 @@ def run(plugin: ActivePlugin, selection: Selection, workers: int, timeout: float
         report.partial = report.interrupted = True
     if not (report.rows or report.interrupted):
         raise UsageError("No case fits these options.")
+    # Only now, so that a plugin for which this spoils a fork fails one case and not all.
+    module = torch.get_device_module(plugin.name)
+    with contextlib.suppress(RuntimeError):
+        versions["cards"] = ", ".join(map(module.get_device_name, range(module.device_count())))
     report.seconds, report.cpu_seconds = time.monotonic() - started, sum(os.times()[:4])
     return report
 

@@ -154,6 +154,7 @@ def test_require_hardware(suite, commands, declare):
     _, output, report = suite("declaring", *TANH, "--require-hardware")
     assert (report.emulated, report.status) == (False, "a made-up card")
     assert "Please send" in output
+    assert all(report.versions[key] for key in ("cards", "devicehub", "torch", "platform"))
 
 
 @pytest.mark.parametrize(

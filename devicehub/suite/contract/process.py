@@ -11,6 +11,7 @@ from devicehub.suite.contract.clauses import clause, require
 
 PROGRAM = """
 import os, sys
+sys.path[:] = sys.argv[2:]
 import devicehub
 from devicehub import registry
 
@@ -37,7 +38,7 @@ leaf = torch.ones(64, 64, device=device, requires_grad=True)
 
 @clause
 def starts_late_forks_and_exits_cleanly(device: torch.device) -> None:
-    command = [sys.executable, "-c", PROGRAM, device.type]
+    command = [sys.executable, "-c", PROGRAM, device.type, *sys.path]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     last_words = " ".join(done.stderr.splitlines()[-2:])
     require(done.returncode == 0, f"status {done.returncode}: {last_words}")
