@@ -5,23 +5,37 @@ PYTEST_DONT_REWRITE: `devicehub run` imports this before pytest starts, and pyte
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 from pathlib import Path
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from devicehub.activation import use
-from devicehub.missing import missing_kernels
-from devicehub.plugin import ActivationError
-from devicehub.registry import plugins
-from devicehub.routing import FallbackError, FallbackWarning, routes
+if TYPE_CHECKING:
+    from devicehub import formats, parity
+    from devicehub.activation import use
+    from devicehub.missing import missing_kernels
+    from devicehub.plugin import ActivationError
+    from devicehub.registry import plugins
+    from devicehub.routing import FallbackError, FallbackWarning, routes
 
+# Every `import torch` imports this package, through an entry point, so the rest loads on demand.
+_MODULE_OF = {
+    "ActivationError": "plugin",
+    "FallbackError": "routing",
+    "FallbackWarning": "routing",
+    "missing_kernels": "missing",
+    "plugins": "registry",
+    "routes": "routing",
+    "use": "activation",
+}
 __all__ = [
     "ActivationError",
     "FallbackError",
     "FallbackWarning",
+    "formats",
     "get_cmake_dir",
     "get_include",
     "missing_kernels",
+    "parity",
     "plugins",
     "routes",
     "use",
@@ -38,7 +52,13 @@ def get_cmake_dir() -> str:
     return str(Path(__file__).parent / "cmake")
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name in ("formats", "parity"):
+def __getattr__(name: str) -> Any:
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    if name.isidentifier() and importlib.util.find_spec(f"{__name__}.{name}"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -199,12 +199,19 @@ def import_torch() -> ModuleType:
 
 def torch_mismatch(version: str) -> str | None:
     """Why the compiled bridge cannot load beside this version of torch, if it cannot."""
-    built_for = Path(__file__).with_name("built_for_torch.txt").read_text()
+    record = Path(__file__).with_name("built_for_torch.txt")
+    if not record.exists():
+        return (
+            f"devicehub was imported from its source folder, {record.parent}, where nothing is "
+            "built: start Python in another folder, or run `make build`."
+        )
+    built_for = record.read_text()
     if version.split(".")[:2] == built_for.split("."):
         return None
     return (
         f"devicehub was built for torch {built_for} but torch {version} is installed: rebuild it "
-        "with `pip install --force-reinstall --no-deps --no-cache-dir .` in its source folder."
+        "with `pip install --force-reinstall --no-deps --no-cache-dir .` in its source folder. "
+        "docs/install.md has the other installers."
     )
 
 

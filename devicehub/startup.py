@@ -11,13 +11,14 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
-from devicehub import activation
-
 
 def autoload() -> None:
     """torch calls this at the end of its import, through the ``torch.backends`` entry point."""
-    if os.environ.get("DEVICEHUB_DEVICE") and not activation.under_way():
-        activation.use()
+    if os.environ.get("DEVICEHUB_DEVICE"):
+        from devicehub import activation
+
+        if not activation.under_way():
+            activation.use()
 
 
 def environment(device: str, base: Mapping[str, str] = os.environ) -> dict[str, str]:
@@ -34,6 +35,8 @@ def environment(device: str, base: Mapping[str, str] = os.environ) -> dict[str, 
 def arm() -> None:
     """Runs as the interpreter starts. Programs that never import torch do not pay for it."""
     if name := os.environ.get("DEVICEHUB_DEVICE"):
+        from devicehub import activation
+
         sys.meta_path.insert(0, _TorchFinder())
         activation.offer_packages(name)
 
@@ -58,6 +61,8 @@ class _TorchFinder(importlib.abc.MetaPathFinder):
         execute = spec.loader.exec_module
 
         def execute_and_activate(module: ModuleType) -> None:
+            from devicehub import activation
+
             with activation.no_other_backends():
                 execute(module)
             sys.meta_path.remove(self)
