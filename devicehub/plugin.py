@@ -71,6 +71,9 @@ class Stream(Protocol):
     def wait(self, event: Any) -> None:
         """Make later work wait for an event of the same card."""
 
+    def idle(self) -> bool:
+        """Whether all work queued so far is done. It must not wait."""
+
 
 @dataclass(frozen=True)
 class Device:

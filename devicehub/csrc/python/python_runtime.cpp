@@ -29,9 +29,7 @@ std::pair<py::handle, uintptr_t> find_buffer(const void* address) {
 
 py::object& event_at(dh_event event) { return *static_cast<py::object*>(event); }
 
-dh_status done_status(py::handle event) {
-  return event.is_none() || event.attr("done")().cast<bool>() ? DH_OK : DH_NOT_READY;
-}
+dh_status ready_if(bool ready) { return ready ? DH_OK : DH_NOT_READY; }
 
 void add_streams(dh_device_api& api) {
   api.stream_create = [](void* device, int32_t card, dh_stream* stream) {
@@ -41,7 +39,7 @@ void add_streams(dh_device_api& api) {
     return in_python([&] { object_at(stream).attr("record")().attr("synchronize")(); });
   };
   api.stream_query = [](void*, int32_t, dh_stream stream) {
-    return in_python([&] { return done_status(object_at(stream).attr("record")()); });
+    return in_python([&] { return ready_if(object_at(stream).attr("idle")().cast<bool>()); });
   };
   api.stream_wait = [](void*, int32_t, dh_stream stream, dh_event event) {
     return in_python([&] { object_at(stream).attr("wait")(event_at(event)); });
@@ -59,7 +57,10 @@ void add_streams(dh_device_api& api) {
     return in_python([&] { event_at(event).attr("synchronize")(); });
   };
   api.event_query = [](void*, int32_t, dh_event event) {
-    return in_python([&] { return done_status(event_at(event)); });
+    return in_python([&] {
+      const py::object& recorded = event_at(event);
+      return ready_if(recorded.is_none() || recorded.attr("done")().cast<bool>());
+    });
   };
   api.event_elapsed = [](void*, int32_t, dh_event start, dh_event end, double* milliseconds) {
     return in_python([&] {
