@@ -1,8 +1,8 @@
 """Every hook that a plugin can implement.
 
 A plugin is a module named by an entry point in the group ``devicehub``; the entry point's name is
-the device's name. Mark each hook with ``devicehub.plugin.hookimpl``. Hooks run once, on the thread
-that activates the plugin, never per operator. They must not start the hardware. The module, and the
+the device's name. Mark each hook with ``devicehub.plugin.hookimpl``. Hooks never run per operator;
+docs/plugin_reference.md says when they do. They must not start the hardware. The module, and the
 hooks marked "before torch", must not import torch.
 """
 

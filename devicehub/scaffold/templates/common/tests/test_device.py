@@ -34,8 +34,6 @@ def test_a_model_trains_as_on_the_cpu(devicehub_device: torch.device) -> None:
     devicehub.use(fallback="allow")
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 3))
-    found = list(losses(model, devicehub_device))
-    torch.testing.assert_close(
-        found, list(losses(model, torch.device("cpu"))), rtol=1e-4, atol=1e-5
-    )
+    found, expected = (list(losses(model, on)) for on in (devicehub_device, torch.device("cpu")))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
     assert found[-1] < found[0] / 2
