@@ -5,13 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from devicehub.decompositions.table import decomposes
+
 _library: list[torch.library.Library] = []
 
 
-def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
-    return gates if bias is None else gates + bias
+def _plus(tensor: Tensor, other: Tensor | None) -> Tensor:
+    return tensor if other is None else tensor + other
 
 
+@decomposes("_thnn_fused_lstm_cell")
 def _lstm_cell(
     input_gates: Tensor,
     hidden_gates: Tensor,
@@ -19,10 +22,36 @@ def _lstm_cell(
     input_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    gates = _biased(input_gates, input_bias) + _biased(hidden_gates, hidden_bias)
+    gates = _plus(input_gates, input_bias) + _plus(hidden_gates, hidden_bias)
     admit, keep, candidate, emit = gates.chunk(4, 1)
-    cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell, gates
+    admit, keep, candidate, emit = admit.sigmoid(), keep.sigmoid(), candidate.tanh(), emit.sigmoid()
+    cell = keep * cell + admit * candidate
+    return emit * cell.tanh(), cell, torch.cat([admit, keep, candidate, emit], 1)
+
+
+@decomposes("_thnn_fused_lstm_cell_backward_impl")
+def _lstm_cell_backward(
+    of_hidden: Tensor | None,
+    of_cell: Tensor | None,
+    before: Tensor,
+    after: Tensor,
+    gates: Tensor,
+    has_bias: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    admit, keep, candidate, emit = gates.chunk(4, 1)
+    squashed = after.tanh()
+    of_hidden = torch.zeros_like(after) if of_hidden is None else of_hidden
+    total = _plus(of_hidden * emit * (1 - squashed * squashed), of_cell)
+    of_gates = torch.cat(
+        [
+            total * candidate * admit * (1 - admit),
+            total * before * keep * (1 - keep),
+            total * admit * (1 - candidate * candidate),
+            of_hidden * squashed * emit * (1 - emit),
+        ],
+        1,
+    )
+    return of_gates, total * keep, of_gates.sum(0) if has_bias else None
 
 
 def _gru_cell(
@@ -32,16 +61,17 @@ def _gru_cell(
     input_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    input_reset, input_update, input_new = _biased(input_gates, input_bias).chunk(3, 1)
-    hidden_reset, hidden_update, hidden_new = _biased(hidden_gates, hidden_bias).chunk(3, 1)
+    input_reset, input_update, input_new = _plus(input_gates, input_bias).chunk(3, 1)
+    hidden_reset, hidden_update, hidden_new = _plus(hidden_gates, hidden_bias).chunk(3, 1)
     new = (input_new + (input_reset + hidden_reset).sigmoid() * hidden_new).tanh()
     return new + (input_update + hidden_update).sigmoid() * (hidden - new), new
 
 
 def install_recurrent_cells() -> None:
-    """Above autograd as well, since the cells' own backward is also CUDA's alone."""
+    """Where the plugin has no kernel, a cell is written out above autograd."""
     library = torch.library.Library("aten", "IMPL")
-    for key in ("PrivateUse1", "AutogradPrivateUse1"):
-        library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
-        library.impl("_thnn_fused_gru_cell", _gru_cell, key)
+    for name, cell in (("_thnn_fused_lstm_cell", _lstm_cell), ("_thnn_fused_gru_cell", _gru_cell)):
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "PrivateUse1"):
+            library.impl(name, cell, "PrivateUse1")
+            library.impl(name, cell, "AutogradPrivateUse1")
     _library.append(library)

@@ -87,6 +87,19 @@ def test_random_booleans(device):
     assert 60 < flags.sum().item() < 140
 
 
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("result", [0, 1], ids=["from the hidden state", "from the cell"])
+def test_an_lstm_cell_is_one_kernel_each_way_or_else_decomposed(device, bias, dtype, result):
+    def cell(x, hidden, state, *weights):
+        return torch.lstm_cell(x, (hidden, state), *weights)[result]
+
+    devicehub.use(fallback="allow" if dtype == torch.float64 else "error")
+    shapes = [(2, 3), (2, 4), (2, 4), (16, 3), (16, 4), *[(16,)] * (2 * bias)]
+    kernels = "aten::_thnn_fused_lstm_cell aten::_thnn_fused_lstm_cell_backward_impl"
+    check(kernels * (dtype == torch.float32), cell, *(leaf(*s, dtype=dtype) for s in shapes))
+
+
 def test_long_causal_attention_uses_the_compressed_mask(device):
     query, key = torch.randn(1, 1, 2049, 4), torch.randn(1, 1, 2050, 4)
     expected = F.scaled_dot_product_attention(query, key, key, is_causal=True)

@@ -68,6 +68,16 @@ Results flip(const Inputs& in) {
   return Specs{dense_like(in.tensor(0), in.dtype(0))};
 }
 
+Results repeat(const Inputs& in) {
+  const auto sizes = in.tensor(0).sizes();
+  c10::DimVector shape = in[1].toDimVector();
+  require(shape.size() >= sizes.size() &&
+          std::ranges::all_of(shape, [](int64_t n) { return n >= 0; }));
+  for (size_t i = 1; i <= sizes.size(); ++i)
+    require(!__builtin_mul_overflow(shape.end()[-i], sizes.end()[-i], &shape.end()[-i]));
+  return Specs{contiguous_spec(shape, in.dtype(0))};
+}
+
 Results roll(const Inputs& in) {
   const auto shifts = in[1].toDimVector(), dims = in[2].toDimVector();
   require(!shifts.empty() && shifts.size() == std::max<size_t>(dims.size(), 1));
@@ -137,6 +147,7 @@ const Rules kIndexing{
        return search(in, 1, 0);
      }},
     {"flip", flip},
+    {"repeat", repeat},
     {"roll", roll},
 
     {"fill_.Scalar",

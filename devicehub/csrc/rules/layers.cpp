@@ -242,7 +242,33 @@ Results glu_backward(const Inputs& in) {
   return Specs{contiguous_like(in, 1)};
 }
 
+// The cells have no CPU kernel to leave unusual calls to. Those are decomposed.
+bool has_lstm_shapes(const Inputs& in, size_t cell, std::initializer_list<size_t> like_cell,
+                     std::initializer_list<size_t> gates, std::initializer_list<size_t> biases) {
+  const at::Tensor& state = in.tensor(cell);
+  const auto all = [&](std::initializer_list<size_t> positions, c10::IntArrayRef sizes) {
+    return std::ranges::all_of(positions, [&](size_t i) {
+      return !in.given(i) || (in.dtype(i) == in.dtype(cell) && in.tensor(i).sizes() == sizes);
+    });
+  };
+  return state.dim() == 2 && all(like_cell, state.sizes()) &&
+         all(gates, {state.size(0), 4 * state.size(1)}) && all(biases, {4 * state.size(1)});
+}
+
+Results lstm_cell(const Inputs& in) {
+  if (!has_lstm_shapes(in, 2, {}, {0, 1}, {3, 4}) || in.given(3) != in.given(4)) return kUnknown;
+  return Specs{contiguous_like(in, 2), contiguous_like(in, 2), contiguous_like(in, 0)};
+}
+
+Results lstm_cell_backward(const Inputs& in) {
+  if (!has_lstm_shapes(in, 2, {0, 1, 3}, {4}, {})) return kUnknown;
+  return Specs{contiguous_like(in, 4), contiguous_like(in, 2),
+               in[5].toBool() ? contiguous_spec({in.tensor(4).size(1)}, in.dtype(4)) : Spec{}};
+}
+
 const Rules kLayers{
+    {"_thnn_fused_lstm_cell", lstm_cell},
+    {"_thnn_fused_lstm_cell_backward_impl", lstm_cell_backward},
     {"native_batch_norm _native_batch_norm_legit", batch_norm_with_running},
     {"_native_batch_norm_legit.no_stats",
      [](const Inputs& in) {

@@ -96,6 +96,7 @@ class CardAllocator {
 
   void free(Block* block) {
     block->packing.reset();
+    block->from_file = false;
     std::unique_lock lock(mutex_);
     count_block(*block, -1);
     if (block->other_streams.empty()) [[likely]] {
@@ -372,6 +373,13 @@ const dh_packing* packing_of(const c10::DataPtr& memory) {
 void set_packing(const c10::DataPtr& memory, const dh_packing& packing) {
   block_of(memory)->packing = std::make_unique<dh_packing>(packing);
 }
+
+bool is_from_file(const c10::DataPtr& memory) {
+  const Block* block = block_of(memory);
+  return block && block->from_file;
+}
+
+void mark_from_file(const c10::DataPtr& memory) { block_of(memory)->from_file = true; }
 
 void retain_pool(int card, uint64_t pool) { cards[card].count_graph(pool, 1); }
 void release_pool(int card, uint64_t pool) { cards[card].count_graph(pool, -1); }

@@ -22,6 +22,9 @@ void record_stream(const c10::DataPtr& memory, Stream stream);
 const dh_packing* packing_of(const c10::DataPtr& memory);
 void set_packing(const c10::DataPtr& memory, const dh_packing& packing);
 
+bool is_from_file(const c10::DataPtr& memory);
+void mark_from_file(const c10::DataPtr& memory);
+
 // A graph's pool serves only captures, and keeps its memory for as long as a graph holds it.
 void retain_pool(int card, uint64_t pool);
 void release_pool(int card, uint64_t pool);

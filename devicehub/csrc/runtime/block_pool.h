@@ -26,6 +26,7 @@ struct Block {
   bool free = false;
 
   size_t requested = 0;
+  bool from_file = false;
   std::vector<Stream> other_streams;
   std::unique_ptr<dh_packing> packing;
   c10::DataPtr adopted;

@@ -204,12 +204,36 @@ at::Tensor& copy_in_place(at::Tensor& self, const at::Tensor& source, bool non_b
   return self;
 }
 
+template <class Number>
+Number download_first(const at::Tensor& tensor) {
+  check_within_storage(tensor);
+  Number number{};
+  copy_bytes(&number, first_element(tensor), sizeof number, DH_TO_HOST, stream_of(tensor), true);
+  return number;
+}
+
+at::Scalar read_first(const at::Tensor& tensor) {
+  const bool is_plain = !is_packed(tensor) && !tensor.is_conj() && !tensor.is_neg() &&
+                        !tensor._is_zerotensor() && !thread_state.probing;
+  // A tensor to copy into would cost as much again as the copy.
+  switch (is_plain ? tensor.scalar_type() : at::ScalarType::Undefined) {
+    case at::kFloat:
+      return download_first<float>(tensor);
+    case at::kLong:
+      return download_first<int64_t>(tensor);
+    case at::kBool:
+      return download_first<uint8_t>(tensor) != 0;
+    default:
+      const at::Tensor host = at::detail::empty_cpu({}, tensor.scalar_type());
+      copy(host, tensor.dim() ? tensor.as_strided({}, {}) : tensor);
+      return host.item();
+  }
+}
+
 at::Scalar read_scalar(const at::Tensor& self) {
   TORCH_CHECK(self.numel() > 0, "a Tensor with 0 elements cannot be converted to Scalar");
-  const at::Tensor from = self.numel() == 1 ? self : self.as_strided({}, {});
-  const at::Tensor host = at::detail::empty_cpu(from.sizes(), from.scalar_type());
-  naming_failures([&] { copy(host, from); }, [&] { return "aten::item(" + describe(self) + ")"; });
-  return host.item();
+  return naming_failures([&] { return read_first(self); },
+                         [&] { return "aten::item(" + describe(self) + ")"; });
 }
 
 }  // namespace

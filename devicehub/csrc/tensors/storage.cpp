@@ -95,7 +95,12 @@ at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, int64_t offset,
   const c10::DimVector steps =
       strides.data() ? c10::DimVector(strides) : c10::contiguous_strides(sizes);
   const size_t bytes = bytes_needed(sizes, steps, self.itemsize(), offset);
-  if (bytes > storage.nbytes()) resize_storage(storage, bytes);
+  if (bytes > storage.nbytes()) {
+    TORCH_CHECK(!is_from_file(storage.data_ptr()), "A tensor of shape ", sizes, " needs ", bytes,
+                " bytes, but its storage was loaded with ", storage.nbytes(),
+                ": the file is damaged.");
+    resize_storage(storage, bytes);
+  }
   self.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
   self.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, steps, offset);
   return self;
@@ -177,6 +182,11 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
   }
   storage.set_data_ptr_noswap(std::move(memory));
   storage.set_nbytes(bytes);
+}
+
+void seal_loaded(const c10::Storage& storage) {
+  if (!storage.data()) storage.set_data_ptr_noswap(allocate(storage.device().index(), 1));
+  mark_from_file(storage.data_ptr());
 }
 
 void restride(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides) {

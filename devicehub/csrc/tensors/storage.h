@@ -28,6 +28,10 @@ void check_within_storage(const at::TensorBase& tensor);
 
 void resize_storage(const c10::Storage& storage, size_t bytes);
 
+// `set_` then refuses to grow the storage. torch.load rebuilds tensors with it, and a damaged file
+// would otherwise give one that ends in whatever the memory held.
+void seal_loaded(const c10::Storage& storage);
+
 // Gives a tensor new sizes and strides, growing its storage if need be.
 void restride(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides);
 

@@ -12,6 +12,7 @@ constexpr Dtypes kMovable = kAll | kWideUnsigned;
 const auto InplaceZero = aclnn<Ref>("InplaceZero", kAll | only(DH_UINT16));
 const auto Cast = aclnn<In, OutDtype, Out>("Cast", kMovable);
 const auto Cat = aclnn<InList, Int, Out>("Cat", kReals | kC64);
+const auto Repeat = aclnn<In, Ints, Out>("Repeat", kMovable);
 const auto Flip = aclnn<In, Ints, Out>("Flip", kAll);
 
 // A dtype that CANN lacks, such as a float8, moves as the integer of its size.
@@ -61,6 +62,11 @@ void cat(Plan& plan, Value tensors, int64_t dim) {
     if (part.numel() != 0) parts.push_back(as_reals(part));
   }
   plan.call(Cat, {parts, out.axis(dim), as_reals(out)});
+}
+
+void repeat(Plan& plan, const Tensor& self, const Dims& repeats) {
+  if (repeats.empty()) return plan.copy(plan.out(), self);
+  plan.call(Repeat, {self, repeats, plan.out()});
 }
 
 void flip(Plan& plan, const Tensor& self, Value dims) {
@@ -158,6 +164,7 @@ const Kernels kernels{
     {"aten::eye.out", "n", kStrided, eye, Eye},
 
     {"aten::cat", "tensors dim", kStrided, cat},
+    {"aten::repeat", "self repeats", kStrided, repeat},
     {"aten::flip", "self dims", kStrided, flip},
     {"aten::roll", "self shifts dims", kStrided,
      aclnn<In, Ints, Ints, Out>("Roll", kCoreFloats | kIntegers | kBool)},
