@@ -4,7 +4,7 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 CXX_FILES = $(shell git ls-files '*.c' '*.cpp' '*.h')
 
-.PHONY: build demo test lint format acceptance benchmark asan ubsan tsan install-matrix
+.PHONY: build demo test lint format acceptance benchmark asan ubsan tsan versions install-matrix
 
 $(VENV)/requirements.stamp: requirements-dev.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -56,3 +56,6 @@ tsan: build
 install-matrix: $(VENV)/requirements.stamp
 	$(VENV)/bin/python -m pip install --quiet uv
 	$(VENV)/bin/python tests/install/matrix.py
+
+versions: $(VENV)/requirements.stamp
+	$(VENV)/bin/python tests/versions.py

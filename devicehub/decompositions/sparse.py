@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from devicehub.decompositions.common import require
 from devicehub.decompositions.table import decomposes
 
 
@@ -18,17 +19,37 @@ def _flat_positions(sparse: Tensor) -> Tensor:
     return positions
 
 
+def _rows(dense: Tensor, sparse: Any) -> Tensor:
+    """``dense`` with one row for each position that ``sparse`` could have."""
+    require(isinstance(sparse, Tensor) and sparse.is_sparse and dense.layout == torch.strided)
+    require(dense.shape == sparse.shape and dense.numel() > 0 and dense.is_contiguous())
+    return dense.view(-1, *dense.shape[sparse.sparse_dim() :])
+
+
+@decomposes("add_.Tensor", sparse=True)
+def add_into_dense(dense: Tensor, sparse: Any, *, alpha: Any = 1) -> Tensor:
+    rows = _rows(dense, sparse)
+    require(torch.result_type(dense, sparse) == dense.dtype)
+    rows.index_add_(0, _flat_positions(sparse), sparse._values().to(dense.dtype), alpha=alpha)
+    return dense
+
+
 @decomposes("add.Tensor", sparse=True)
-def add_to_dense(dense: Tensor, sparse: Any, *, alpha: Any = 1) -> Any:
-    if not (isinstance(sparse, Tensor) and sparse.is_sparse and dense.layout == torch.strided):
-        return NotImplemented
-    if dense.shape != sparse.shape or dense.numel() == 0:
-        return NotImplemented
+def add_to_dense(dense: Tensor, sparse: Any, *, alpha: Any = 1) -> Tensor:
+    require(dense.layout == torch.strided)
     dtype = torch.result_type(dense, sparse)
     total = dense.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    rows = total.view(-1, *dense.shape[sparse.sparse_dim() :])
-    rows.index_add_(0, _flat_positions(sparse), sparse._values().to(dtype), alpha=alpha)
-    return total
+    return add_into_dense(total, sparse, alpha=alpha)
+
+
+@decomposes("sparse_mask", sparse=True)
+def sparse_mask(dense: Tensor, mask: Tensor) -> Tensor:
+    rows = _rows(dense, mask)
+    require(mask.is_coalesced())
+    values = rows.index_select(0, _flat_positions(mask))
+    return torch.sparse_coo_tensor(
+        mask._indices().clone(), values, mask.shape, is_coalesced=True, check_invariants=False
+    )
 
 
 @decomposes("_convert_indices_from_csr_to_coo")

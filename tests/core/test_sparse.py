@@ -110,3 +110,24 @@ def test_sparse_gradients_train_an_embedding(device):
         torch.optim.SparseAdam(table.parameters()).step()
         weights.append(table.weight.detach().cpu())
     assert_close(*weights)
+
+
+@pytest.mark.devices("npu")
+def test_a_sparse_optimizer_leaves_its_tables_on_the_card(device):
+    from devicehub import _bridge
+
+    def train(where):
+        torch.manual_seed(0)
+        table = torch.nn.Embedding(10_000, 8, sparse=True).to(where)
+        optimizer = torch.optim.SparseAdam(table.parameters(), 0.1)
+        for ids in ([3, 9, 3], [9, 9_999]):
+            optimizer.zero_grad()
+            table(torch.tensor(ids, device=where)).square().sum().backward()
+            optimizer.step()
+        return table.weight.detach()
+
+    devicehub.use(fallback="allow")
+    before = _bridge.downloaded_bytes()
+    trained = train(device)
+    assert _bridge.downloaded_bytes() - before < trained.nbytes / 100
+    torch.testing.assert_close(trained.cpu(), train("cpu"))

@@ -126,10 +126,10 @@ void call_composite(const Operator& op, Stack& stack) {
 bool try_decomposing(Call& call, const Results& expected, std::string& reason) {
   const DetourTimer timer(call, reason);
   const Operator& op = call.op;
-  const Operator* written_in_python = python.has(op) ? &op : op.functional;
-  if (written_in_python && python.has(*written_in_python)) {
-    if (attempt(call, *written_in_python, true, expected, reason)) return true;
-  }
+  if (python.has(op) && attempt(call, op, true, expected, reason)) return true;
+  if (op.functional && op.functional != &op && python.has(*op.functional) &&
+      attempt(call, *op.functional, true, expected, reason))
+    return true;
   if (op.sparse) return false;
   if (op.composite) return attempt(call, op, false, expected, reason);
   return op.functional && op.functional->composite && op.functional->served_by &&
