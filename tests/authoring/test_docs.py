@@ -1,0 +1,55 @@
+"""The guide works as written, and the reference leaves nothing out."""
+
+import inspect
+import re
+import shlex
+
+from authoring.headers import structs
+from processes import ROOT
+
+from devicehub import plugin, registry
+from devicehub.decompositions import PRIMITIVES
+
+GUIDE = (ROOT / "docs" / "plugins.md").read_text()
+REFERENCE = (ROOT / "docs" / "plugin_reference.md").read_text()
+
+
+def without_times(report):
+    return re.sub(r"[\d.]+ ms|Longest: .*;", "", report)
+
+
+def test_the_guide_builds_a_plugin(installation):
+    folder, said = installation.folder / "guide", ""
+    folder.mkdir()
+    for language, text in re.findall(r"```(\w*)\n(.*?)```", GUIDE, re.S):
+        if language in ("python", "toml"):
+            with (folder / text.split()[1]).open("a") as file:
+                file.write(text)
+        elif language == "sh":
+            for line in text.splitlines():
+                done = installation.run("-m", *shlex.split(line), cwd=folder)
+                said += done.stdout + done.stderr
+        elif language == "text":
+            assert without_times(text) in without_times(said)
+    assert "1 passed" in said and " 0 failed" in said
+
+
+def test_the_guide_lists_the_primitives():
+    section = GUIDE.partition("The primitive kernels")[2].partition("\n## ")[0]
+    listed = re.findall(r"`(\w[\w.]*)`", section.partition("|---|")[2])
+    assert sorted(f"aten::{name}" for name in listed) == sorted(PRIMITIVES)
+    assert f"these {len(PRIMITIVES)}," in section
+
+
+def test_the_reference_has_every_hook_and_function():
+    assert set(re.findall(r"^\| `(devicehub_\w+)`", REFERENCE, re.M)) == set(registry.HOOKS)
+    assert set(re.findall(r"`(dh_\w+\.\w+)`", REFERENCE)) == {
+        f"{struct}.{name}"
+        for struct, members in structs().items()
+        for name, is_function in members.items()
+        if is_function
+    }
+    for kind in (plugin.Allocator, plugin.Stream, plugin.Event, plugin.Launch):
+        methods = {name for name, _ in inspect.getmembers(kind, inspect.isfunction)}
+        public = {f"`{kind.__name__}.{name}`" for name in methods if not name.startswith("_")}
+        assert public and not {name for name in public if name not in REFERENCE}
