@@ -13,10 +13,10 @@ import torch
 
 from devicehub import (
     _bridge,
+    checkpoints,
     compiling,
     decompositions,
     distributed,
-    formats,
     registry,
     signatures,
     vendor,
@@ -121,7 +121,7 @@ def install(name: str, module: ModuleType) -> None:
     decompositions.install_recurrent_cells()
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     distributed.register_backends(name)
-    formats.unpack_when_pickled()
+    checkpoints.install(name)
     # It may have been asked before there was an accelerator.
     torch.get_device_module.cache_clear()
     compiling.install(name)

@@ -18,6 +18,7 @@
 #include "runtime/watch.h"
 #include "tensors/copy.h"
 #include "tensors/formats.h"
+#include "tensors/storage.h"
 
 namespace devicehub {
 namespace {
@@ -134,6 +135,7 @@ void bind_formats(py::module_& module) {
                           to_python(packing->sizes, packing->rank),
                           to_python(packing->storage_sizes, packing->storage_rank));
   });
+  module.def("seal_loaded", seal_loaded);
   module.def("cast_format", cast_format, ReleaseGil());
   module.def("convert_storage", convert_storage, ReleaseGil());
 }
