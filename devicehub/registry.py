@@ -33,8 +33,14 @@ class PluginInfo:
         return self.status.available
 
 
+@functools.cache
+def _scan(path: tuple[str, ...]) -> metadata.EntryPoints:
+    """It reads every installed package, so it is done once for each ``sys.path``."""
+    return metadata.entry_points(group="devicehub")
+
+
 def _entry_points() -> dict[str, metadata.EntryPoint]:
-    return {entry.name: entry for entry in metadata.entry_points(group="devicehub")}
+    return {entry.name: entry for entry in _scan(tuple(sys.path))}
 
 
 def installed() -> list[str]:
@@ -83,14 +89,15 @@ def _without_torch(name: str) -> Iterator[None]:
 @functools.cache
 def load(name: str) -> pluggy.HookRelay:
     """The hooks of one plugin, checked but not called."""
-    declared = metadata.entry_points(group="devicehub")
-    entries = {entry.name: entry for entry in declared}
+    if name not in _entry_points():
+        _scan.cache_clear()  # it may have been installed since, as in a notebook
+    entries = _entry_points()
     if name not in entries:
         raise ActivationError(
             f"No plugin is named {name!r}; installed are: {', '.join(sorted(entries))}."
             f"{_suggestion(str(name), list(entries))} Use one of these, or install its package."
         )
-    rivals = {entry.value for entry in declared.select(name=name)}
+    rivals = {entry.value for entry in _scan(tuple(sys.path)).select(name=name)}
     if len(rivals) > 1:
         raise ActivationError(
             f"Several plugins are named {name!r} ({', '.join(sorted(rivals))}): uninstall one."
