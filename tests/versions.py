@@ -6,6 +6,7 @@ and aarch64-linux-gnu-g++ on the PATH.
 """
 
 import argparse
+import hashlib
 import os
 import shlex
 import shutil
@@ -79,14 +80,16 @@ def install_core(target):
 
 
 def install_c_plugin(target):
-    """The first target compiles it. The others install the very same wheel."""
+    """It is compiled once for a work folder. Every later target installs the very same wheel."""
     source = target.work / C_PLUGIN
     if not any(source.glob("*.whl")):
         shutil.rmtree(source, ignore_errors=True)
         target.python("-m", "devicehub", "new", C_PLUGIN, "--lang", "c")
         target.python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", source, source)
-        target.report(f"compiled the C plugin {C_PLUGIN!r}")
-    target.python("-m", "pip", "install", "--force-reinstall", "--no-deps", *source.glob("*.whl"))
+    (wheel,) = source.glob("*.whl")
+    target.python("-m", "pip", "install", "--force-reinstall", "--no-deps", wheel)
+    digest = hashlib.sha256(wheel.read_bytes()).hexdigest()
+    target.report(f"installed {wheel.name}, SHA-256 {digest[:12]}")
 
 
 def passes_suite(target, plugin):
@@ -152,7 +155,6 @@ def main():
     args = parser.parse_args()
     work = args.work.resolve()
     work.mkdir(parents=True, exist_ok=True)
-    shutil.rmtree(work / C_PLUGIN, ignore_errors=True)
     failed = [name for name in args.only if not passes(Target(name, work))]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 

@@ -31,14 +31,11 @@ class Entry:
     def covers(self, case: str, outcome: Outcome) -> bool:
         if not outcome.failed:
             return bool(self._cases.match(case))
-        if not (self._cases.match(case) or self.groups_of(case)):
+        if not (self._cases.match(case) or matcher(self.groups).match(case.rpartition("/")[0])):
             return False
         shown = f"[{outcome.route}] {outcome.kind}: {outcome.message}"
-        patterns = (re.escape(symptom).replace(r"\*", ".*") for symptom in self.symptoms or "*")
+        patterns = (re.escape(symptom).replace(r"\*", ".*") for symptom in self.symptoms or ["*"])
         return any(re.fullmatch(pattern, shown, re.DOTALL) for pattern in patterns)
-
-    def groups_of(self, case: str) -> list[str]:
-        return [each for each in self.groups if fnmatch.fnmatchcase(case, f"{each}/*")]
 
 
 class ExpectedFailures:
