@@ -143,6 +143,8 @@ class Replayed:
             try:
                 with cards.device(self.device):
                     capture = shape.update(self.function, inputs)
+            except torch.AcceleratorError:
+                raise  # it may be that of earlier work, whose results are then wrong
             except RuntimeError as error:
                 self.shapes.clear()
                 self._give_up(error)

@@ -56,3 +56,13 @@ def test_what_cannot_be_captured_runs_eagerly(device):
     with pytest.warns(UserWarning, match="without a graph.*runs on the CPU"):
         results = [function(torch.eye(2, device=device) * n).tolist() for n in range(3)]
     assert results == [[1, 1], [2, 2], [3, 3]]
+
+
+@pytest.mark.devices("npu")
+def test_a_capture_does_not_swallow_the_failure_of_earlier_work(device):
+    from devicehub_npu.faults import failing
+
+    function, x = torch.compile(torch.sin, mode="reduce-overhead"), torch.ones(3, device=device)
+    function(x).cpu()
+    with failing("kernel:1"), pytest.raises(torch.AcceleratorError, match="aclnnCos"):
+        function(x.cos())

@@ -103,10 +103,9 @@ void install() {
 void prepare_for_exit() {
   const WithoutGil unlocked;
   backend.exiting = true;
-  // After Ctrl-C the user wants the program gone, not its work finished.
-  if (wait_interrupted) return;
   settle_autograd_threads();
-  synchronize_started_cards();
+  // After Ctrl-C the user wants the program gone, not its work finished.
+  if (!wait_interrupted) synchronize_started_cards();
 }
 
 }  // namespace devicehub

@@ -34,6 +34,11 @@ inline void require_one_dtype(const Inputs& in, std::initializer_list<size_t> po
   for (size_t i : positions) require(!in.given(i) || in.dtype(i) == in.dtype(*positions.begin()));
 }
 
+inline void require_sizes(const Inputs& in, std::initializer_list<size_t> positions,
+                          c10::IntArrayRef sizes) {
+  for (size_t i : positions) require(!in.given(i) || in.tensor(i).sizes() == sizes);
+}
+
 // torch refuses to fill a tensor with a number that overflows its dtype.
 void require_fits(const c10::IValue& number, at::ScalarType dtype);
 

@@ -1,40 +1,26 @@
-"""Fault or rounding? The one judge, for the parity tool and the shared suite.
-
-An element is right if it is close to the CPU's in the same dtype, or as close to the float64
-reference as rounding explains. The evidence is gathered cheapest first, and only while some element
-is still in doubt: the CPU's result, then the CPU's own error against the reference, then how far
-the reference moves when its inputs are nudged, which shows cancellation.
-"""
+"""How much of one result's error rounding explains."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from devicehub.reference import find_reference, is_inexact, is_plain, mirror, tensors_in, windows
-from devicehub.ties import settle_ties
+from devicehub.reference import is_inexact
+from devicehub.verdict.evidence import NUDGE, Evidence, largest
 
 #: Allowances, in units of roundoff: for the result's dtype, and for the arithmetic behind it.
 RESULT_ROUNDINGS = 4
 ARITHMETIC_ROUNDINGS = 32
 #: How many times the CPU's own error, or the effect of rounding the inputs, a device may have.
 SLACK = 8
-NUDGE = 2.0**-30
 #: After this many runs on nudged inputs, costlier evidence is gathered too.
 FIRST_NUDGES = 3
 MOST_NUDGES = 16
 CHUNK = 1 << 16
-
-# Several times faster than torch.equal, and NaN equals itself.
-_memcmp = ctypes.CDLL(None).memcmp
-_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 @dataclass(frozen=True)
@@ -71,203 +57,12 @@ class Verdict:
         return self.kind in ("same", "rounding")
 
 
-def working_bits(precision: Mapping[str, int], operators: Iterable[str]) -> int | None:
-    """The fewest mantissa bits declared for any of the operators, by any of its names."""
-    names = set(operators)
-    names |= {name.partition(".")[0] for name in names}
-    names |= {name.removesuffix("_") for name in names}
-    return min((precision[name] for name in names & precision.keys()), default=None)
-
-
-def judge(
-    actual: Any,
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    name: str = "",
-    bits: int | None = None,
-    tolerance: Tolerance | None = None,
-    terms: int | None = None,
-    expected: Any = None,
-) -> Verdict:
-    """Judge what a device returned for ``function(*args, **kwargs)``.
-
-    ``actual`` and the arguments are on the CPU, and are left unchanged. To have a mutated input
-    judged, let ``function`` return it. ``name`` ("aten::topk" or "topk") tells where ties may fall
-    either way. ``bits`` is the mantissa that float32 inputs keep on the device. ``terms`` is the
-    length of the longest sum behind an element, by default guessed from the shapes. ``expected`` is
-    the CPU's result, if the caller has it. Whatever the CPU raises is passed on.
-    """
-    call = _Call(function, args, dict(kwargs or {}), name)
-    if expected is None:
-        cpu_args, cpu_kwargs = mirror((call.args, call.kwargs))
-        expected = function(*cpu_args, **cpu_kwargs)
-    actual_leaves, cpu_leaves = _leaves(actual), _leaves(expected)
-    if len(actual_leaves) != len(cpu_leaves):
-        return Verdict("structure", f"{len(actual_leaves)} results, not {len(cpu_leaves)}")
-    for output, (got, cpu) in enumerate(zip(actual_leaves, cpu_leaves, strict=True)):
-        if fault := _compare_metadata(got, cpu):
-            return replace(fault, output=output)
-
-    worst = Verdict()
-    pairs = zip(call.settle(actual_leaves), call.settle(cpu_leaves), strict=True)
-    for output, (got, cpu) in enumerate(pairs):
-        if isinstance(cpu, torch.Tensor) and not identical(got, cpu):
-            length = terms or call.longest_sum(cpu)
-            verdict = _Output(call, output, got, cpu, length, bits, tolerance).judge()
-            if not verdict.ok:
-                return verdict
-            worst = max(verdict, worst, key=lambda each: each.error)
-    return worst
-
-
-def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether two CPU tensors of one shape and dtype hold the same bits."""
-    if a is b or a.numel() == 0:
-        return True
-    if not a.is_contiguous():
-        order = sorted(range(a.dim()), key=a.stride, reverse=True)
-        a, b = a.permute(order), b.permute(order)
-    a, b = (tensor.resolve_conj().resolve_neg().contiguous() for tensor in (a, b))
-    if not (a.is_cpu and b.is_cpu and a.nbytes == b.nbytes):
-        raise ValueError("Only CPU tensors of one shape and dtype can be compared.")
-    return not _memcmp(a.data_ptr(), b.data_ptr(), a.nbytes)
-
-
-def _leaves(result: Any) -> list[Any]:
-    def dense(leaf: Any) -> Any:
-        if isinstance(leaf, float | complex):
-            dtype = torch.float64 if isinstance(leaf, float) else torch.complex128
-            return torch.tensor(leaf, dtype=dtype, device="cpu")
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        leaf = leaf.detach()
-        if leaf._is_zerotensor():
-            return torch.zeros(leaf.shape, dtype=leaf.dtype, device="cpu")
-        if leaf.is_quantized:
-            return leaf.dequantize()
-        if leaf.is_nested:
-            return torch.cat([part.flatten() for part in leaf.unbind()])
-        return leaf if leaf.layout == torch.strided else leaf.to_dense()
-
-    return [dense(leaf) for leaf in pytree.tree_leaves(result)]
-
-
-def _compare_metadata(got: Any, cpu: Any) -> Verdict | None:
-    if isinstance(got, torch.Tensor) != isinstance(cpu, torch.Tensor):
-        return Verdict("structure", f"a {type(got).__name__}, not a {type(cpu).__name__}")
-    if not isinstance(cpu, torch.Tensor):
-        return None if got == cpu else Verdict("value", f"{got!r}, not {cpu!r}", error=1.0)
-    if got.shape != cpu.shape:
-        return Verdict("shape", f"shape {list(got.shape)}, not {list(cpu.shape)}")
-    if got.dtype != cpu.dtype:
-        return Verdict("dtype", f"dtype {got.dtype}, not {cpu.dtype}")
-    return None
-
-
-def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous() if is_plain(tensor) and 0 in tensor.stride() else tensor
-
-
-def _largest(values: torch.Tensor) -> float:
-    """The largest finite magnitude."""
-    return float(values.abs().nan_to_num(0.0, 0.0, 0.0).max()) if values.numel() else 0.0
-
-
-class _Call:
-    """A call, and its runs on the reference, each made only when first needed."""
-
-    def __init__(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], name: str
-    ) -> None:
-        self.function, self.args, self.kwargs, self.name = function, args, kwargs, name
-
-    def settle(self, leaves: list[Any]) -> list[Any]:
-        return settle_ties(self.name, self.args, self.kwargs, leaves)
-
-    def longest_sum(self, output: torch.Tensor) -> int:
-        inputs = tensors_in((self.args, self.kwargs))
-        return max([1, *(n for t in inputs for n in (*t.shape, t.numel() // output.numel()))])
-
-    @functools.cached_property
-    def largest_input(self) -> float:
-        inputs = filter(is_inexact, _leaves(tensors_in((self.args, self.kwargs))))
-        return max(map(_largest, inputs), default=0.0)
-
-    @functools.cached_property
-    def exact(self) -> list[Any]:
-        return self._on_reference(self.function)
-
-    @functools.cached_property
-    def coarsest(self) -> torch.finfo:
-        """The limits of the least precise input."""
-        inputs = filter(is_inexact, tensors_in((self.args, self.kwargs)))
-        limits = [torch.finfo(tensor.dtype) for tensor in inputs]
-        return max(limits, key=lambda each: each.eps, default=torch.finfo(torch.float64))
-
-    @functools.cached_property
-    def narrowed(self) -> list[Any]:
-        """The CPU's results in single precision."""
-        singles = {torch.float64: torch.float32, torch.complex128: torch.complex64}
-
-        def narrow(dtype: torch.dtype) -> torch.dtype:
-            return singles.get(dtype, dtype)
-
-        arguments = mirror((self.args, self.kwargs), "cpu", narrow)
-        args, kwargs = pytree.tree_map_only(torch.dtype, narrow, arguments)
-        return self._attempt(lambda: self.function(*args, **kwargs))
-
-    def nudged(self, seed: int) -> list[Any]:
-        """The reference's results for inputs that are off by about ``NUDGE``."""
-        return self._on_reference(functools.partial(self._with_noise, seed, NUDGE))
-
-    def shaken(self, seed: int, size: float) -> list[Any]:
-        """The CPU's results, in float32 or wider, for inputs that are off by about ``size``."""
-
-        def widen(dtype: torch.dtype) -> torch.dtype:
-            return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
-
-        arguments = mirror((self.args, self.kwargs), "cpu", widen)
-        args, kwargs = pytree.tree_map_only(torch.dtype, widen, arguments)
-        return self._attempt(lambda: self._with_noise(seed, size, *args, **kwargs))
-
-    def _with_noise(self, seed: int, size: float, /, *args: Any, **kwargs: Any) -> Any:
-        random = torch.Generator().manual_seed(seed)
-        draw = functools.partial(torch.randn, generator=random, dtype=torch.float32, device="cpu")
-        # Elements that share one stored number would otherwise move as one, and hide cancellation.
-        args, kwargs = pytree.tree_map_only(torch.Tensor, _unexpanded, (args, kwargs))
-        for window in windows(filter(is_inexact, tensors_in((args, kwargs))), whole=True):
-            flat = window.flat()
-            flat.addcmul_(flat.nan_to_num(0.0, 0.0, 0.0), draw(flat.shape), value=size)
-
-        def nudge(number: float) -> float:
-            # Devices hold a number such as Adam's 0.999 in float32, whatever the tensors' dtype.
-            if float(torch.tensor(number, dtype=torch.float32, device="cpu")) == number:
-                return number
-            return number * (1 + float(draw(())) * size * min(2.0**-23 / self.coarsest.eps, 1))
-
-        args, kwargs = pytree.tree_map_only(float, nudge, (args, kwargs))
-        return self.function(*args, **kwargs)
-
-    def _on_reference(self, function: Callable[..., Any]) -> list[Any]:
-        reference = find_reference()
-        return self._attempt(lambda: reference(function, self.args, self.kwargs))
-
-    def _attempt(self, run: Callable[[], Any]) -> list[Any]:
-        try:
-            return self.settle(_leaves(run()))
-        except (RuntimeError, TypeError, ValueError, IndexError):
-            # Some kernels lack float64, and a nudge can leave a function's domain.
-            return []
-
-
-class _Output:
+class Output:
     """One result tensor whose bits differ from the CPU's."""
 
     def __init__(
         self,
-        call: _Call,
+        call: Evidence,
         position: int,
         got: torch.Tensor,
         cpu: torch.Tensor,
@@ -385,9 +180,9 @@ class _Output:
             return doubtful[(error > self.tolerance.atol + self.tolerance.rtol * size)[:count]]
 
         # Beyond this the CPU differs from the reference in meaning, as in nan_to_num or at a jump.
-        own[own > max(_largest(cpu) / SLACK, self.unit * self.call.largest_input)] = 0.0
-        noise = (own > RESULT_ROUNDINGS * self.unit * size) & (own < self.unit**0.5 * _largest(cpu))
-        cancellation = _largest(own[noise])
+        own[own > max(largest(cpu) / SLACK, self.unit * self.call.largest_input)] = 0.0
+        noise = (own > RESULT_ROUNDINGS * self.unit * size) & (own < self.unit**0.5 * largest(cpu))
+        cancellation = largest(own[noise])
         known = self.relative * size + self.floor + SLACK * (own + cancellation / 2)
         allowed, slopes, jitter = known, torch.zeros_like(known), torch.zeros_like(known)
         for nudges in range(MOST_NUDGES + 1):
@@ -419,7 +214,7 @@ class _Output:
         if (values := self._from(results)) is None:
             return torch.zeros_like(exact)
         moved = (values[at].double() - exact).abs().nan_to_num_(0.0, 0.0)
-        jump = 2.0**-12 * max(_largest(exact), self.call.largest_input)
+        jump = 2.0**-12 * max(largest(exact), self.call.largest_input)
         return moved.masked_fill_(moved > jump, 0.0)
 
     def _across_a_jump(
@@ -430,7 +225,7 @@ class _Output:
             return torch.zeros_like(exact, dtype=torch.bool)
         across = values[at].double()
         jump = (across - exact).abs()
-        steep = jump > 2 * SLACK * self.input_unit * _largest(exact)
+        steep = jump > 2 * SLACK * self.input_unit * largest(exact)
         return steep & ((got - across).abs() < jump / SLACK)
 
     def _coarse(self, shares: torch.Tensor, cpu_shares: torch.Tensor) -> bool:
@@ -451,7 +246,7 @@ class _Output:
         errors = (got - exact).abs()
         worst = int(wrong[errors.nan_to_num(math.inf, math.inf).argmax()])
         value, right, on_cpu = (t[worst].item() for t in (self.got, self.exact, self.cpu))
-        scale = _largest(self.exact.double()) or _largest(got) or 1.0
+        scale = largest(self.exact.double()) or largest(got) or 1.0
         place = torch.unravel_index(torch.tensor(worst // self.parts, device="cpu"), self.shape)
         element = tuple(map(int, place))
         kind = "value"
@@ -464,5 +259,5 @@ class _Output:
             f"{wrong.numel()} of {self.cpu.numel()} values are wrong; {list(element)} is "
             f"{show(value)}, not {show(right)} (the CPU gives {show(on_cpu)})"
         )
-        cpu_error = _largest(self.cpu.double() - self.exact.double()) / scale
-        return Verdict(kind, message, _largest(errors) / scale, cpu_error, self.position, element)
+        cpu_error = largest(self.cpu.double() - self.exact.double()) / scale
+        return Verdict(kind, message, largest(errors) / scale, cpu_error, self.position, element)
