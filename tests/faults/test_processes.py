@@ -24,7 +24,7 @@ ENDLESS = """
     ["torch.npu.synchronize()", "event.synchronize()", "x[0, 0].item()", "x.cpu()", "x.nonzero()"],
 )
 def test_ctrl_c_ends_a_wait_and_the_program(wait):
-    # The timer counts this process's own work, so it fires inside the wait however busy the machine.
+    # The timer counts this process's own work, so it fires inside the wait under any load.
     press = """
         import signal
         signal.signal(signal.SIGVTALRM, lambda *_: signal.raise_signal(signal.SIGINT))
