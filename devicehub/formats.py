@@ -37,16 +37,6 @@ def cast_(tensor: torch.Tensor, format: int | None) -> torch.Tensor:
     return tensor
 
 
-def unpack_when_pickled() -> None:
-    """Pickle, and torch's older file format, read a storage from its bare address."""
-    write = torch.UntypedStorage._write_file
-
-    def write_in_base_format(storage: torch.UntypedStorage, *args: Any) -> None:
-        write(storage.cpu() if storage.device.type != "meta" else storage, *args)
-
-    torch.UntypedStorage._write_file = write_in_base_format  # type: ignore[method-assign, assignment]
-
-
 def _warn_unpacked(refusal: str) -> None:
     warnings.warn(f"The tensor stays in its base format: {refusal}.", stacklevel=3)
 
