@@ -106,6 +106,7 @@ class Call:
     memories: list[Memory]
     portable: bool = False
 
+    @functools.cached_property
     def views(self) -> list[tuple[str, View]]:
         """Each tensor argument with its name, such as ``"self"`` or ``"tensors[2]"``."""
         found = []
@@ -125,7 +126,7 @@ class Call:
                 None if view.contiguous else view.strides,
                 view.offset,
             )
-            for name, view in self.views()
+            for name, view in self.views
         ]
 
     @property
@@ -135,7 +136,7 @@ class Call:
     def arguments(
         self, buffers: Sequence[torch.Tensor], device: torch.device
     ) -> tuple[list[Any], dict[str, Any]]:
-        tensors = {view: view.of(buffers) for _, view in self.views()}
+        tensors = {view: view.of(buffers) for _, view in self.views}
 
         def leaf(value: Any) -> Any:
             if isinstance(value, View):
@@ -174,7 +175,7 @@ def _upload(memory: Memory, device: torch.device) -> torch.Tensor:
     return buffer
 
 
-def _fetch(value: Any) -> Any:
+def copy_to_cpu(value: Any) -> Any:
     """A result on the CPU. Copying it flat leaves the device's strided copy out of the verdict."""
     if not isinstance(value, torch.Tensor) or value.is_cpu:
         return value
@@ -262,13 +263,13 @@ class Outcome:
                 buffers[position] = download_if_changed(live[position], buffers[position])
         resized, known = {}, {}
         for (name, view), tensor in zip(
-            call.views(), tensor_arguments(call.operator, args, kwargs), strict=True
+            call.views, tensor_arguments(call.operator, args, kwargs), strict=True
         ):
             if view.strides is not None and tensor.shape != view.shape:
-                known[id(tensor)] = resized[name] = _fetch(tensor)
+                known[id(tensor)] = resized[name] = copy_to_cpu(tensor)
             else:
                 known[id(tensor)] = view.of(buffers)
-        results = [known[id(r)] if id(r) in known else _fetch(r) for r in leaves(result)]
+        results = [known[id(r)] if id(r) in known else copy_to_cpu(r) for r in leaves(result)]
         return cls(results, buffers, resized)
 
 

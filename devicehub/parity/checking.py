@@ -14,6 +14,7 @@ from devicehub.parity import portable
 from devicehub.parity.calls import CPU, Call, Outcome, View, leaves, tensor_arguments
 from devicehub.parity.downloads import download
 from devicehub.parity.operators import Operator
+from devicehub.parity.plausibility import check_pool_indices
 from devicehub.reference import find_reference, is_plain, mirror
 from devicehub.verdict import Tolerance, Verdict, identical, judge
 
@@ -49,8 +50,9 @@ def check(call: Call, outcome: Outcome, bits: int | None, tolerance: Tolerance |
     if operator.is_random(call.args, call.kwargs):
         return _check_random(call, outcome, tolerance)
 
-    views = call.views()
-    named = operator.named(*call.arguments(before, CPU))
+    views = call.views
+    args, kwargs = call.arguments(before, CPU)
+    named = operator.named(args, kwargs)
     if operator.family == "aten::native_dropout_backward" and named["mask"].dtype != torch.bool:
         raise Uncheckable("its mask is in a form of the device's own")
     returned = [] if _returns_its_arguments(operator) else outcome.results
@@ -66,7 +68,6 @@ def check(call: Call, outcome: Outcome, bits: int | None, tolerance: Tolerance |
         chosen = [results[p] if p < len(results) else None for p in public]
         return chosen + [tensors[p] for p in written]
 
-    args, kwargs = call.arguments(before, CPU)
     try:
         expected = _expect(call, function, {views[p][1].memory for p in written}, got)
     except IndexError as error:
@@ -110,7 +111,7 @@ def _returns_its_arguments(operator: Operator) -> bool:
 
 def _written(call: Call, before: Sequence[torch.Tensor], outcome: Outcome) -> list[int]:
     """Positions of the tensor arguments that the call may write, or did."""
-    views = call.views()
+    views = call.views
     declared = [call.operator.writes(name) for name, _ in views]
     open_memories = {view.memory for (_, view), may in zip(views, declared, strict=True) if may}
     return [
@@ -130,16 +131,20 @@ def _stray_write(
     call: Call, before: Sequence[torch.Tensor], outcome: Outcome, written: list[int]
 ) -> Finding | None:
     """A change to memory that is no element of a written argument."""
-    views = call.views()
-    for position, (old, new) in enumerate(zip(before, outcome.buffers, strict=True)):
-        inside = [
-            (p, name, view) for p, (name, view) in enumerate(views) if view.memory == position
-        ]
-        targets = [view for p, _, view in inside if p in written]
+    views = call.views
+    in_memory: list[list[tuple[str, View]]] = [[] for _ in before]
+    written_in_memory: list[list[View]] = [[] for _ in before]
+    for name, view in views:
+        in_memory[view.memory].append((name, view))
+    for _, view in map(views.__getitem__, written):
+        written_in_memory[view.memory].append(view)
+    for position, (old, new, inside, targets) in enumerate(
+        zip(before, outcome.buffers, in_memory, written_in_memory, strict=True)
+    ):
         if (
             not is_plain(old)
-            or any(name in outcome.resized for _, name, _ in inside)
-            or any(_covers(view, old) for view in targets or [v for *_, v in inside])
+            or any(name in outcome.resized for name, _ in inside)
+            or any(_covers(view, old) for view in targets or [v for _, v in inside])
             or identical(old, new)
         ):
             continue
@@ -148,7 +153,7 @@ def _stray_write(
         for view in targets:
             changed.as_strided(view.shape, view.strides or (), view.offset).fill_(False)
         if count := int(changed.sum()):
-            message = f"{count} elements outside {inside[0][1]}, in its storage, were overwritten"
+            message = f"{count} elements outside {inside[0][0]}, in its storage, were overwritten"
             return Finding(Verdict("overrun", message, 1.0), f"memory {position}", new, old)
     return None
 
@@ -158,6 +163,7 @@ def _covers(view: View, buffer: torch.Tensor) -> bool:
 
 
 def _on_cpu(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    check_pool_indices(operator, operator.named(args, kwargs))
     if operator.portable:
         return operator.portable(**operator.named(args, kwargs))
     try:

@@ -123,7 +123,7 @@ class Examiner:
 
     def _note_first_nan_or_infinity(self, call: Call, outcome: Outcome, site: Site) -> None:
         report = self.report
-        views = call.views()
+        views = call.views
         results = outcome.results[: call.operator.public_results]
         if results and results[0] is None:
             results += [v.of(outcome.buffers) for name, v in views if call.operator.writes(name)]

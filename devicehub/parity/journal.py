@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from devicehub.parity.calls import unobserved
+from devicehub.parity.calls import copy_to_cpu, unobserved
 from devicehub.parity.checking import RANDOM
 from devicehub.parity.report import Drift, EndToEnd, Line, Site
-from devicehub.reference import mirror
 from devicehub.ties import SELECTIONS
 
 if TYPE_CHECKING:
@@ -96,7 +95,7 @@ class Journal:
 
     def _sample(self, name: str, tensor: torch.Tensor, count: int) -> Sample:
         with unobserved():
-            values = mirror(tensor.detach()).to_dense().flatten()
+            values = copy_to_cpu(tensor.detach()).to_dense().flatten()
             if values.numel() > count:
                 random = torch.Generator().manual_seed(0)
                 values = values[torch.randint(values.numel(), (count,), generator=random)]

@@ -30,6 +30,7 @@ PORTABLE: dict[str, Callable[..., Any]] = {
     r"_log_softmax": portable.log_softmax,
     r"log_sigmoid_backward": portable.log_sigmoid_backward,
     r"_thnn_fused_lstm_cell": portable.lstm_cell,
+    r"_thnn_fused_lstm_cell_backward_impl": portable.lstm_cell_backward,
     r"_thnn_fused_gru_cell": portable.gru_cell,
 }
 #: How many leading results are public. The rest are saved for backward, in the device's own way.

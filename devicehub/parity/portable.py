@@ -82,6 +82,24 @@ def lstm_cell(**a: Any) -> Any:
     return (show.sigmoid() * cell.tanh()).to(a["cx"].dtype), cell.to(a["cx"].dtype)
 
 
+def lstm_cell_backward(**a: Any) -> Any:
+    """The workspace is the same wherever this operator exists: the four gates, activated."""
+    dtype = a["cx"].dtype
+    wider = torch.promote_types(dtype, torch.float32)
+    admit, forget, candidate, show = a["workspace"].to(wider).chunk(4, 1)
+    squashed = a["cy"].to(wider).tanh()
+    hidden, cell = (0 if a[name] is None else a[name].to(wider) for name in ("grad_hy", "grad_cy"))
+    cell = cell + hidden * show * (1 - squashed**2)
+    parts = [
+        cell * candidate * admit * (1 - admit),
+        cell * a["cx"] * forget * (1 - forget),
+        cell * admit * (1 - candidate**2),
+        hidden * squashed * show * (1 - show),
+    ]
+    gates = torch.cat(parts, 1).to(dtype)
+    return gates, (cell * forget).to(dtype), gates.sum(0) if a["has_bias"] else None
+
+
 def gru_cell(**a: Any) -> Any:
     wider = torch.promote_types(a["hx"].dtype, torch.float32)
     given, hidden = (

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from devicehub.parity import operators
-from devicehub.parity.calls import Call, Memory, Placeholder, View, convert, dtype_name
+from devicehub.parity.calls import CPU, Call, Memory, Placeholder, View, convert, dtype_name
+from devicehub.parity.plausibility import check_plausible, check_size
 from devicehub.parity.report import Line, ParityError, Report, Site
 from devicehub.parity.shrinking import crop
 from devicehub.reference import is_plain
@@ -70,7 +71,7 @@ class Recorder:
             f"limit, and {self._left_out} signatures could not be kept."
         )
 
-    def offer(self, call: Call, site: Site, repeats: int) -> None:
+    def offer(self, call: Call, results: list[Any], site: Site, repeats: int) -> None:
         share = int(self._room * SHARE)
         spare = self._room > self._limit / 2 and call.size < share / 8
         if repeats > 1 and not (repeats <= CALLS_PER_SIGNATURE and spare):
@@ -79,7 +80,7 @@ class Recorder:
         if random and call.operator.name != "aten::native_dropout":
             return
         kept = crop(call, share) if all(is_plain(m.data) for m in call.memories) else None
-        if kept is None or not self._write(kept, site):
+        if kept is None or not _is_readable(kept, results) or not self._write(kept, site):
             self._left_out += repeats == 1
         elif kept is not call:
             self._cropped += 1
@@ -112,6 +113,19 @@ class Recorder:
         return True
 
 
+def _is_readable(call: Call, results: list[Any]) -> bool:
+    try:
+        check_plausible(call, results)
+    except (IndexError, ValueError):
+        return False
+    return True
+
+
+def _is_constant(value: Any) -> bool:
+    # A quantized tensor that is made from bare data has no scale, and crashes torch.
+    return isinstance(value, CONSTANTS) and not str(value).startswith("torch.q")
+
+
 def _encode(value: Any) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
@@ -119,7 +133,7 @@ def _encode(value: Any) -> Any:
         return {"tensor": astuple(value)}
     if isinstance(value, complex):
         return {"complex": [value.real, value.imag]}
-    if isinstance(value, CONSTANTS):
+    if _is_constant(value):
         return {"torch": str(value).removeprefix("torch.")}
     if value is Placeholder.DEVICE or isinstance(value, torch.device):
         return {"device": "tested" if value is Placeholder.DEVICE else "cpu"}
@@ -128,8 +142,8 @@ def _encode(value: Any) -> Any:
 
 def _constant(name: str) -> Any:
     constant = vars(torch).get(name)
-    if not isinstance(constant, CONSTANTS):
-        raise ValueError(f"torch has no dtype or layout {name!r}")
+    if not _is_constant(constant):
+        raise ValueError(f"a recording has no dtype or layout {name!r}")
     return constant
 
 
@@ -149,7 +163,7 @@ def _decode(value: Any) -> Any:
         case {"torch": name}:
             return _constant(name)
         case {"device": which}:
-            return Placeholder.DEVICE if which == "tested" else torch.device("cpu")
+            return Placeholder.DEVICE if which == "tested" else CPU
         case dict():
             raise ValueError(f"{value} is no argument")
     return value
@@ -161,41 +175,57 @@ class Recording:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = path
         try:
-            self._zip = zipfile.ZipFile(path)
-            manifest = json.loads(self._read(MANIFEST))
-            ours = manifest["format"] == FORMAT
+            self._file = open(path, "rb")  # noqa: SIM115
         except OSError as error:
             raise ParityError(f"Cannot read {path}: {error.strerror}.") from error
-        except zipfile.BadZipFile as error:
+        try:
+            self._manifest = self._read_manifest()
+        except BaseException:
+            self.close()
+            raise
+        self.device, self.torch = (
+            ascii(self._manifest.get(key))[1:-1][:80] for key in ("device", "torch")
+        )
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _read_manifest(self) -> dict[str, Any]:
+        path = self._path
+        try:
+            self._zip = zipfile.ZipFile(self._file)
+            entries = self._zip.infolist()
+            # So that nothing unpacks to more than the file's size.
+            stored = all(entry.compress_type == zipfile.ZIP_STORED for entry in entries)
+            claimed = sum(max(entry.file_size, entry.compress_size) for entry in entries)
+            if stored and claimed > os.fstat(self._file.fileno()).st_size:
+                raise zipfile.BadZipFile("its entries are larger than it is")
+            listed = MANIFEST in self._zip.namelist()
+            manifest = json.loads(self._zip.read(MANIFEST)) if listed and stored else None
+        except Exception as error:
             raise ParityError(f"{path} is truncated, damaged or not a parity recording.") from error
-        except (KeyError, ValueError, TypeError, RuntimeError):
-            ours = False
-        if not ours:
+        if listed and not stored:
+            raise ParityError(f"{path} is compressed: replay the file as --record wrote it.")
+        if not (isinstance(manifest, dict) and manifest.get("format") == FORMAT):
             raise ParityError(f"{path} is not a parity recording: make one with --record.")
         if manifest.get("version") != VERSION:
             raise ParityError(
-                f"{path} has format version {manifest.get('version')}, and this devicehub reads "
-                f"version {VERSION}: record and replay with the same devicehub."
+                f"{path} has format version {manifest.get('version')!a:.20}, and this devicehub "
+                f"reads version {VERSION}: record and replay with the same devicehub."
             )
-        self._manifest = manifest
-        self.device, self.torch = str(manifest.get("device")), str(manifest.get("torch"))
-
-    def close(self) -> None:
-        self._zip.close()
-
-    def _read(self, name: str) -> bytes:
-        # Nothing is compressed, so nothing can unpack to more than the file's size.
-        if self._zip.getinfo(name).compress_type != zipfile.ZIP_STORED:
-            raise ValueError(f"{name} is compressed")
-        return self._zip.read(name)
+        return manifest
 
     def calls(self) -> Iterator[tuple[str, Call | None, Site]]:
         """Each operator's name, its call unless this process lacks the operator, and its site."""
         try:
-            for entry in self._manifest["calls"]:
-                yield str(entry["op"]), self._call(entry), _site(entry["site"])
+            if not (isinstance(entries := self._manifest["calls"], list) and entries):
+                raise ValueError("it has no calls")
+            for entry in entries:
+                yield entry["op"], self._call(entry), _site(entry["site"])
         except Exception as error:
-            raise ParityError(f"{self._path} is damaged: {error}") from error
+            cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+            cause = cause.partition("\n")[0][:200] or "there is no memory for one of its calls"
+            raise ParityError(f"{self._path} is damaged: {cause}") from error
 
     def _call(self, entry: dict[str, Any]) -> Call | None:
         operator = operators.find(entry["op"])
@@ -203,18 +233,19 @@ class Recording:
             return None
         if not operator.computes or operator.collective or not operator.dispatched:
             raise ValueError(f"{operator.name} is not a computation, and is never recorded")
+        names = [name for name, *_ in entry["memories"]]
+        check_size(operator, sum(self._zip.getinfo(name).file_size for name in names))
         memories = []
         for name, dtype, on_host, packing in entry["memories"]:
-            raw, dtype = bytearray(self._read(name)), _constant(dtype)
+            raw, dtype = bytearray(self._zip.read(name)), _constant(dtype)
             data = torch.frombuffer(raw, dtype=dtype) if raw else torch.empty(0, dtype=dtype)
             packing = packing and (int(packing[0]), _integers(packing[1]))
             memories.append(Memory(data.cpu(), bool(on_host), packing or None))
         kwargs = {name: _decode(value) for name, value in entry["kwargs"].items()}
         call = Call(operator, _decode(list(entry["args"])), kwargs, memories)
-        if len({view.memory for _, view in call.views()}) != len(memories):
+        if len({view.memory for _, view in call.views}) != len(memories):
             raise ValueError("a call has data that none of its tensors uses")
-        # Refuses a tensor that reaches outside its data.
-        call.arguments([memory.data for memory in memories], torch.device("cpu"))
+        check_plausible(call)
         return call
 
 

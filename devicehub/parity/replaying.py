@@ -41,7 +41,7 @@ def replay(
             if recorded is None:
                 examiner.remark(report.unchecked, name, "this process lacks the operator", site)
                 continue
-            call = _for_another_device(recorded, recording.device.split()[0] == target.type)
+            call = _for_another_device(recorded, recording.device.partition(" ")[0] == target.type)
             routing.last_route()
             try:
                 with flight.running(name, call, target, site, report):

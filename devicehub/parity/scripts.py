@@ -152,7 +152,7 @@ def _tensors(call: Call) -> tuple[dict[View, str], list[str]]:
     """A variable for each tensor argument, and the lines that make them."""
     names: dict[View, str] = {}
     parameters = call.operator.parameters
-    for name, view in call.views():
+    for name, view in call.views:
         name = re.sub(r"\W", "", re.sub(r"^self\b", "x", name) if "x" not in parameters else name)
         taken = keyword.iskeyword(name) or name in ("device", "result", "torch", "unpack", "float")
         names.setdefault(view, f"{name}_" if taken else name)
@@ -230,7 +230,7 @@ def _call(call: Call, names: dict[View, str], finding: Finding) -> tuple[list[st
     elif finding.verdict.kind == "accepted":
         wrong = "torch.utils._pytree.tree_leaves(result)[0]"
     else:
-        wrong = names[dict(call.views())[finding.subject]]
+        wrong = names[dict(call.views)[finding.subject]]
     return [*lines, f"return {wrong}.cpu()"], helpers
 
 

@@ -125,7 +125,7 @@ def _one_of_each_list(call: Call) -> Iterator[Call]:
 
 def _lengths(call: Call) -> list[int]:
     """The sizes that may be cut, longest first."""
-    views = [view for _, view in call.views()]
+    views = [view for _, view in call.views]
     if TRUSTING.search(call.operator.name) or any(view.strides is None for view in views):
         return []
     lengths = {size for view in views for size in view.shape if size > 1}
@@ -141,13 +141,13 @@ def _halves(call: Call) -> Iterator[Call]:
         for start, kept in [(0, 2), *parts] if length > 4 else parts:
             cut = _cut(call, length, start, kept)
             yield _laid_out(cut, like=call)
-            if len({view for _, view in call.views()}) > len(call.memories):
+            if len({view for _, view in call.views}) > len(call.memories):
                 yield cut  # The fault may need the aliasing that a new layout loses.
 
 
 def _halves_of_one_dimension(call: Call) -> Iterator[Call]:
     """Equal lengths need not stay equal in an elementwise operator, or in a lone tensor."""
-    views = {view for _, view in call.views()}
+    views = {view for _, view in call.views}
     if _lengths(call) and (call.operator.pointwise or len(views) == 1):
         for dim, length in sorted({(-d, n) for v in views for d, n in enumerate(v.shape[::-1], 1)}):
             half = (length + 1) // 2
@@ -164,7 +164,7 @@ def _map_views(call: Call, change: Callable[[View], View], memories: list[Memory
 
 
 def _without_unused_memory(call: Call) -> Call:
-    used = sorted({view.memory for _, view in call.views()})
+    used = sorted({view.memory for _, view in call.views})
     memories = [call.memories[position] for position in used]
     return _map_views(call, lambda view: replace(view, memory=used.index(view.memory)), memories)
 
@@ -204,7 +204,7 @@ def _laid_out(call: Call, like: Call | None = None, plain: View | None = None) -
     The traits are the order of strides, broadcasting, gaps, an offset, and memory after the end.
     ``plain`` loses them all.
     """
-    models = {v: m for (_, v), (_, m) in zip(call.views(), (like or call).views(), strict=True)}
+    models = {v: m for (_, v), (_, m) in zip(call.views, (like or call).views, strict=True)}
     buffers = [memory.data for memory in call.memories]
     memories: list[Memory] = []
     moved: dict[View, View] = {}
@@ -250,7 +250,7 @@ def _strides(view: View, model: View) -> tuple[int, ...]:
 
 
 def _plainer_layouts(call: Call) -> Iterator[Call]:
-    for _, view in call.views():
+    for _, view in call.views:
         memory = call.memories[view.memory]
         spare = memory.data.numel() > max(torch.Size(view.shape).numel(), 1)
         if view.strides is not None and (spare or memory.packing or not view.contiguous):

@@ -100,7 +100,8 @@ class Locator:
         stack = self._stack.modules
         if self._modules.get(id(module)) is not module:
             root = f"{stack[-1][1]}." if stack else ""
-            self._names = {key: self._names[key] for key in self._modules}
+            if len(self._names) > 2 * len(self._modules):
+                self._names = {key: self._names[key] for key in self._modules}
             for name, inner in module.named_modules(prefix=root + type(module).__name__):
                 self._modules[id(inner)], self._names[id(inner)] = inner, name
         stack.append((module, self._names[id(module)]))

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch._C._dynamo import eval_frame
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from devicehub import routing
@@ -61,6 +62,11 @@ def watch(
 
 class _Watcher(TorchDispatchMode):
     supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch's way imports Dynamo, which takes as long as importing torch. Ours is below."""
+        return False
 
     def __init__(
         self,
@@ -132,7 +138,7 @@ class _Watcher(TorchDispatchMode):
                         call, device, site, route, report.calls, values, result
                     )
                     if self._recorder:
-                        self._recorder.offer(call, site, repeats)
+                        self._recorder.offer(call, outcome.results, site, repeats)
             if self._journal:
                 self._journal.note_checks(examiner)
         return result
@@ -155,6 +161,12 @@ class _Watcher(TorchDispatchMode):
         signature = hash((operator.name, *map(_trait, values)))
         self._seen[signature] += 1
         return self._seen[signature]
+
+
+_SKIP = eval_frame._FrameAction.SKIP
+eval_frame.set_code_exec_strategy(
+    _Watcher.__torch_dispatch__.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
+)
 
 
 def _trait(value: Any) -> object:

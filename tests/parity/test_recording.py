@@ -3,12 +3,15 @@
 import json
 import zipfile
 
+import processes
 import pytest
 import torch
 from parity.planting import Planted, aten, line_of, train
 
 import devicehub
 from devicehub.parity import ParityError, replay, watch
+
+BROADCAST = {"tensor": [0, [2**16, 2**16], [0, 0], 0, False, False]}
 
 
 @pytest.fixture
@@ -100,12 +103,44 @@ def test_truncated_damaged_and_foreign_files_are_refused(recording):
         (lambda manifest: manifest["calls"][1].update(op="aten::from_file"), "not a computation"),
         (lambda manifest: manifest["calls"][1].update(args=[{"torch": "load"}]), "no dtype"),
         (lambda manifest: manifest["calls"][1]["args"][0]["tensor"].__setitem__(3, 9), "bounds"),
-        (lambda manifest: manifest.pop("calls"), "damaged"),
+        (lambda manifest: manifest.pop("calls"), "damaged: 'calls' is missing"),
+        (lambda manifest: manifest["calls"][0].update(args=[2**31]), "arange.* limit of 4 GiB"),
+        (lambda manifest: manifest["calls"][1].update(args=[BROADCAST]), "exp.* limit of 4 GiB"),
     ],
 )
 def test_an_edited_manifest_is_refused(recording, change, complaint):
     with pytest.raises(ParityError, match=complaint):
         replay(rewritten(recording, change), "cpu")
+
+
+def test_a_recording_that_was_zipped_again_is_named(recording):
+    with zipfile.ZipFile(recording) as archive:
+        manifest = archive.read("manifest.json")
+    with zipfile.ZipFile(recording, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("manifest.json", manifest)
+    with pytest.raises(ParityError, match="is compressed"):
+        replay(recording, "cpu")
+
+
+def test_wild_indices_from_a_faulty_forward_pass_reach_no_cpu_kernel(tmp_path):
+    def wild(op, *args):
+        values, indices = op(*args)
+        return values, indices + 2**40
+
+    x = torch.randn(1, 1, 4, 4, requires_grad=True)
+    with (
+        Planted(aten.max_pool2d_with_indices.default, wild),
+        Planted(aten.max_pool2d_with_indices_backward.default, lambda op, g, x, *_: x * 0),
+        watch("cpu", record=tmp_path / "calls.zip") as report,
+    ):
+        torch.nn.functional.max_pool2d(x, 2).sum().backward()
+    assert report.first_divergence.op == "aten::max_pool2d_with_indices"
+    assert replay(tmp_path / "calls.zip", "cpu").ok
+
+
+def test_random_damage_ends_in_a_report_or_a_clear_error():
+    totals = json.loads(processes.run(processes.ROOT / "tests/parity/fuzzing.py", 800).stdout)
+    assert totals["refused"] > 400 and totals["replayed"] > 100
 
 
 def test_an_operator_that_is_missing_here_is_listed(recording):

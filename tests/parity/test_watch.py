@@ -5,6 +5,7 @@ import json
 import sys
 import tracemalloc
 
+import processes
 import pytest
 import torch
 from parity.planting import Net, Planted, aten, line_of, train
@@ -282,3 +283,21 @@ def test_the_end_of_a_large_input_is_guarded_too():
         x.sin().cos().sin_()
     (divergence,) = report.divergences
     assert divergence.output == "self" and "[700000]" in divergence.message
+
+
+def test_dynamo_is_not_imported_and_never_traces_the_checks():
+    processes.run_code("""
+        import sys, torch
+        from devicehub.parity import watch
+        with watch("cpu"):
+            torch.ones(2).exp()
+        assert "torch._dynamo" not in sys.modules
+
+        traced = []
+        compiled = torch.compile(lambda x: x.sin(), backend=lambda g, _: traced.append(g) or g)
+        with watch("cpu") as report:
+            compiled(torch.ones(2))
+        assert report.ok and report.checked == 2, report
+        assert all(len(graph.graph.nodes) == 3 for graph in traced)
+        assert not torch._dynamo.utils.counters["graph_break"]
+    """)
