@@ -51,6 +51,19 @@ def test_a_pytorch_program(queue_mode, name):
     assert queue_mode or re.search(races.CASES[name].__doc__, faulty)
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        ["-m", "devicehub", "doctor", "-d", "npu", "--smoke"],
+        [processes.ROOT / "examples" / "demo.py"],
+    ],
+    ids=["the suite's contract", "the demo"],
+)
+def test_sound_programs_are_clean(program):
+    done = evidence.emulate(*program, options=["--sanitize", "--seed", 1], genuine=False)
+    assert "sanitizer" not in done.stdout + done.stderr
+
+
 def test_the_delays_vary_and_follow_the_seed():
     code = """
         start()

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import setuptools
 from install import bystander
-from processes import ROOT, environment
+from processes import ROOT, environment, run_code
 
 PACKAGES = ("devicehub", "plugins/cpu_ref/devicehub_cpu_ref", "plugins/npu/devicehub_npu")
 
@@ -110,3 +110,12 @@ def test_programs_that_ask_for_no_device_see_no_change():
         return bystander.observe(sys.executable, *options, env=env)
 
     assert observe("1") == observe("0", "-p", "no:devicehub")
+
+
+def test_torchs_entry_point_loads_none_of_our_dependencies():
+    run_code("""
+        import sys
+        from importlib import metadata
+        metadata.entry_points(group="torch.backends")["devicehub"].load()()
+        assert not {"pluggy", "devicehub.activation"} & set(sys.modules)
+    """)

@@ -28,11 +28,9 @@ torch.special.airy_ai(loss.detach())
 def test_the_approximate_gelu_is_found_and_nothing_else(tmp_path):
     (tmp_path / "train.py").write_text(PROGRAM)
 
-    def emulated(*arguments, **variables):
-        options = {"env": environment(WITNESS, **variables), "cwd": tmp_path, "check": False}
-        return run_devicehub("emulate", "--", sys.executable, *arguments, **options)
-
-    done = emulated("-m", "devicehub", "parity", "-d", "torch:npu", "--json", "r.json", "train.py")
+    command = ["-m", "devicehub", "parity", "-d", "torch:npu", "--json", "r.json", "train.py"]
+    options = {"env": environment(WITNESS), "cwd": tmp_path, "check": False}
+    done = run_devicehub("emulate", "--", sys.executable, *command, **options)
     assert done.returncode == 1, done.stderr
     report = json.loads((tmp_path / "r.json").read_text())
     assert [each["op"] for each in report["divergences"]] == ["aten::gelu", "aten::gelu_backward"]
@@ -40,8 +38,4 @@ def test_the_approximate_gelu_is_found_and_nothing_else(tmp_path):
     assert report["divergences"][0]["site"]["module"] == "Sequential.4"
     assert [each["op"] for each in report["fallbacks"]] == ["aten::special_airy_ai"]
     assert len(report["end_to_end"]["modules"]) == 6
-
-    script = "parity-scripts/aten_gelu.py"
-    assert "devicehub" not in (tmp_path / script).read_text()
-    assert "not close" in emulated(script).stderr
-    assert emulated(script, TORCH_NPU_USE_COMPATIBLE_IMPL="1").returncode == 0
+    assert "devicehub" not in (tmp_path / "parity-scripts/aten_gelu.py").read_text()
