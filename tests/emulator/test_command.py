@@ -28,6 +28,13 @@ sys.exit(count.value)
     assert not emulate.is_in_place()
 
 
+@pytest.mark.parametrize("fault", ["allocation:3", "release:12+", "aclInit:1"])
+def test_faults_and_seeds_reach_the_command(fault):
+    options = ["--fail", fault, "--sanitize", "--seed", 7]
+    done = processes.run_devicehub("emulate", *options, "--", "printenv", emulate.SETTINGS_VARIABLE)
+    assert done.stdout == f"sanitize=1,seed=7,fail={fault}\n"
+
+
 def test_it_imports_no_torch():
     done = processes.run("-X", "importtime", "-m", "devicehub", "emulate", "--", "true")
     assert "devicehub_npu.emulate" in done.stderr
@@ -40,6 +47,8 @@ def test_it_imports_no_torch():
         (["--memory", "lots", "--", "true"], "not a size"),
         (["--cards", "99", "--", "true"], "invalid choice"),
         (["--fail", "launch", "--", "true"], "not KIND:N"),
+        (["--seed", "-1", "--", "true"], "not a whole number"),
+        (["--sanitize", "--kernels", "null", "--", "true"], "needs --kernels real"),
         (["--trace", "/no/such/folder/trace", "--", "true"], "No such file"),
         (["--", "no-such-program"], "cannot run no-such-program"),
     ],

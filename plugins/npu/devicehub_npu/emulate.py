@@ -65,7 +65,7 @@ def _seed(text: str) -> int:
 
 
 def _fault(text: str) -> str:
-    if not re.fullmatch(rf"({'|'.join(_FAULTS)}|(acl|Hccl)\w+):[1-9]\d{0, 17}\+?", text):
+    if not re.fullmatch(rf"({'|'.join(_FAULTS)}|(acl|Hccl)\w+):[1-9]\d{{0,17}}\+?", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not KIND:N, such as allocation:3")
     return text
 

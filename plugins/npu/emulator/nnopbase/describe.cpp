@@ -104,7 +104,7 @@ bool enrol(const Operator& op) {
   return true;
 }
 
-// The one function here that CANN does not have.
+// Not CANN's.
 ACL_API const char* devicehubEmulatorOperators() {
   static const std::string description = array(operators, describeOperator);
   return description.c_str();
