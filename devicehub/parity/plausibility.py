@@ -63,7 +63,8 @@ def _attention_shapes_agree(named: Mapping[str, Any]) -> bool:
 
 def check_pool_indices(operator: Operator, named: Mapping[str, Any]) -> None:
     """torch's CPU kernels write wherever these point."""
-    if pool := re.search(r"max_pool([23])d\w*_backward", operator.family):
+    pool = "indices" in named and re.search(r"max_pool([23])d\w*_backward", operator.family)
+    if pool:
         indices, plane = named["indices"], math.prod(named["self"].shape[-int(pool[1]) :])
         if indices.dtype == torch.int64 and ((indices < -1) | (indices >= plane)).any():
             raise IndexError(f"an index is out of bounds for a plane of {plane} elements")

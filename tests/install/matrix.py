@@ -41,7 +41,8 @@ class Environment:
         self.folder = scratch / "environment"
         self.python = self.folder / "bin" / "python"
         shutil.rmtree(self.folder, ignore_errors=True)
-        run(sys.executable, "-m", "venv", self.folder)
+        run("uv", "venv", "--python", sys.executable, self.folder)
+        self.uv("pip")
 
     def pip(self, *arguments):
         run(self.python, "-m", "pip", "install", "--no-compile", "--no-cache-dir", *arguments)
@@ -54,7 +55,7 @@ class Environment:
 
     def check(self, scratch):
         assert "Calls by route" in run(self.python, scratch / "demo.py")
-        run(self.folder / "bin" / "devicehub", "doctor", "--smoke")
+        run(self.folder / "bin" / "devicehub", "doctor", "-d", "npu", "--smoke")
         # Away from the checkout, the emulator must find torch's libraries by itself.
         load = "import ctypes; ctypes.CDLL('libopapi.so')"
         run(self.folder / "bin" / "devicehub", "emulate", "--", self.python, "-c", load)
@@ -98,7 +99,7 @@ def without_torch(installer, scratch):
 def beside_cuda(scratch):
     """Another minor release, so that a build which does not see it would replace it."""
     package, environment = source("sdist", scratch), Environment(scratch)
-    environment.pip("--upgrade", "pip", CUDA_TORCH)
+    environment.pip(CUDA_TORCH)
     version = environment.torch()
     assert "+cu" in version, f"{CUDA_TORCH} gave {version}"
     for install in (
@@ -155,6 +156,8 @@ def main():
         os.chdir(scratch)
         shutil.copy(ROOT / "examples" / "demo.py", scratch)
         os.environ["UV_CACHE_DIR"] = str(scratch / "uv")
+        # Or each environment compiles torch's Python again.
+        os.environ["PYTHONPYCACHEPREFIX"] = str(scratch / "bytecode")
         for name in ("PYTHONPATH", "VIRTUAL_ENV"):
             os.environ.pop(name, None)
         for name in names:

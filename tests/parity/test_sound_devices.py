@@ -34,6 +34,18 @@ def test_no_false_alarm(device, name, dtype):
         assert any(point.error for point in report.points)
 
 
+@pytest.mark.devices("npu")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("bias", [True, False])
+def test_the_fused_lstm_cell_is_judged_in_both_directions(device, dtype, bias):
+    cell = torch.nn.LSTMCell(5, 7, bias).to(device, dtype)
+    x = torch.randn(3, 5).to(device, dtype)
+    with watch() as report:
+        cell(x, cell(x))[0].sum().backward()
+    assert report.ok and not report.unchecked, str(report)
+    assert "aten::_thnn_fused_lstm_cell_backward_impl" in {point.op for point in report.points}
+
+
 DRAWS = [
     lambda x: x.clone().uniform_(-1, 1),
     lambda x: x.clone().normal_(100, 0.1),
