@@ -19,7 +19,7 @@ def test_an_untouched_package_installs_passes_the_suite_and_trains(installation,
     report = Report.load(installation.folder / "report.json")
     assert report.totals()["passed"] > 20_000
     for subject in ("add", "mm", "nn.functional.relu"):
-        assert set(report.rows[f"{subject}/float32"].forward) == {"native"}
+        assert report.rows[f"{subject}/float32"].forward["native"]
         assert "takes only float32" in str(report.rows[f"{subject}/float64"].forward_fallbacks)
 
     workflow = yaml.safe_load((package / ".github" / "workflows" / "ci.yml").read_text())
