@@ -14,8 +14,8 @@ from devicehub.plugin import block_launches, forget_plans
 pytestmark = pytest.mark.devices("npu")
 
 OPERATOR = r"aten::[\w.]+\((float32|int64|bool)\[[\d, ]*\]"
-# CANN may refuse this for any operator, which then runs without a kept executor.
-OPTIONAL = "aclSetAclOpExecutorRepeatable"
+# The step goes on: without a kept executor, or by asking for the memory again.
+SURVIVED = {"aclSetAclOpExecutorRepeatable", "aclrtMallocAlign32"}
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_every_call_fails_with_the_operator_its_arguments_and_canns_message(rehe
     failed = set()
     for function, error in sweep(rehearsal, "call:{}", cold):
         failed.add(function)
-        if function != OPTIONAL:
+        if function not in SURVIVED:
             assert error, function
             kind, message = error
             assert kind is torch.AcceleratorError, message
@@ -75,6 +75,12 @@ def test_every_call_fails_with_the_operator_its_arguments_and_canns_message(rehe
     if cold:
         expected = expected - {"aclSetTensorAddr"} | {"aclCreateTensor", "aclrtMallocAlign32"}
     assert failed >= expected
+
+
+def test_an_allocation_that_keeps_failing_names_the_operator(rehearsal):
+    ((_, (kind, message)),) = sweep(rehearsal, "allocation:{}+", cold=True)
+    assert kind is torch.OutOfMemoryError
+    assert re.search(OPERATOR, message), message
 
 
 def test_a_late_failure_names_canns_operator_and_how_to_find_ours(rehearsal):
