@@ -129,7 +129,15 @@ def _activate(
 
     from devicehub import binding, device_module
 
-    formats = binding.bind(name, hooks)
+    try:
+        formats = binding.bind(name, hooks)
+    except ActivationError as error:
+        # With no driver, say, the plugin knows the remedy better than the core does.
+        if not (status := registry.status(name)).available and status.remedy:
+            raise ActivationError(
+                f"The plugin {name!r} cannot run here: {status.summary}. {status.remedy}"
+            ) from error
+        raise
     module = device_module.create(name)
     binding.install(name, module)
     routing.set_policy(policy)

@@ -48,6 +48,11 @@ BROKEN = {
         + KERNELS.format("Native(ctypes.addressof(table))"),
         "devicehub_kernels.*ABI version 99.*rebuild",
     ),
+    "driverless": (
+        KERNELS.format("1 / 0")
+        + "\n@hookimpl\ndef devicehub_status(): return Status(False, 'no driver', 'Get one.')",
+        "cannot run here: no driver. Get one.",
+    ),
     "sim2": (SOUND, "lower-case letters"),
     "my-sim": (SOUND, "no digits or hyphens"),
     "xpu": (SOUND, "already uses the name"),
