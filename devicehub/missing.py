@@ -70,6 +70,9 @@ def missing_kernels() -> Iterator[MissingKernels]:
     """
     if (bridge := routing.loaded_bridge()) is None:
         raise ActivationError("No device is active: call devicehub.use() first.")
+    from devicehub import decompositions
+
+    decompositions.load()  # or the first call would be charged for it
     report, started = MissingKernels(), time.perf_counter()
     bridge.start_measuring_detours()
     try:

@@ -24,7 +24,7 @@ from devicehub.decompositions.recurrent import install_recurrent_cells
 from devicehub.decompositions.table import DENSE, SPARSE
 from devicehub.plugin import Declined, Decomposition
 
-__all__ = ["PRIMITIVES", "find", "install_recurrent_cells", "set_plugins_own"]
+__all__ = ["PRIMITIVES", "find", "install_recurrent_cells", "load", "set_plugins_own"]
 
 #: With these kernels every decomposition of the core stays on the device, which is enough to train
 #: transformers and convolutional networks. They need float32, int64 and bool, and only real
@@ -76,14 +76,14 @@ def set_plugins_own(decompositions: Iterable[Decomposition]) -> None:
 
 
 @functools.cache
-def _fill_tables() -> None:
+def load() -> None:
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
 
 
 def find(op: str, sparse: bool) -> Callable[..., Any] | None:
     """The plugin's decompositions of ``op`` and then the core's, as one function."""
-    _fill_tables()
+    load()
     if sparse:
         candidates = SPARSE.get(op, [])
     else:
