@@ -35,7 +35,8 @@ def test_it_is_short_and_uses_only_the_plugin_interface():
 
 
 def test_it_passes_the_suite(python, tmp_path):
-    python("-m", "devicehub", "test", "-d", "ocl", "-q", "--json", tmp_path / "report.json")
+    # Each further worker would compile the kernels again.
+    python("-m", "devicehub", "test", "-d", "ocl", "-qj1", "--json", tmp_path / "report.json")
     totals = Report.load(tmp_path / "report.json").totals()
     assert totals["passed"] > 20_000
     assert totals["float32_entries_on_device"] > 500
