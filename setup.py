@@ -13,6 +13,7 @@ from packaging.version import Version
 from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build import build
 from setuptools.command.build_ext import build_ext
+from setuptools.command.sdist import sdist
 
 OLDEST_TORCH = (2, 9)
 DEVELOPED_ON = "2.13.0"
@@ -77,6 +78,16 @@ class FreshBuild(build):
         super().run()
 
 
+class UnpinnedSdist(sdist):
+    """uv knows the mark only in this spelling, and would else install the sdist's maker's torch."""
+
+    def make_release_tree(self, base_dir: str, files: list[str]) -> None:
+        super().make_release_tree(base_dir, files)
+        info = Path(base_dir, "PKG-INFO")
+        text = info.read_text("utf-8").replace("Dynamic: requires-dist", "Dynamic: Requires-Dist")
+        info.write_text(text, "utf-8")
+
+
 class CMakeBuild(build_ext):
     def run(self) -> None:
         if TORCH is None:
@@ -135,7 +146,7 @@ setup(
     packages=packages(),
     package_dir=PACKAGES,
     ext_modules=[Extension("devicehub._bridge", sources=[])],
-    cmdclass={"build": FreshBuild, "build_ext": CMakeBuild},
+    cmdclass={"build": FreshBuild, "build_ext": CMakeBuild, "sdist": UnpinnedSdist},
     setup_requires=[] if TORCH else [f"torch=={DEVELOPED_ON}"],
     install_requires=[
         f"torch=={MAJOR}.{MINOR}.*",

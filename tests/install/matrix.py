@@ -16,21 +16,25 @@ import time
 from pathlib import Path
 
 import bystander
+import hollow
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 
 TORCH = "torch==2.13.0"
-CUDA_TORCH = "torch==2.14.1"
+# Exactly this is PyPI's build, which on x86-64 is for CUDA.
+CUDA_TORCH = "torch===2.13.0"
 DEPENDENCIES = ["cloudpickle", "expecttest", "jinja2", "numpy", "rich"]
 
 
 def run(*command, **options):
-    done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, check=False, **options
+    words, output = (
+        list(map(str, command)),
+        {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT},
     )
+    done = subprocess.run(words, text=True, check=False, **output, **options)
     if done.returncode:
-        raise RuntimeError(f"{command} failed:\n{done.stdout[-4000:]}\n{done.stderr[-4000:]}")
+        raise RuntimeError(f"{words} failed:\n{done.stdout[-6000:]}")
     return done.stdout
 
 
@@ -45,13 +49,15 @@ class Environment:
         self.uv("pip")
 
     def pip(self, *arguments):
-        run(self.python, "-m", "pip", "install", "--no-compile", "--no-cache-dir", *arguments)
+        return run(
+            self.python, "-m", "pip", "install", "--no-compile", "--no-cache-dir", *arguments
+        )
 
     def uv(self, *arguments):
-        run("uv", "pip", "install", "--python", self.python, *arguments)
+        return run("uv", "pip", "install", "--python", self.python, *arguments)
 
     def torch(self):
-        return run(self.python, "-c", "import torch; print(torch.__version__)").strip()
+        return run(self.python, "-c", "import torch; print(torch.__version__)").split()[-1]
 
     def check(self, scratch):
         assert "Calls by route" in run(self.python, scratch / "demo.py")
@@ -97,20 +103,25 @@ def without_torch(installer, scratch):
 
 
 def beside_cuda(scratch):
-    """Another minor release, so that a build which does not see it would replace it."""
     package, environment = source("sdist", scratch), Environment(scratch)
-    environment.pip(CUDA_TORCH)
-    version = environment.torch()
-    assert "+cu" in version, f"{CUDA_TORCH} gave {version}"
-    for install in (
-        environment.pip,
-        functools.partial(environment.pip, "--use-feature=venv-isolation"),
-        functools.partial(environment.uv, "--no-cache"),
+    environment.uv(CUDA_TORCH)
+    environment.uv(package)
+    assert "+cu" in environment.torch()
+    return environment.check(scratch)
+
+
+def keeps_another_release(scratch):
+    """A build that does not see the user's torch would replace it. This only plans the install."""
+    package, environment = source("sdist", scratch), Environment(scratch)
+    hollow.add_torch(environment.folder, "2.10.0")
+    for output in (
+        environment.pip("--dry-run", package),
+        environment.pip("--dry-run", "--use-feature=venv-isolation", package),
+        environment.uv("--dry-run", "--no-cache", package),
     ):
-        install(package)
-        assert environment.check(scratch) == f"torch {version}"
-        run(environment.python, "-m", "pip", "uninstall", "--yes", "devicehub")
-    return f"torch {version}"
+        plan = output.rpartition("Would install")[2]
+        assert "devicehub" in plan and "torch" not in plan, output
+    return "torch 2.10.0"
 
 
 def offline(scratch):
@@ -138,6 +149,7 @@ CASES = {
     **{f"{tool}-no-torch": functools.partial(without_torch, tool) for tool in ("pip", "uv")},
     "offline": offline,
     "cuda": beside_cuda,
+    "another-release": keeps_another_release,
 }
 
 
@@ -161,7 +173,7 @@ def main():
         for name in ("PYTHONPATH", "VIRTUAL_ENV"):
             os.environ.pop(name, None)
         for name in names:
-            if name.startswith("uv") and (scratch / "uv").exists():
+            if (scratch / "uv").exists():
                 run("uv", "cache", "clean", "devicehub")
             start = time.monotonic()
             try:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import setuptools
-from install import bystander
+from install import bystander, hollow
 from processes import ROOT, environment, run_code
 
 PACKAGES = ("devicehub", "plugins/cpu_ref/devicehub_cpu_ref", "plugins/npu/devicehub_npu")
@@ -20,12 +20,7 @@ PACKAGES = ("devicehub", "plugins/cpu_ref/devicehub_cpu_ref", "plugins/npu/devic
 def python_with(torch_version, folder):
     venv.create(folder)
     if torch_version:
-        (site,) = folder.glob("lib/python*/site-packages")
-        (site / "torch").mkdir()
-        (site / "torch" / "__init__.py").touch()
-        info = site / f"torch-{torch_version}.dist-info"
-        info.mkdir()
-        (info / "METADATA").write_text(f"Name: torch\nVersion: {torch_version}\n")
+        hollow.add_torch(folder, torch_version)
     return folder / "bin" / "python"
 
 
@@ -87,6 +82,7 @@ def test_the_sdist_and_its_wheel_hold_every_file_and_no_other(tmp_path):
     assert {"CMakeLists.txt", "LICENSE"} <= shipped
 
     unpacked = next(tmp_path.glob("devicehub-*/setup.py")).parent
+    assert "Dynamic: Requires-Dist" in (unpacked / "PKG-INFO").read_text()
     (tools := tmp_path / "tools").mkdir()
     for tool in ("cmake", "ninja"):
         (tools / tool).symlink_to(shutil.which("true"))
