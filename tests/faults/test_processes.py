@@ -27,6 +27,7 @@ def test_ctrl_c_ends_a_wait_and_the_program(wait):
     # The timer counts this process's own work, so it fires inside the wait under any load.
     press = """
         import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         signal.signal(signal.SIGVTALRM, lambda *_: signal.raise_signal(signal.SIGINT))
         signal.setitimer(signal.ITIMER_VIRTUAL, 0.2)
     """
