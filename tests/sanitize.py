@@ -51,6 +51,8 @@ def copy_tree(to):
     for name in output_of("git", "ls-files").splitlines():
         (to / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(ROOT / name, to / name)
+    if not (to / ".witness").is_symlink():
+        (to / ".witness").symlink_to(ROOT / ".witness")
 
 
 def main():
