@@ -14,5 +14,8 @@ for include in [word for word in command if word.endswith("/torch/include")]:
     # Other jobs of this build put the same link in place.
     os.replace(link, "torch")
     command = [word.replace(include, "torch/include") for word in command]
-os.environ.update(CCACHE_BASEDIR=str(Path.cwd().parents[1]), CCACHE_NOHASHDIR="1")
+source = Path.cwd().parents[1]
+# Unity builds include the sources by their whole paths, which __FILE__ would then hold.
+command.append(f"-fmacro-prefix-map={source}=.")
+os.environ.update(CCACHE_BASEDIR=str(source), CCACHE_NOHASHDIR="1")
 os.execvp("ccache", ["ccache", *command])
