@@ -19,7 +19,9 @@ def declarations(tmp_path_factory):
 def commands(declarations):
     folder = declarations.parent
     processes.declare_plugins(folder, declaring="suite.declaring", opaque="plugins.opaque")
-    environment = faulty.environment(DECLARATIONS=str(declarations))
+    environment = faulty.environment(
+        DECLARATIONS=str(declarations), DEVICEHUB_EMULATOR="sanitize=1"
+    )
     environment["PYTHONPATH"] += f":{folder}"
     commands = Commands(environment)
     yield commands
