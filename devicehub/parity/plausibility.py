@@ -31,10 +31,17 @@ def check_plausible(call: Call, results: list[Any] | None = None) -> None:
     # This refuses a tensor that reaches outside its data.
     named = operator.named(*call.arguments([memory.data for memory in call.memories], CPU))
     check_size(operator, max(call.size, _bytes(list(named.values()))))
-    check_size(operator, _bytes(results or _foreseen_results(call)))
     check_pool_indices(operator, named)
     if operator.portable is portable.attention and not _attention_shapes_agree(named):
         raise ValueError("the shapes of a query, key and value do not agree")
+    if {"input", "running_mean"} <= named.keys() and not _channels_agree(named):
+        raise ValueError("a normalization's statistics do not have one value for each channel")
+    for name, value in named.items() if operator.builtin else ():
+        # torch would take any number for a member of these enumerations.
+        given = name in call.kwargs or name in operator.parameters[: len(call.args)]
+        if given and name.endswith(("dtype", "layout", "memory_format")) and isinstance(value, int):
+            raise ValueError(f"{value} is no {name}")
+    check_size(operator, _bytes(results or _foreseen_results(call)))
 
 
 def _foreseen_results(call: Call) -> Any:
@@ -59,6 +66,11 @@ def _attention_shapes_agree(named: Mapping[str, Any]) -> bool:
     query, key, value = (named[name].shape for name in ("query", "key", "value"))
     shared_heads = query[:-3] == key[:-3] and 0 < key[-3] <= query[-3]
     return bool(shared_heads and key[:-1] == value[:-1] and key[-1] == query[-1])
+
+
+def _channels_agree(named: Mapping[str, Any]) -> bool:
+    tensors = [named.get(name) for name in ("weight", "bias", "running_mean", "running_var")]
+    return all(t is None or t.numel() == named["input"].shape[1] for t in tensors)
 
 
 def check_pool_indices(operator: Operator, named: Mapping[str, Any]) -> None:

@@ -164,6 +164,8 @@ def _decode(value: Any) -> Any:
             return _constant(name)
         case {"device": which}:
             return Placeholder.DEVICE if which == "tested" else CPU
+        case int() if not -(1 << 63) <= value < 1 << 64:
+            raise ValueError("an integer has more than 64 bits")
         case dict():
             raise ValueError(f"{value} is no argument")
     return value

@@ -104,6 +104,8 @@ def test_truncated_damaged_and_foreign_files_are_refused(recording):
         (lambda manifest: manifest["calls"][1].update(args=[{"torch": "load"}]), "no dtype"),
         (lambda manifest: manifest["calls"][1]["args"][0]["tensor"].__setitem__(3, 9), "bounds"),
         (lambda manifest: manifest.pop("calls"), "damaged: 'calls' is missing"),
+        (lambda manifest: manifest["calls"][0].update(args=[2**64]), "more than 64 bits"),
+        (lambda manifest: manifest["calls"][0].update(kwargs={"layout": -1}), "-1 is no layout"),
         (lambda manifest: manifest["calls"][0].update(args=[2**31]), "arange.* limit of 4 GiB"),
         (lambda manifest: manifest["calls"][1].update(args=[BROADCAST]), "exp.* limit of 4 GiB"),
     ],
