@@ -12,10 +12,8 @@ _BEFORE_TORCHS_OWN = 19
 
 
 def install(name: str) -> None:
-    def restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
-        restored: torch.UntypedStorage | None = torch.serialization._deserialize(
-            name, storage, location
-        )
+    def restore(storage: Any, location: str) -> Any:
+        restored = torch.serialization._deserialize(name, storage, location)
         if restored is not None:
             _bridge.seal_loaded(restored)
         return restored

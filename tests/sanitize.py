@@ -18,11 +18,16 @@ ON_ONE_THREAD = [
     # A sanitizer holds on to freed memory, and maps far more than these two allow.
     "--deselect=tests/faults/test_bad_input.py",
     "--deselect=tests/faults/test_memory.py::test_ten_thousand_steps",
+    # One crashes on purpose, and the other finds the sanitizer's own library.
+    "--deselect=tests/emulator/test_runtime.py::test_the_host_faults_on_device_memory",
+    "--deselect=tests/npu/test_installations.py::test_the_library_imports_nothing",
 ]
 ON_MANY_THREADS = [
     *("tests/faults/test_threads.py", "tests/faults/test_random_programs.py"),
     *("tests/core/test_runtime.py", "tests/core/test_copies.py", "tests/core/test_graphs.py"),
     *("tests/ecosystem/test_profiler.py", "tests/distributed/test_collectives.py"),
+    # The genuine wheel's launch queue is ordered by atomics that the sanitizer cannot see.
+    "--deselect=tests/distributed/test_collectives.py::test_torch_npu",
 ]
 # The compiler's name for it, its libraries, its options, and the tests.
 SANITIZERS = {
@@ -36,7 +41,8 @@ SANITIZERS = {
         "thread",
         ["libtsan.so"],
         # torch and Python order their threads with atomics that it cannot see.
-        "ignore_noninstrumented_modules=1:allocator_may_return_null=1:die_after_fork=0",
+        "ignore_noninstrumented_modules=1:allocator_may_return_null=1:die_after_fork=0"
+        f":suppressions={ROOT}/tests/tsan_suppressions.txt",
         ON_MANY_THREADS,
     ),
 }
