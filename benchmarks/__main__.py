@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import subprocess
 import sys
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -31,15 +32,22 @@ def best_of(
     turns: int,
     clients: dict[str, Client],
     function: Callable[..., Time],
+    subjects: Iterable[str],
     *arguments: Any,
     numbered: bool = False,
-) -> Row:
-    """Each client's minimum. They take turns, so that all meet the same disturbances."""
-    times: dict[str, list[Time]] = {name: [] for name in clients}
-    for turn in range(turns):
-        for name, client in clients.items():
-            times[name].append(client.call(function, *arguments, *[turn] * numbered))
-    return {name: Time(*map(min, zip(*runs, strict=True))) for name, runs in times.items()}
+) -> dict[str, Row]:
+    """Each client's minimum for each subject.
+
+    A turn goes through all of both, so that no disturbance lasts for all turns of one.
+    """
+    times: dict[str, dict[str, list[Time]]] = {subject: defaultdict(list) for subject in subjects}
+    for turn, subject, name in itertools.product(range(turns), times, clients):
+        given = (subject, *arguments, *[turn] * numbered)
+        times[subject][name].append(clients[name].call(function, *given))
+    return {
+        subject: {name: Time(*map(min, zip(*runs, strict=True))) for name, runs in row.items()}
+        for subject, row in times.items()
+    }
 
 
 def ratio(row: Row, clock: str = "wall", ours: str = "npu") -> float:
@@ -58,7 +66,7 @@ def show(title: str, rows: dict[str, Row]) -> None:
 def null_kernels() -> Iterator[Finding]:
     with started(["cpu", "cpu_ref", "npu", *TORCH_NPU], "null") as clients:
         every = operators.KERNELS + operators.VIEWS
-        rows = {op: best_of(12, clients, operators.repeated, op, 500) for op in every}
+        rows = best_of(12, clients, operators.repeated, every, 500)
     show("Null kernels, repeated shapes (Qn: torch_npu's queue mode; +c: executor cache)", rows)
     ratios = [ratio(rows[op]) for op in operators.KERNELS]
     yield f"Null kernels, geometric mean of {len(ratios)} operators", geometric_mean(ratios), 0.45
@@ -73,19 +81,17 @@ def null_kernels() -> Iterator[Finding]:
 
 def unseen_shapes() -> Iterator[Finding]:
     with started(["npu", *TORCH_NPU], "null") as clients:
-        rows = {
-            op: best_of(8, clients, operators.unseen, op, 150, numbered=True)
-            for op in operators.KERNELS
-        }
+        rows = best_of(12, clients, operators.unseen, operators.KERNELS, 150, numbered=True)
     show("Null kernels, shapes never seen before", rows)
     yield "Shapes never seen before, geometric mean", geometric_mean(map(ratio, rows.values())), 0.8
 
 
 def whole_steps() -> Iterator[Finding]:
     with started(["npu", *TORCH_NPU], "null") as clients:
-        rows = {name: best_of(15, clients, steps.measure, name, 4) for name in steps.STEPS}
+        rows = best_of(40, clients, steps.measure, steps.STEPS, 4)
+        graphs = best_of(15, {"graph": clients["npu"]}, steps.measure, steps.STEPS, 4, True)
         for name, row in rows.items():
-            row["graph"] = best_of(15, {"npu": clients["npu"]}, steps.measure, name, 4, True)["npu"]
+            row |= graphs[name]
         (reserved, steady), (theirs, _) = (
             clients[name].call(steps.allocations) for name in ("npu", "Q1+c")
         )
@@ -99,8 +105,8 @@ def whole_steps() -> Iterator[Finding]:
 
 def costed_kernels() -> Iterator[Finding]:
     with started(["npu", *TORCH_NPU], "costed") as clients:
-        rows = {op: best_of(5, clients, operators.repeated, op, 600) for op in operators.KERNELS}
-        whole = {name: best_of(5, clients, steps.measure, name, 2) for name in steps.STEPS}
+        rows = best_of(12, clients, operators.repeated, operators.KERNELS, 400)
+        whole = best_of(20, clients, steps.measure, steps.STEPS, 2)
     show("Costed kernels", rows | whole)
     for kind, group in (("operator", rows), ("step", whole)):
         yield f"Costed kernels, worst {kind}: wall time", max(map(ratio, group.values())), 1.05
@@ -163,7 +169,7 @@ def real_kernels() -> Iterator[Finding]:
     with started(["cpu", "cpu_ref", "npu"], "real") as clients:
         for name in real_work.MODELS:
             for training in (False, True):
-                row = best_of(5, clients, real_work.model, name, training)
+                row = best_of(8, clients, real_work.model, [name], training)[name]
                 label = f"{name} {'training' if training else 'forward'}, over the native CPU"
                 yield f"{label}: cpu_ref", row["cpu_ref"].wall / row["cpu"].wall, 1.05
                 yield "  the emulator", row["npu"].wall / row["cpu"].wall, 1.25

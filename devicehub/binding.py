@@ -122,6 +122,8 @@ def install(name: str, module: ModuleType) -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     distributed.register_backends(name)
     checkpoints.install(name)
+    # Handing a backward to a card's thread costs two wake-ups, and a second pool of CPU threads.
+    torch.autograd.set_multithreading_enabled(False)
     # It may have been asked before there was an accelerator.
     torch.get_device_module.cache_clear()
     compiling.install(name)

@@ -25,6 +25,8 @@ def run(plugin: ActivePlugin, selection: Selection, workers: int, timeout: float
     """This process never touches the device, and starts no threads, so that it can fork."""
     started = time.monotonic()
     torch.set_num_threads(1)
+    # torch's databases would start CUDA, which forked workers cannot survive, and add its samples.
+    torch.cuda.is_available = lambda: False
     conformance, status = plugin.conformance, plugin.status
     expected = ExpectedFailures(conformance.expected_failures)
     with warnings.catch_warnings(), torch.autograd.set_multithreading_enabled(False):

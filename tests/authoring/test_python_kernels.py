@@ -10,6 +10,7 @@ from devicehub.plugin import Takes
 pytestmark = pytest.mark.devices("mistaken")
 
 
+@torch.autograd.set_multithreading_enabled(True)
 def backward(x):
     x.requires_grad_().tanh().backward(x)
 

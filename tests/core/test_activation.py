@@ -127,6 +127,7 @@ def test_activation_after_a_cpu_backward_works_and_nothing_changed_before_it():
         torch.ones(1, requires_grad=True).sum().backward()
         import devicehub
         devicehub.use("npu")
+        torch.autograd.set_multithreading_enabled(True)
         x = torch.ones(2, device="npu:1", requires_grad=True)
         (x * x).sum().backward()
         assert x.grad.tolist() == [2, 2]

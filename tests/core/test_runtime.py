@@ -1,6 +1,7 @@
 """Cards, streams, events, the allocator and the generator."""
 
 import gc
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -31,6 +32,16 @@ def test_the_current_card_is_per_thread_and_restored(device, module):
         with ThreadPoolExecutor(1) as pool:
             assert pool.submit(lambda: torch.ones(1, device=device).device.index).result() == 0
     assert module.current_device() == 0
+
+
+def test_a_backward_runs_on_the_calling_thread_unless_asked(device):
+    x, threads = torch.ones(1, device=f"{device}:1", requires_grad=True), []
+    x.register_hook(lambda gradient: threads.append(threading.get_ident()))
+    (x * 2).backward()
+    with torch.autograd.set_multithreading_enabled(True):
+        (x * 2).backward()
+    assert threads[0] == threading.get_ident() != threads[1]
+    assert x.grad.tolist() == [4]
 
 
 def test_operators_follow_their_arguments_to_another_card(device):

@@ -45,7 +45,7 @@ def errors_of_races(queue_mode):
 def test_a_pytorch_program(queue_mode, name):
     mended, faulty, printed = errors_of_races(queue_mode)[name]
     assert not mended
-    assert faulty.startswith("RuntimeError")
+    assert faulty.startswith("RuntimeError" if queue_mode else "AcceleratorError")
     assert re.search(f"sanitizer: {races.CASES[name].__doc__}", printed)
     # torch_npu leaves CANN's text out of some of its exceptions.
     assert queue_mode or re.search(races.CASES[name].__doc__, faulty)

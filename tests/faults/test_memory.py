@@ -56,7 +56,6 @@ def test_a_card_that_refuses_once_is_asked_again(device, module):
         torch.empty(9_999_999, device=device)
 
 
-@torch.autograd.set_multithreading_enabled(False)  # or its thread frees tensors a little later
 def test_a_step_that_runs_out_at_any_point_leaves_its_tensors_intact(device, module):
     torch.manual_seed(0)
     weights = [torch.randn(600, 600).to(device).requires_grad_() for _ in range(3)]

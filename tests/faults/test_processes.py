@@ -68,6 +68,7 @@ def test_two_hundred_runs_that_exit_straight_after_a_backward_all_exit_cleanly()
         for run in range(200):
             if (pid := os.fork()) == 0:
                 device = devicehub.use(("npu", "cpu_ref")[run % 2])
+                torch.autograd.set_multithreading_enabled(run % 8 < 4)
                 x = torch.ones(8, 8, device=f"{device}:{run // 2 % 2}", requires_grad=True)
                 x.register_hook(lambda gradient: gradient + 1)
                 Doubles.apply(x @ x).sum().backward()
