@@ -10,9 +10,9 @@ from devicehub.plugin import Takes
 pytestmark = pytest.mark.devices("mistaken")
 
 
-@torch.autograd.set_multithreading_enabled(True)
 def backward(x):
-    x.requires_grad_().tanh().backward(x)
+    with torch.autograd.set_multithreading_enabled(True):
+        x.requires_grad_().tanh().backward(x)
 
 
 @pytest.mark.parametrize(

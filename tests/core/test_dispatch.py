@@ -196,11 +196,10 @@ def test_a_fallback_warns_once_at_the_users_line(device):
     assert [(w.category, w.filename) for w in caught] == [(devicehub.FallbackWarning, __file__)]
 
 
-@torch.autograd.set_multithreading_enabled(True)
 def test_routes_count_autograds_thread_and_stop_at_the_end(device):
     x = torch.ones(2).to(device).requires_grad_()
     y, gradient = x * 2, torch.ones(2).to(device)
-    with devicehub.routes() as routes:
+    with devicehub.routes() as routes, torch.autograd.set_multithreading_enabled(True):
         y.backward(gradient)
     x * 2
     assert routes.native == {"aten::mul.Tensor": 1}
