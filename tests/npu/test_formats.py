@@ -11,7 +11,7 @@ import pytest
 import torch
 from devicehub_npu import emulate
 from devicehub_npu.format_numbers import Format
-from processes import ROOT, run
+from processes import ROOT, environment, run
 
 import devicehub
 
@@ -97,7 +97,7 @@ def raw_bytes(tensor):
 def test_bytes_match_numpy_with_and_without_canns_casts(release, tmp_path):
     trace = tmp_path / "trace"
     variables = emulate.environment(cann=release, trace=trace)
-    run(__file__, env=variables | {"PYTHONPATH": str(ROOT / "tests")})
+    run(__file__, env=variables | {"PYTHONPATH": environment(ROOT / "tests")["PYTHONPATH"]})
     # Both routes were taken, whichever the release.
     assert "aclnnNpuFormatCast" in trace.read_text()
     assert "aclnnInplaceCopy" in trace.read_text()
