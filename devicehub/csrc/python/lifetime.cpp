@@ -4,6 +4,7 @@
 
 #include "dispatch/autocast.h"
 #include "dispatch/registration.h"
+#include "python/python_plugin.h"
 #include "runtime/autograd_threads.h"
 #include "runtime/graph.h"
 #include "runtime/host_wait.h"
@@ -88,7 +89,8 @@ void bind_plugin(const PluginTables& tables) {
 }
 
 void install() {
-  check_signals = run_signal_handlers;
+  // A Python plugin's waits are its own: it can see signals, and may start its work only then.
+  if (!is_python(backend.device.table)) check_signals = run_signal_handlers;
   install_runtime();
   install_tensor_operators();
   install_copy_operators();

@@ -13,7 +13,7 @@ void poll_until(c10::function_ref<bool()> done) {
   using namespace std::chrono_literals;
   using Clock = std::chrono::steady_clock;
   thread_local const bool gets_signals = gettid() == getpid();
-  if (!gets_signals) return;
+  if (!gets_signals || !check_signals) return;
   const WithoutGil unlocked;
   const auto start = Clock::now();
   for (auto checked = start; !done();) {

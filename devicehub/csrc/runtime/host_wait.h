@@ -7,7 +7,7 @@
 
 namespace devicehub {
 
-// Runs Python's signal handlers, and throws what they raise.
+// Runs Python's signal handlers, and throws what they raise. Without it nothing is polled.
 inline void (*check_signals)() = nullptr;
 
 // Whether the latest wait was ended by a signal.
