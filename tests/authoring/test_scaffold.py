@@ -20,7 +20,10 @@ def test_an_untouched_package_installs_passes_the_suite_and_trains(installation,
     assert report.totals()["passed"] > 20_000
     for subject in ("add", "mm", "nn.functional.relu"):
         assert report.rows[f"{subject}/float32"].forward["native"]
-        assert "takes only float32" in str(report.rows[f"{subject}/float64"].forward_fallbacks)
+        declined = report.rows[f"{subject}/float64"].forward
+        assert declined["fallback"] and not declined["native"]
+    # A report keeps one reason for an operator, and that of add and mm is a sparse sample's.
+    assert "takes only float32" in str(report.rows["nn.functional.relu/float64"].forward_fallbacks)
 
     workflow = yaml.safe_load((package / ".github" / "workflows" / "ci.yml").read_text())
     assert {"run": f"devicehub test -d {name} --quiet"} in workflow["jobs"]["test"]["steps"]
