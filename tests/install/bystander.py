@@ -6,17 +6,21 @@ import tempfile
 from pathlib import Path
 
 TEST = """
-import importlib.util, json, os, sys, warnings
+import importlib.util, json, os, re, sys, warnings
 import torch
 
+# By the package that a library lies in: the folders above that may be called anything.
+OURS = re.compile(r".*/(devicehub/[^/]*|devicehub_npu/(emulated_cann/lib64/)?[^/]*)[.]so")
+
 def test_it(request):
+    mapped = {line.rstrip().partition("/")[2] for line in open("/proc/self/maps")}
     seen = {
         "slot": torch._C._get_privateuse1_backend_name(),
         "accelerator": str(torch.accelerator.current_accelerator()),
         "names": [sorted(vars(each)) for each in (torch, torch.Tensor, torch.nn.Module)],
         "operators": sorted(torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1")),
         "torch_npu": importlib.util.find_spec("torch_npu") is not None,
-        "libraries": [line for line in open("/proc/self/maps") if "devicehub" in line],
+        "libraries": sorted(filter(OURS.fullmatch, mapped)),
         "variables": sorted(os.environ),
         "finders": [type(finder).__name__ for finder in sys.meta_path],
         "path": sys.path[2:],
