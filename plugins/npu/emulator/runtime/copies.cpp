@@ -39,6 +39,9 @@ void copy(void* to, const void* from, size_t bytes) {
 }
 
 void copyAtOnce(const char* call, void* to, const void* from, size_t bytes) {
+  for (const void* end : {static_cast<const void*>(to), from}) {
+    if (bytes > 0 && onDevice(end)) catchUp(device(ownerOf(call, end, bytes)));
+  }
   sanitizeOnHost(call, accessesOfCopy(to, from, bytes));
   copy(to, from, bytes);
 }
@@ -125,6 +128,7 @@ ACL_API int aclrtMemset(void* address, size_t capacity, int32_t value, size_t by
     requireBlockingAllowed();
     checkSize(address, capacity, bytes);
     requireAllocated(call, address, bytes);
+    catchUp(currentDevice());
     sanitizeOnHost(call, {{address, bytes, true}});
     std::memset(untagged(address), value, bytes);
   });

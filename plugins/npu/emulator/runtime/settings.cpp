@@ -53,6 +53,8 @@ void apply(Settings& result, const std::string& name, const std::string& value) 
     result.cache = choice<bool>(value, {{"on", true}, {"off", false}});
   } else if (name == "trace") {
     result.trace = value;
+  } else if (name == "order") {
+    result.late = choice<bool>(value, {{"launch", false}, {"late", true}});
   } else if (name == "sanitize") {
     result.sanitize = number(value, 0, 1);
   } else if (name == "seed") {

@@ -17,6 +17,7 @@ struct Settings {
   Release cann = kCann91;
   bool cache = true;  // the executor cache that CANN keeps for torch_npu
   std::string trace;
+  bool late = false;  // streams are ordered by events alone, and not also by launch
   bool sanitize = false;
   uint64_t seed = 0;  // of the sanitizer's delays
   // A fault to inject, from aclInit on.

@@ -19,6 +19,33 @@ constexpr std::chrono::milliseconds kSlice{20};
 constexpr uint64_t kMeanDelay = 8;  // in launches
 
 bool exiting = false, abandoned = false;
+uint64_t launches = 0;
+std::atomic<bool> late_on_request = false;
+
+bool inLaunchOrder() { return !(settings.late || settings.sanitize || late_on_request); }
+
+// Runs the card's earliest task if that was launched before `launch`. One that waits for other
+// ranks is passed over, since they may be waiting for what comes after it.
+bool runEarliest(const Device& card, uint64_t launch) {
+  if (!inLaunchOrder()) return false;
+  for (uint64_t passed = 0;;) {
+    Queue* earliest = nullptr;
+    uint64_t least = launch;
+    for (const Stream* stream : card.streams) {
+      const auto& tasks = stream->queue->tasks;
+      if (tasks.empty() || tasks.front().launch <= passed || tasks.front().launch >= least)
+        continue;
+      earliest = stream->queue.get();
+      least = tasks.front().launch;
+    }
+    if (!earliest) return false;
+    if (const auto& await = earliest->tasks.front().await; !await || await(Deadline())) {
+      earliest->runFirst();
+      return true;
+    }
+    passed = least;
+  }
+}
 
 struct ExitWatch {
   ~ExitWatch() {
@@ -46,6 +73,7 @@ Stream& anyStream(Stream* handle) {
 
 void finish(Stream& stream) {
   stream.queue->runUntil(stream.queue->enqueued);
+  catchUp(*stream.card);
   orderAfter(nullptr, clockOf(stream));
 }
 
@@ -87,16 +115,20 @@ Status synchronizeDevice(const char* call) {
 
 }  // namespace
 
+void Queue::runFirst() {
+  const Task task = std::move(tasks.front());
+  tasks.pop_front();
+  try {
+    task.work();
+  } catch (const std::exception& error) {
+    if (fault.empty()) fault = text(task.name, " failed on its stream: ", error.what());
+  }
+  ++finished;
+}
+
 void Queue::runUntil(uint64_t position) {
   while (finished < position) {
-    const Task task = std::move(tasks.front());
-    tasks.pop_front();
-    try {
-      task.work();
-    } catch (const std::exception& error) {
-      if (fault.empty()) fault = text(task.name, " failed on its stream: ", error.what());
-    }
-    ++finished;
+    if (!runEarliest(*card, tasks.front().launch)) runFirst();
   }
 }
 
@@ -106,8 +138,10 @@ void Queue::runSlice(uint64_t position) {
 
 bool Queue::runUntil(uint64_t position, Deadline deadline) {
   while (finished < position) {
-    if (tasks.front().await && !tasks.front().await(deadline)) break;
-    runUntil(finished + 1);
+    if (!runEarliest(*card, tasks.front().launch)) {
+      if (tasks.front().await && !tasks.front().await(deadline)) break;
+      runFirst();
+    }
     if (std::chrono::steady_clock::now() >= deadline) break;
   }
   return finished >= position;
@@ -115,6 +149,15 @@ bool Queue::runUntil(uint64_t position, Deadline deadline) {
 
 void Queue::reportFault() {
   if (!fault.empty()) fail(kKernelFault, std::exchange(fault, {}));
+  if (!inLaunchOrder()) return;
+  // The streams then act as one, whose next wait reports whatever has failed.
+  for (const Stream* stream : card->streams) {
+    if (!stream->queue->fault.empty()) stream->queue->reportFault();
+  }
+}
+
+void catchUp(Device& card) {
+  while (runEarliest(card, UINT64_MAX)) continue;
 }
 
 Stream* createStream(Device& card) {
@@ -124,7 +167,7 @@ Stream* createStream(Device& card) {
   Stream* stream = card.streams.emplace_back(Stream::create());
   stream->card = &card;
   stream->id = ++last_id;
-  stream->queue = std::make_shared<Queue>();
+  stream->queue = std::make_shared<Queue>(Queue{&card});
   return stream;
 }
 
@@ -151,6 +194,7 @@ void enqueue(Stream& stream, Task task) {
   sanitize(stream, task);
   Queue& queue = *stream.queue;
   if (queue.tasks.size() >= kQueueDepth) queue.runUntil(queue.finished + kQueueDepth / 2);
+  task.launch = ++launches;
   queue.tasks.push_back(std::move(task));
   ++queue.enqueued;
   if (settings.sanitize) advanceByChance(*stream.card);
@@ -165,6 +209,9 @@ void synchronize(Stream& stream) {
 
 bool mayRunKernel() { return !(abandoned = exiting); }
 bool kernelsWereAbandoned() { return abandoned; }
+
+// Not CANN's: the late order from now on, for a client's own tests.
+ACL_API void devicehubEmulatorRunLate() { late_on_request = true; }
 
 ACL_API int aclrtCreateStream(Stream** stream) { return create(__func__, stream); }
 

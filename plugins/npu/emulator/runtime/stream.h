@@ -1,6 +1,7 @@
 // Streams have no threads. Their work stays queued until somebody waits for it, and then runs on
-// the waiting thread. So a missing wait always shows, and ATen keeps to the client's thread pool.
-// Under the sanitizer, some of it runs earlier, by chance.
+// the waiting thread, so that ATen keeps to the client's thread pool. A card's work runs in the
+// order of its launches. In the late order only what is waited for runs, so a missing wait always
+// shows; under the sanitizer, some of it also runs earlier, by chance.
 // Everything here but currentStream needs the runtime's lock.
 #pragma once
 
@@ -31,10 +32,12 @@ struct Task {
   // For work that waits for something: does that waiting, and tells whether it ended in time.
   std::function<bool(Deadline)> await;
   bool replayed = false;
+  uint64_t launch = 0;  // its place among all launches
 };
 
 // Outlives its stream for as long as an event refers to it.
 struct Queue {
+  Device* card;
   std::deque<Task> tasks;
   uint64_t enqueued = 0, finished = 0;
   // The first failure that no wait has reported yet.
@@ -46,6 +49,7 @@ struct Queue {
   // Runs at least one task, unless that is still waiting at the deadline.
   bool runUntil(uint64_t position, Deadline deadline);
   void reportFault();
+  void runFirst();
 };
 
 struct Stream : Handle<Stream> {
@@ -63,6 +67,8 @@ Stream& currentStream(Stream* handle);
 
 void enqueue(Stream& stream, Task task);
 void synchronize(Stream& stream);
+// For what the host does at once: in launch order, it comes after all that the card was given.
+void catchUp(Device& card);
 
 // False once exit has begun: ATen is being taken apart, and nobody is left to read the results.
 bool mayRunKernel();
