@@ -4,17 +4,22 @@
 process that pytest starts never activates a device. For a fresh interpreter, see ``processes``.
 """
 
+import os
+
 import pytest
 from workers import Workers, serve
 
 import devicehub
 
 BUNDLED = ("cpu_ref", "npu")
+# On the emulator, a missing wait between streams shows only in its late order.
+os.environ.setdefault("DEVICEHUB_EMULATOR", "order=late")
 WORKERS = pytest.StashKey[Workers]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--serve-tests", nargs=3, help="(internal) plugin and two file descriptors")
+    parser.addoption("--everything", action="store_true", help="all samples where CI takes a part")
 
 
 def pytest_configure(config):

@@ -25,6 +25,7 @@ class Worker:
             [
                 *command,
                 f"--tb={config.option.tbstyle}",
+                *["--everything"] * config.getoption("--everything"),
                 "--serve-tests",
                 plugin,
                 *map(str, descriptors),

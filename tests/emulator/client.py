@@ -174,6 +174,6 @@ def order(before, after):
 def in_fresh_process(code, settings="", check=True, **variables):
     """Runs code with this module's names, under other settings."""
     env = processes.environment(processes.ROOT / "tests", **variables)
-    env[emulate.SETTINGS_VARIABLE] = settings
+    env[emulate.SETTINGS_VARIABLE] = f"order=late,{settings}"
     prelude = "from emulator.client import *\n"
     return processes.run("-c", prelude + textwrap.dedent(code), env=env, check=check)

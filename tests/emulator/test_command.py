@@ -31,7 +31,9 @@ sys.exit(count.value)
 @pytest.mark.parametrize("fault", ["allocation:3", "release:12+", "aclInit:1"])
 def test_faults_and_seeds_reach_the_command(fault):
     options = ["--fail", fault, "--sanitize", "--seed", 7]
-    done = processes.run_devicehub("emulate", *options, "--", "printenv", emulate.SETTINGS_VARIABLE)
+    env = processes.environment(DEVICEHUB_EMULATOR="")
+    command = ["printenv", emulate.SETTINGS_VARIABLE]
+    done = processes.run_devicehub("emulate", *options, "--", *command, env=env)
     assert done.stdout == f"sanitize=1,seed=7,fail={fault}\n"
 
 
