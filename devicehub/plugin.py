@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import pluggy
 
+from devicehub.importing import after_import as after_import
+
 if TYPE_CHECKING:
     import os
     from collections.abc import Mapping, Sequence
@@ -246,6 +248,8 @@ class Conformance:
     precision: Mapping[str, int] = field(default_factory=dict)
     #: The file of expected failures, each with its cause.
     expected_failures: Path | None = None
+    #: Called before the suite's first case. A simulated device turns on its strictest mode here.
+    before_suite: Callable[[], None] | None = None
 
 
 def forget_plans() -> None:
@@ -253,6 +257,13 @@ def forget_plans() -> None:
     from devicehub import _bridge
 
     _bridge.forget_plans()
+
+
+def check_plans(checking: bool = True) -> None:
+    """For tests: prepare each call again that has a kept plan, and raise if the two differ."""
+    from devicehub import _bridge
+
+    _bridge.check_plans(checking)
 
 
 def block_launches(blocking: bool = True) -> None:

@@ -45,7 +45,7 @@ class Event(metaclass=_EventType):
         return torch.Event(device_type(), enable_timing=enable_timing)
 
 
-def _with_id(card: int, stream_id: int | None = None) -> Stream:
+def with_id(card: int, stream_id: int | None = None) -> Stream:
     current = torch.accelerator.current_stream(card)
     return Stream(
         stream_id=current.stream_id if stream_id is None else stream_id,
@@ -55,11 +55,11 @@ def _with_id(card: int, stream_id: int | None = None) -> Stream:
 
 
 def current_stream(device: DeviceLike = None) -> Stream:
-    return _with_id(card_index(device))
+    return with_id(card_index(device))
 
 
 def default_stream(device: DeviceLike = None) -> Stream:
-    return _with_id(card_index(device), 0)
+    return with_id(card_index(device), 0)
 
 
 def set_stream(stream: torch.Stream | None) -> None:

@@ -8,6 +8,7 @@
 #include <torch/library.h>
 
 #include "dispatch/dispatch.h"
+#include "dispatch/fallback.h"
 #include "dispatch/operator.h"
 #include "runtime/backend.h"
 
@@ -56,6 +57,21 @@ bool needs_torchs_operator(const at::Tensor& tensor) {
          (tensor.requires_grad() && c10::GradMode::is_enabled());
 }
 
+// Programs turn off all but one of CUDA's fused kernels, which take calls that the CPU's does not.
+int64_t choose_among_enabled(c10::function_ref<int64_t()> as_on_cpu) {
+  const at::Context& context = at::globalContext();
+  if (context.userEnabledMathSDP() ||
+      !(context.userEnabledFlashSDP() || context.userEnabledMemEfficientSDP() ||
+        context.userEnabledCuDNNSDP()))
+    return as_on_cpu();
+  const WithoutWarnings quiet;
+  try {
+    return as_on_cpu();
+  } catch (const c10::Error&) {
+    return static_cast<int64_t>(at::SDPBackend::math);
+  }
+}
+
 // The fused form is the CPU's own operator, so it always has a fallback and a reference.
 int64_t choose(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                const Mask& mask, double dropout, bool causal, std::optional<double> scale,
@@ -64,8 +80,10 @@ int64_t choose(const at::Tensor& query, const at::Tensor& key, const at::Tensor&
       backend.cpu_kernels ||
       !operator_named("aten::_scaled_dot_product_flash_attention_for_cpu").kernels.empty();
   if (!fused) return static_cast<int64_t>(at::SDPBackend::math);
-  const int64_t choice =
-      at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout, causal, scale, grouped);
+  const int64_t choice = choose_among_enabled([&] {
+    return at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout, causal, scale,
+                                             grouped);
+  });
   if (choice != static_cast<int64_t>(at::SDPBackend::flash_attention) ||
       output_only().kernels.empty() || needs_torchs_operator(query) || needs_torchs_operator(key) ||
       needs_torchs_operator(value) || (mask && needs_torchs_operator(*mask)))

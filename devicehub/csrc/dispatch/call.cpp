@@ -17,7 +17,7 @@ namespace devicehub {
 namespace {
 
 const std::set<std::string_view> kHostArguments = {"input_lengths", "target_lengths", "scalars",
-                                                   "cpu_nested_shape_example"};
+                                                   "p", "cpu_nested_shape_example"};
 
 bool may_stay_on_host(const Call& call, const Call::Item& item) {
   const c10::Argument& argument = call.op.schema().arguments()[item.argument];
@@ -64,12 +64,7 @@ Call::Call(Operator& op, Stack& stack) : op(op), stack(stack) {
       if (card < 0 && tensor.is_privateuseone()) card = tensor.get_device();
     });
   }
-  if (card < 0) {
-    for (const c10::IValue& value : values) {
-      if (value.isDevice() && value.toDevice().is_privateuseone()) card = value.toDevice().index();
-    }
-  }
-  card = resolve_card(card);
+  card = resolve_card(card < 0 ? card_of(values) : card);
   number_storages(*this);
 }
 
@@ -111,7 +106,7 @@ std::string Call::describe() const {
   return text + (tensors.size() > kMostShown ? ", ...)" : ")");
 }
 
-void Call::finish(Tensors& results, c10::IValue number) {
+void Call::finish(Tensors& results, c10::ArrayRef<c10::IValue> numbers) {
   const auto& declared = op.schema().returns();
   if (declared.size() == 1 &&
       (op.returned[0] >= 0 || declared[0].type()->kind() == c10::TypeKind::TensorType)) {
@@ -138,14 +133,14 @@ void Call::finish(Tensors& results, c10::IValue number) {
       TORCH_CHECK(next < results.size(), op.name, " gave too few results: ", results.size(), ".");
       returns.emplace_back(std::move(results[next++]));
     } else {
-      returns.push_back(number);
+      returns.push_back(numbers.empty() ? c10::IValue() : numbers[std::min(i, numbers.size() - 1)]);
     }
   }
   torch::jit::drop(stack, op.argument_count);
   std::move(returns.begin(), returns.end(), std::back_inserter(stack));
 }
 
-void Call::deliver(Tensors& results, c10::IValue number) {
+void Call::deliver(Tensors& results, c10::ArrayRef<c10::IValue> numbers) {
   const auto positions = destinations();
   TORCH_CHECK(positions.empty() || positions.size() == results.size(), op.name, " has ",
               results.size(), " results for ", positions.size(), " destinations.");
@@ -161,7 +156,7 @@ void Call::deliver(Tensors& results, c10::IValue number) {
                 " doesn't match the broadcast shape ", result.sizes());
     copy(destination, result);
   }
-  finish(results, std::move(number));
+  finish(results, numbers);
 }
 
 void Call::resize_destinations(const Specs& results) const {
@@ -169,6 +164,16 @@ void Call::resize_destinations(const Specs& results) const {
   for (size_t i = 0; i < positions.size(); ++i) {
     if (results[i].defined()) resize_destination(*tensors[positions[i]].tensor, results[i]);
   }
+}
+
+int card_of(c10::ArrayRef<c10::IValue> arguments) {
+  for (const at::Tensor& tensor : tensors_in(arguments)) {
+    if (tensor.defined() && tensor.is_privateuseone()) return tensor.get_device();
+  }
+  for (const c10::IValue& value : arguments) {
+    if (value.isDevice() && value.toDevice().is_privateuseone()) return value.toDevice().index();
+  }
+  return -1;
 }
 
 Tensors tensors_in(c10::ArrayRef<c10::IValue> returns) {

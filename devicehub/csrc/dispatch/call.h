@@ -19,6 +19,11 @@ void for_each_tensor(const c10::IValue& value, Visit&& visit) {
   }
 }
 
+// By its items, since TorchScript makes such lists with element types of its own.
+inline bool is_tensor_list(const c10::IValue& value) {
+  return value.isList() && std::ranges::any_of(value.toListRef(), &c10::IValue::isTensor);
+}
+
 struct Call {
   Call(Operator& op, Stack& stack);
 
@@ -44,11 +49,12 @@ struct Call {
   // Resizes the `out=` tensors as torch does, warning included.
   void resize_destinations(const Specs& results) const;
 
-  // Replaces the arguments with the returns: destinations as themselves, the rest from `results`.
-  void finish(Tensors& results, c10::IValue number = {});
+  // Replaces the arguments with the returns: destinations as themselves, tensors from `results`,
+  // and numbers from their own places in `numbers`, or from its only one.
+  void finish(Tensors& results, c10::ArrayRef<c10::IValue> numbers = {});
 
   // As `finish`, but first copies the results into the destinations, if the operator has any.
-  void deliver(Tensors& results, c10::IValue number = {});
+  void deliver(Tensors& results, c10::ArrayRef<c10::IValue> numbers = {});
 
   struct Item {
     const at::Tensor* tensor;
@@ -61,6 +67,9 @@ struct Call {
   c10::SmallVector<int, 8> storages;  // for each tensor, the position of the first on its storage
   int card = -1;
 };
+
+// The card of the first tensor on one, or else of a device argument; -1 if there is neither.
+int card_of(c10::ArrayRef<c10::IValue> arguments);
 
 // The tensors in a kernel's returns, in order, undefined ones included.
 Tensors tensors_in(c10::ArrayRef<c10::IValue> returns);

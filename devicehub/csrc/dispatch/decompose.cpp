@@ -14,7 +14,7 @@ Decompositions& python = *new Decompositions;
 
 struct Frame {
   const Operator* op;
-  bool from_python;
+  Source source;
   bool trial;
   Frame* outer;
   std::string obstacle;
@@ -28,17 +28,18 @@ Frame* nearest_trial() {
   return frame;
 }
 
-bool already_running(const Operator& op, bool from_python) {
+bool already_running(const Operator& op, Source source) {
   for (const Frame* frame = innermost; frame; frame = frame->outer) {
-    if (frame->op == &op && frame->from_python == from_python) return true;
+    if (frame->op == &op && frame->source == source) return true;
   }
   return false;
 }
 
 // Python decompositions write to their arguments last, but lists are written one tensor at a time.
-bool can_abandon(const Operator& op, bool from_python) {
+bool can_abandon(const Operator& op, Source source) {
+  if (source == Source::kCuda) return false;
   return std::all_of(op.written.begin(), op.written.end(), [&](size_t argument) {
-    return from_python &&
+    return source == Source::kPython &&
            op.schema().arguments()[argument].type()->kind() != c10::TypeKind::ListType;
   });
 }
@@ -54,7 +55,7 @@ void conform(const Call& call, Tensors& results, const Results& expected) {
   const bool known = expected && expected->size() == results.size();
   for (size_t i = 0; i < results.size(); ++i) {
     at::Tensor& result = results[i];
-    if (!result.defined() || result.layout() != at::kStrided) continue;
+    if (!result.defined() || result.layout() != at::kStrided || result.is_nested()) continue;
     const Spec spec = known && (*expected)[i].defined() ? (*expected)[i]
                                                         : dense_like(result, result.scalar_type());
     TORCH_CHECK(result.sizes() == spec.sizes, "its result has the shape ", result.sizes(), ", not ",
@@ -70,28 +71,30 @@ void conform(const Call& call, Tensors& results, const Results& expected) {
 }
 
 // `op` is the call's own operator, or its functional variant.
-bool attempt(Call& call, const Operator& op, bool from_python, const Results& expected,
+bool attempt(Call& call, const Operator& op, Source source, const Results& expected,
              std::string& reason) {
-  if (already_running(op, from_python)) return false;
+  if (already_running(op, source)) return false;
   const auto arguments = call.arguments().slice(0, op.argument_count);
   Stack stack(arguments.begin(), arguments.end());
   Tensors results;
   {
     const InsideKernel inside;
-    Frame frame{&op, from_python, call.op.runs_on_cpu && can_abandon(op, from_python), innermost};
+    Frame frame{&op, source, call.op.runs_on_cpu && can_abandon(op, source), innermost};
     innermost = &frame;
     const auto restore = c10::make_scope_exit([&] { innermost = frame.outer; });
     const uint64_t failures = failure_count();
     try {
-      if (!from_python) {
+      if (source == Source::kComposite) {
         call_composite(op, stack);
-      } else if (!python.run(op, stack)) {
+      } else if (!python.run(op, source, stack)) {
         return false;
       }
       if (op.destinations.empty()) results = tensors_in(stack);
       if (call.op.destinations.empty()) conform(call, results, expected);
     } catch (const std::exception& error) {
       if (!frame.trial || failure_count() != failures || python.is_interrupt(error)) throw;
+      // What failed of itself, and not for want of a kernel, may work for the next call.
+      thread_state.observations += frame.obstacle.empty();
       // If the call is invalid, the CPU will now say so in torch's own words.
       const std::string_view text = error.what();
       reason += ", and its decomposition " +
@@ -104,10 +107,30 @@ bool attempt(Call& call, const Operator& op, bool from_python, const Results& ex
   if (&op != &call.op) {
     call.deliver(results);
   } else {
-    c10::IValue number = stack.empty() ? c10::IValue() : stack.back();
-    call.finish(results, std::move(number));
+    call.finish(results, stack);
   }
   return true;
+}
+
+bool attempt_in_python(Call& call, Source source, const Results& expected, std::string& reason) {
+  const Operator& op = call.op;
+  if (python.has(op, source) && attempt(call, op, source, expected, reason)) return true;
+  return op.functional && op.functional != &op && python.has(*op.functional, source) &&
+         attempt(call, *op.functional, source, expected, reason);
+}
+
+bool has_cuda_dtype(const Call& call) {
+  const auto is_listed = [&](int64_t dtype) { return call.op.cuda_dtypes >> (dtype % 64) & 1; };
+  for (const Call::Item& item : call.tensors) {
+    if (is_listed(static_cast<int64_t>(item.tensor->scalar_type()))) return true;
+  }
+  for (size_t i = 0; i < call.op.input_count; ++i) {
+    const c10::IValue& value = call.arguments()[i];
+    if (value.isInt() && call.op.schema().arguments()[i].name().ends_with("dtype") &&
+        is_listed(value.toInt()))
+      return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -126,15 +149,18 @@ void call_composite(const Operator& op, Stack& stack) {
 bool try_decomposing(Call& call, const Results& expected, std::string& reason) {
   const DetourTimer timer(call, reason);
   const Operator& op = call.op;
-  if (python.has(op) && attempt(call, op, true, expected, reason)) return true;
-  if (op.functional && op.functional != &op && python.has(*op.functional) &&
-      attempt(call, *op.functional, true, expected, reason))
-    return true;
+  constexpr Source kComposite = Source::kComposite;
+  if (attempt_in_python(call, Source::kPython, expected, reason)) return true;
   if (op.sparse) return false;
-  if (op.composite) return attempt(call, op, false, expected, reason);
+  if (op.composite) return attempt(call, op, kComposite, expected, reason);
   return op.functional && op.functional->composite && op.functional->served_by &&
-         !already_running(*op.functional, false) &&
-         attempt(call, *op.functional, false, expected, reason);
+         attempt(call, *op.functional, kComposite, expected, reason);
+}
+
+bool try_as_cuda_does(Call& call) {
+  if (!call.op.cuda_dtypes || !has_cuda_dtype(call)) return false;
+  std::string reason;
+  return attempt_in_python(call, Source::kCuda, kUnknown, reason);
 }
 
 bool inside_decomposition() { return innermost; }

@@ -1,11 +1,15 @@
 #include "dispatch/dispatch.h"
 
+#include <ATen/TracerMode.h>
+
 #include "dispatch/decompose.h"
 #include "dispatch/fallback.h"
 #include "dispatch/plan_cache.h"
+#include "dispatch/plan_check.h"
 #include "dispatch/registration.h"
 #include "dispatch/routes.h"
 #include "dispatch/shapes.h"
+#include "runtime/capture.h"
 #include "tensors/copy.h"
 #include "tensors/formats.h"
 #include "tensors/storage.h"
@@ -16,12 +20,38 @@ namespace {
 using Step = Plan::Step;
 
 template <class Use>
-auto with_plan(const Call& call, Use use) {
+[[gnu::noinline]] bool use_checked(const Call& call, Plan& kept, Use use) {
+  Plan fresh(call, false);
+  const std::string decided = decisions_of(kept, call);
+  if (decided == decisions_of(fresh, call)) return use(kept);
+  // The kept one may have learnt by running that a kernel declines, or a decomposition needs the
+  // CPU. Then the new one must learn the same, which it cannot inside another decomposition.
+  const std::string name = call.describe();
+  const bool can_learn = !inside_decomposition() || kept.step != Step::kCpu;
+  const bool ran = use(fresh);
+  if (can_learn) require_same_plan(name, decided, decisions_of(fresh, call));
+  return ran;
+}
+
+// `use` gives whether it has run the call.
+template <class Use>
+bool with_plan(const Call& call, Use use) {
   // A graph keeps what it launches, so it shares no plan with eager calls.
-  if (!Stream::current(call.card).capture()) [[likely]] {
-    const Signature signature(call);
+  if (Capture* capture = Stream::current(call.card).capture_for_work()) [[unlikely]] {
+    for (const Call::Item& item : call.tensors) capture->use(*item.tensor);
+    Plan once(call, false);
+    if (!use(once)) return false;
+    for (const at::Tensor& result :
+         tensors_in(torch::jit::last(call.stack, call.op.returned.size())))
+      capture->use(result);
+    return true;
+  }
+  if (const Signature signature(call); signature.is_complete) [[likely]] {
     PlanCache& cache = PlanCache::of_this_thread();
     std::shared_ptr<Plan> plan = cache.find(signature);
+    if (plan && checking_plans.load(std::memory_order_relaxed)) [[unlikely]] {
+      return use_checked(call, *plan, use);
+    }
     if (!plan && cache.is_worth_keeping(signature)) {
       plan = std::make_shared<Plan>(call, true);
       cache.insert(signature, plan);
@@ -73,9 +103,9 @@ bool run_kernel(Call& call, Plan& plan) {
     }
   }
   if (makes_outputs && (call.op.served_by != &call.op || call.op.is_out())) {
-    call.deliver(results, std::move(number));
+    call.deliver(results, number);
   } else {
-    call.finish(results, std::move(number));
+    call.finish(results, number);
   }
   return true;
 }
@@ -92,6 +122,17 @@ bool run_any_kernel(Call& call, Plan& plan) {
 
 void plan_and_run(Call& call);
 
+void run_flattened(Call& call, const Spec& flat) {
+  c10::IValue& destination = call.argument(call.op.destinations[0]);
+  at::Tensor given = std::exchange(destination, new_tensor(flat, call.card)).toTensor();
+  Call inner(call.op, call.stack);
+  plan_and_run(inner);
+  const Spec shaped = contiguous_spec(given.sizes(), flat.dtype);
+  copy(given, tensor_on(call.stack.back().toTensor().storage(), given.dtype(), shaped.sizes,
+                        shaped.strides, 0));
+  call.stack.back() = std::move(given);
+}
+
 void run_plan(Call& call, Plan& plan) {
   if (run_any_kernel(call, plan)) return;
   if (plan.step == Step::kNothing) {
@@ -102,12 +143,16 @@ void run_plan(Call& call, Plan& plan) {
     call.resize_destinations(*plan.results);
     return plan_and_run(call);
   }
+  if (plan.step == Step::kFlatten) return run_flattened(call, plan.results->front());
   if (plan.step == Step::kCpu) return fall_back(call, plan.reason);
+  // Inside another decomposition, this one may merely be barred from calling itself.
   const bool nested = inside_decomposition();
+  const uint64_t observations = thread_state.observations;
   std::string reason = plan.reason;
   if (try_decomposing(call, plan.results, reason)) return;
-  // Inside another decomposition, this one may merely have been barred from calling itself.
-  if (!nested) {
+  // One that has looked at values may take the next call, and one that has drawn random numbers
+  // must draw them again.
+  if (!nested && observations == thread_state.observations) {
     plan.step = Step::kCpu;
     plan.reason = reason;
   }
@@ -115,14 +160,20 @@ void run_plan(Call& call, Plan& plan) {
 }
 
 void plan_and_run(Call& call) {
-  with_plan(call, [&](Plan& plan) { run_plan(call, plan); });
+  with_plan(call, [&](Plan& plan) {
+    run_plan(call, plan);
+    return true;
+  });
 }
 
 // Gives why no kernel took the call, if none did.
 std::optional<std::string> run_only_kernels(Call& call) {
-  return with_plan(call, [&](Plan& plan) {
-    return run_any_kernel(call, plan) ? std::nullopt : std::optional(plan.reason);
+  std::optional<std::string> refusal;
+  with_plan(call, [&](Plan& plan) {
+    if (!run_any_kernel(call, plan)) refusal = plan.reason;
+    return !refusal;
   });
+  return refusal;
 }
 
 // As with `sum(x, out=y)`, which accumulates in y's dtype.
@@ -133,6 +184,10 @@ void default_dtype_to_destination(Call& call) {
 
 void route(Call& call) {
   const Operator& op = call.op;
+  // torch.jit.trace leaves this operator out, and records the one that torch's composite calls.
+  if (op.family == Family::kConvolution && at::tracer::impl::is_dispatch_enabled()) [[unlikely]] {
+    return call_composite(op, call.stack);
+  }
   if (backend.cpu_kernels && op.runs_on_cpu && !op.served_by && !op.decomposed_by_plugin)
     return run_cpu_kernel(call);
   if (op.sparse || (op.runs_on_cpu && !plugin_has_kernels())) {
@@ -158,6 +213,7 @@ void dispatch(Operator& op, Stack& stack) {
   if (thread_state.probing) [[unlikely]] {
     return answer_probe(call);
   }
+  const OnCard on_card(call.card);
   naming_failures([&] { route(call); }, [&] { return call.describe(); });
 }
 
@@ -176,6 +232,14 @@ bool try_copy_kernel(const at::Tensor& to, const at::Tensor& from) {
   if (!copy_operator().served_by) return false;
   Stack stack{to, from, false};
   Call call(copy_operator(), stack);
+  return !run_only_kernels(call);
+}
+
+bool try_fill_kernel(const at::Tensor& tensor, const at::Scalar& value) {
+  static Operator& op = operator_named("aten::fill_.Scalar").resolved();
+  if (!op.served_by) return false;
+  Stack stack{tensor, value};
+  Call call(op, stack);
   return !run_only_kernels(call);
 }
 

@@ -14,6 +14,8 @@ void dispatch(Operator& op, torch::jit::Stack& stack);
 void run_copy(const at::Tensor& to, const at::Tensor& from);
 bool try_copy_kernel(const at::Tensor& to, const at::Tensor& from);
 
+bool try_fill_kernel(const at::Tensor& tensor, const at::Scalar& value);
+
 void run_repack(const at::Tensor& to, const at::Tensor& from);
 
 }  // namespace devicehub

@@ -1,13 +1,15 @@
 #include "dispatch/fallback.h"
 
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/_nested_view_from_buffer.h>
 #include <ATen/ops/copy_sparse_to_sparse.h>
+#include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
 
 #include "dispatch/decompose.h"
 #include "dispatch/detours.h"
 #include "dispatch/registration.h"
 #include "dispatch/routes.h"
-
 #include "runtime/generator.h"
 #include "runtime/watch.h"
 #include "tensors/copy.h"
@@ -28,11 +30,18 @@ bool has_memory(const at::Tensor& tensor) {
 template <class Convert>
 c10::IValue map_tensors(const c10::IValue& value, Convert&& convert) {
   if (value.isTensor()) return value.toTensor().defined() ? convert(value.toTensor()) : value;
-  if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
+  if (!is_tensor_list(value)) return value;
   c10::impl::GenericList list(value.toList().elementType());
   list.reserve(value.toListRef().size());
   for (const c10::IValue& item : value.toListRef()) list.push_back(map_tensors(item, convert));
   return list;
+}
+
+// Its whole buffer moves, since `to` takes only a contiguous one.
+at::Tensor nested_on(c10::Device device, const at::Tensor& nested) {
+  return at::_nested_view_from_buffer(nested.values().to(device), nested._nested_tensor_size(),
+                                      nested._nested_tensor_strides(),
+                                      nested._nested_tensor_storage_offsets());
 }
 
 // Leaves out the repeats of an expanded tensor, which `copy` refuses to write.
@@ -48,11 +57,7 @@ at::Tensor distinct_elements(const at::Tensor& tensor, c10::IntArrayRef strides)
 // aliasing and overlap behave as they do on the CPU.
 class HostCall {
  public:
-  HostCall(Call& call, bool alias)
-      : call_(call),
-        alias_(alias),
-
-        mirrors_(call.tensors.size()) {
+  HostCall(Call& call, bool alias) : call_(call), alias_(alias), mirrors_(call.tensors.size()) {
     if (alias) Stream::current(call.card).synchronize();
     for (size_t i = 0; i < call.tensors.size(); ++i) {
       if (has_memory(*call.tensors[i].tensor))
@@ -131,6 +136,7 @@ class HostCall {
 
   at::Tensor to_host(const at::Tensor& tensor) {
     if (tensor.is_cpu()) return tensor;
+    if (tensor.is_nested()) return nested_on(at::kCPU, tensor);
     if (!has_memory(tensor)) return tensor.cpu();
     // Some kernels ask whether two arguments are the very same tensor.
     for (size_t i = 0; i < std::min<size_t>(host_tensors_.size(), 8); ++i) {
@@ -158,7 +164,7 @@ class HostCall {
     if (device.is_sparse()) {
       at::copy_sparse_to_sparse_(const_cast<at::Tensor&>(device), to_device(host));
     } else if (device.is_nested()) {
-      device.copy_(to_device(host));
+      device.values().copy_(host.values());
     } else if (!is_dense(device)) {
       const at::Tensor result = to_device(host);
       device.resize_as_sparse_(result).copy_(result);
@@ -178,6 +184,7 @@ class HostCall {
     TORCH_CHECK_NOT_IMPLEMENTED(!host.is_quantized() && !host.is_mkldnn(), call_.op.name,
                                 " makes a kind of tensor that cannot live on ", backend.name,
                                 ": move its arguments to the CPU.");
+    if (host.is_nested()) return nested_on(device_of(call_.card), host);
     if (!is_dense(host) || host._is_zerotensor()) return host.to(device_of(call_.card));
     for (const Mirror& mirror : mirrors_) {
       if (mirror.device && host.storage().is_alias_of(mirror.host)) {
@@ -213,8 +220,33 @@ class HostCall {
 
 }  // namespace
 
+bool cpu_refuses_zeros(const Call& call) {
+  const InsideKernel inside;
+  const at::DisableRecordFunctionGuard unprofiled;
+  const WithoutWarnings quiet;
+  Stack stack;
+  for (const c10::IValue& value : call.arguments()) {
+    stack.push_back(map_tensors(value, [](const at::Tensor& tensor) -> at::Tensor {
+      if (tensor.is_cpu()) return tensor;
+      const at::Tensor zeros = at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type());
+      std::fill_n(static_cast<char*>(zeros.mutable_data_ptr()), zeros.nbytes(), 0);
+      return zeros;
+    }));
+    if (value.isDevice()) stack.back() = c10::Device(c10::DeviceType::CPU);
+  }
+  try {
+    call.op.handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  } catch (const c10::NotImplementedError&) {
+    return false;  // for want of a dtype
+  } catch (const c10::Error&) {
+    return true;
+  }
+  return false;
+}
+
 void run_cpu_kernel(Call& call) {
   call.check_devices();
+  if (try_as_cuda_does(call)) return;
   HostCall host(call, true);
   Watch watch(call.op.name.c_str(), Stream::current(call.card));
   host.run();
@@ -225,8 +257,9 @@ void run_cpu_kernel(Call& call) {
 
 void fall_back(Call& call, const std::string& reason) {
   if (backend.cpu_kernels && call.op.runs_on_cpu) return run_cpu_kernel(call);
+  if (try_as_cuda_does(call)) return;
   abandon_trial(call.op, reason);
-  TORCH_CHECK(!Stream::current(call.card).capture(), call.op.name,
+  TORCH_CHECK(!Stream::current(call.card).capture_for_work(), call.op.name,
               " cannot be captured into a graph: it runs on the CPU, because ", reason, ".");
   TORCH_CHECK_NOT_IMPLEMENTED(call.op.runs_on_cpu, call.op.name, " cannot run on ", backend.name,
                               ": ", reason, ", and it has no CPU kernel either.");

@@ -1,10 +1,12 @@
 #include "dispatch/kernel_call.h"
 
+#include <ATen/Context.h>
 #include <c10/util/accumulate.h>
 
 #include "runtime/allocator.h"
 #include "runtime/capture.h"
 #include "runtime/generator.h"
+#include "runtime/host_wait.h"
 #include "runtime/watch.h"
 #include "tensors/storage.h"
 
@@ -19,6 +21,7 @@ struct Launch : dh_launch {
   c10::IValue& number;
   c10::SmallVector<c10::DataPtr, 2> scratch_blocks;
   std::exception_ptr failure;
+  std::optional<RandomState> first_draw;
 };
 
 template <class Service>
@@ -43,6 +46,7 @@ dh_status give_random(dh_launch* base, uint64_t increment, uint64_t* seed, uint6
   return serve(base, [&](Launch& launch) {
     Stream::current(launch.card).forbid_in_capture("A random kernel that takes its seed by value");
     const RandomState state = draw(launch.call.generator(), launch.card, increment);
+    if (!launch.first_draw) launch.first_draw = state;
     *seed = state.seed;
     *offset = state.offset;
   });
@@ -99,13 +103,20 @@ bool carries_no_value(const c10::Argument& declared) {
 
 }  // namespace
 
+bool exceeds_int64(const at::Scalar& number) {
+  return number.type() == at::kUInt64 && number.toUInt64() > uint64_t{INT64_MAX};
+}
+
 KernelCall::KernelCall(const Kernel& kernel, const Operator& op, int card, bool reused)
     : kernel(kernel),
-      description_{.size = sizeof(dh_call),
-                   .op = op.name.c_str(),
-                   .card = card,
-                   .reused = reused,
-                   .captured = Stream::current(card).capture() != nullptr} {}
+      description_{
+          .size = sizeof(dh_call),
+          .op = op.name.c_str(),
+          .card = card,
+          .reused = reused,
+          .captured = Stream::current(card).capture() != nullptr,
+          .modes = at::globalContext().deterministicAlgorithms() ? uint64_t{DH_DETERMINISTIC} : 0} {
+}
 
 KernelCall::~KernelCall() {
   if (prepared_ && kernel.entry->release && backend.may_release())
@@ -152,18 +163,17 @@ dh_value KernelCall::list_value(const dh_value* items, size_t count) {
 
 dh_value KernelCall::number_value(const at::Scalar& number) {
   if (number.isBoolean()) return {.kind = DH_BOOLEAN, .integer = number.toBool()};
-  if (number.isFloatingPoint()) return {.kind = DH_REAL, .real = number.toDouble()};
+  if (number.isFloatingPoint() || exceeds_int64(number))
+    return {.kind = DH_REAL, .real = number.toDouble()};
   if (number.isComplex()) {
     const auto value = number.toComplexDouble();
     return {.kind = DH_COMPLEX, .complex_parts = {value.real(), value.imag()}};
   }
-  if (number.type() == at::kUInt64)
-    return {.kind = DH_INTEGER, .integer = static_cast<int64_t>(number.toUInt64())};
   return {.kind = DH_INTEGER, .integer = number.toLong()};
 }
 
 dh_value KernelCall::plain_value(const c10::IValue& value, const c10::Argument& declared) {
-  if (value.isScalar())
+  if (is_number(value))
     return value.isInt() && carries_no_value(declared) ? dh_value{}
                                                        : number_value(value.toScalar());
   if (value.isString()) {
@@ -200,8 +210,11 @@ bool KernelCall::prepare(const Call& call, c10::ArrayRef<dh_value> arguments,
 }
 
 bool KernelCall::run(const Call& call, void* const* addresses, Tensors& made, c10::IValue& number) {
-  if (call.op.waits && kernel.takes(DH_MAKES_OUTPUTS) && !description_.captured) [[unlikely]] {
-    Stream::current(call.card).poll();
+  const bool waits = call.op.waits && kernel.takes(DH_MAKES_OUTPUTS) && !description_.captured;
+  if (waits) [[unlikely]] {
+    ++thread_state.observations;
+    const Stream stream = Stream::current(call.card);
+    stream.has_waited_for_others() ? stream.synchronize() : stream.poll();
   }
   Launch launch{{sizeof(dh_launch), call.card, Stream::current(call.card).handle(), addresses,
                  give_scratch, give_random, give_output, take_result, give_random_in_graph},
@@ -218,7 +231,13 @@ bool KernelCall::run(const Call& call, void* const* addresses, Tensors& made, c1
   if (launch.failure) [[unlikely]] {
     std::rethrow_exception(launch.failure);
   }
-  if (status == DH_OK) watch.launched();
+  if (status == DH_OK) {
+    watch.launched();
+    if (waits) after_host_wait();
+  } else if (status == DH_DECLINED && launch.first_draw) {
+    // Later calls are not offered to this kernel, and must find the generator as this one does.
+    put_back(call.generator(), call.card, *launch.first_draw);
+  }
   return has_run_ = settle(status, call);
 }
 

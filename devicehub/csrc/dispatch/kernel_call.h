@@ -17,6 +17,9 @@ struct View {
   const dh_packing* packing = nullptr;
 };
 
+// A uint64 that dh_value's integer cannot hold. A kernel gets it as a real number.
+bool exceeds_int64(const at::Scalar& number);
+
 class KernelCall {
  public:
   KernelCall(const Kernel& kernel, const Operator& op, int card, bool reused);
@@ -34,6 +37,8 @@ class KernelCall {
   bool prepare(const Call& call, c10::ArrayRef<dh_value> arguments, c10::ArrayRef<dh_value> outputs,
                int slot_count);
   bool run(const Call& call, void* const* addresses, Tensors& made, c10::IValue& number);
+
+  const dh_call& description() const { return description_; }
 
   const Kernel& kernel;
   std::string refusal;

@@ -38,18 +38,13 @@ at::ScalarType compute_dtype(const Call& call, at::ScalarType result) {
     const c10::IValue& value = call.arguments()[i];
     if (value.isTensor() && value.toTensor().defined() && !is_selector(call.op, i)) {
       state = at::native::update_result_type_state(value.toTensor(), state);
-    } else if (value.isScalar() && is_operand(declared[i])) {
+    } else if (is_number(value) && is_operand(declared[i])) {
       state = at::native::update_result_type_state(value.toScalar(), state);
     }
   }
   const at::ScalarType common = at::native::result_type(state);
   const bool widens = c10::isIntegralType(common, true) && result != at::kBool;
   return widens ? result : common;
-}
-
-bool same_view(const at::Tensor& a, const at::Tensor& b) {
-  return a.dtype() == b.dtype() && a.storage_offset() == b.storage_offset() &&
-         a.sizes() == b.sizes() && same_layout(a.sizes(), a.strides(), b.strides());
 }
 
 View view_of(const Spec& spec) { return {spec.dtype, spec.sizes, spec.strides}; }
@@ -259,7 +254,7 @@ class Offer {
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (inputs[i].isTensor()) {
         values[i] = input_value(inputs[i], position);
-      } else if (inputs[i].isTensorList() || inputs[i].isOptionalTensorList()) {
+      } else if (is_tensor_list(inputs[i])) {
         const auto given = inputs[i].toListRef();
         dh_value* items = kernel_.new_values(given.size());
         for (size_t j = 0; j < given.size(); ++j) items[j] = input_value(given[j], position);

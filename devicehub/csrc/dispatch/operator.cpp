@@ -41,6 +41,12 @@ const std::set<std::string_view> kAlsoPointwise = {"_prelu_kernel",
 const std::set<std::string_view> kNotPointwise = {"clone", "equal"};
 const std::set<std::string_view> kAccumulateInDestination = {"cumprod", "cumsum", "mean",
                                                              "nansum",  "prod",   "sum"};
+// The CPU refuses these a destination that is one of their inputs, but for a scatter's first.
+const std::set<std::string_view> kGathers = {"cat",          "gather",        "index",
+                                             "index_select", "masked_select", "take"};
+const std::set<std::string_view> kScatters = {"_index_put_impl_", "index_add",    "index_copy",
+                                              "index_fill_",      "index_reduce", "put_",
+                                              "scatter",          "scatter_add",  "scatter_reduce"};
 // These update their running statistics, though their schemas do not say so.
 const std::set<std::string_view> kHiddenWriters = {"batch_norm_update_stats", "native_batch_norm"};
 
@@ -53,6 +59,9 @@ Family family_by_name(std::string_view bare) {
   if (bare == "copy_") return Family::kCopy;
   if (bare == "devicehub::repack") return Family::kRepack;
   if (bare == "cat") return Family::kCat;
+  if (bare == "convolution") return Family::kConvolution;
+  if (bare == "arange" || bare == "range" || bare == "linspace" || bare == "logspace")
+    return Family::kRange;
   return bare.starts_with("_foreach_") ? Family::kForeach : Family::kOther;
 }
 
@@ -177,12 +186,17 @@ void Operator::resolve() {
   if (functional && functional != this) {
     pointwise = functional->pointwise;
     decomposed_by_plugin |= functional->decomposed_by_plugin;
+    cuda_dtypes |= functional->cuda_dtypes;
     if (kAccumulateInDestination.contains(bare_name(functional->schema()))) {
       dtype_from_destination = schema().argumentIndexWithName("dtype").value_or(-1);
     }
   } else {
     pointwise = (handle.hasTag(at::Tag::pointwise) || kAlsoPointwise.contains(bare)) &&
                 !kNotPointwise.contains(bare);
+  }
+  for (const std::string_view each : {bare, functional ? bare_name(functional->schema()) : bare}) {
+    if (kGathers.contains(each)) kept_apart = ~uint64_t{0};
+    if (kScatters.contains(each)) kept_apart = ~uint64_t{1};
   }
   const bool has_cpu = handle.hasKernelForDispatchKey(DispatchKey::CPU);
   const bool non_functional =

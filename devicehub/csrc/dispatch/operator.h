@@ -16,7 +16,7 @@ using Stack = torch::jit::Stack;
 enum class Route { kNative, kDecomposed, kFallback };
 
 // The operators that the core plans in a way of their own.
-enum class Family { kOther, kCopy, kRepack, kCat, kForeach };
+enum class Family { kOther, kCopy, kRepack, kCat, kForeach, kRange, kConvolution };
 
 // torch's composite kernels for these only raise on a plugin device.
 extern const std::vector<std::string> kCpuOnlyComposites;
@@ -60,6 +60,8 @@ struct Operator {
   int dtype_from_destination = -1;  // the `dtype` argument that defaults to the destination's
   uint64_t number_arguments = 0;    // a bit for each Scalar, or list of them
   uint64_t selectors = 0;           // a bit for each condition or mask, which keeps its own dtype
+  uint64_t kept_apart = 0;          // a bit for each input that no destination may be
+  uint64_t cuda_dtypes = 0;  // a bit for each dtype that CUDA's kernel has and the CPU's lacks
   Family family = Family::kOther;
   bool pointwise = false;
   bool structured = false;  // torch's composite kernel only checks, allocates and calls `.out`

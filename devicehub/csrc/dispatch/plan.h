@@ -19,6 +19,7 @@ struct Plan {
     kKernel,
     kNothing,    // no result has elements
     kResize,     // `out=` tensors first; the call then has another signature
+    kFlatten,    // a range fills an `out=` tensor of another shape, but as many elements
     kDecompose,  // or else the CPU
     kCpu,
   };

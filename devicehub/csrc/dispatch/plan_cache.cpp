@@ -26,6 +26,8 @@ PlanCache& PlanCache::of_this_thread() {
 
 void PlanCache::invalidate_all() { ++current_epoch; }
 
+uint64_t PlanCache::invalidations() { return current_epoch; }
+
 std::shared_ptr<Plan> PlanCache::find(const Signature& signature) {
   if (epoch_ != current_epoch.load(std::memory_order_relaxed)) [[unlikely]] {
     epoch_ = current_epoch;

@@ -14,6 +14,7 @@ class PlanCache {
 
   // Makes every thread drop its plans, for when a setting that kernels read has changed.
   static void invalidate_all();
+  static uint64_t invalidations();
 
   std::shared_ptr<Plan> find(const Signature& signature);
 

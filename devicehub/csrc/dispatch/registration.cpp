@@ -101,6 +101,28 @@ void add_decomposed_operator(const std::string& name) {
   offered.decomposed.push_back(checked_handle(name));
 }
 
+void add_cuda_dtypes(const std::string& name, const std::vector<c10::ScalarType>& dtypes) {
+  const auto handle = find_handle(name);
+  if (!handle) return;  // in this release of torch
+  for (c10::ScalarType dtype : dtypes)
+    operator_for(*handle).cuda_dtypes |= uint64_t{1} << static_cast<int>(dtype);
+  claim_with_variants(*handle);
+}
+
+std::vector<std::string> served_operators(std::vector<std::string> names) {
+  for (const auto& [handle, kernel] : offered.kernels) names.push_back(kernel.entry->op);
+  for (std::string& name : operators_with_rules()) names.push_back(std::move(name));
+  std::vector<std::string> served;
+  for (const std::string& name : names) {
+    const auto handle = find_handle(name);
+    if (!handle) continue;
+    served.push_back(name);
+    for (const auto& variant : variants_of(*handle))
+      served.push_back(c10::toString(variant.operator_name()));
+  }
+  return served;
+}
+
 void forget_kernels() { offered = {}; }
 
 bool plugin_has_kernels() { return has_kernels; }

@@ -8,6 +8,7 @@
 
 #include "dispatch/call.h"
 #include "dispatch/decompose.h"
+#include "dispatch/plan_check.h"
 #include "dispatch/signature.h"
 #include "rules/common.h"
 #include "runtime/thread_state.h"
@@ -38,6 +39,16 @@ Results probe(const Operator& op, c10::ArrayRef<c10::IValue> inputs) {
   return specs;
 }
 
+// Stricter than is_contiguous: a result takes over the stride of a dimension of size 1 too, and
+// that decides the memory format of later results.
+bool has_plain_strides(c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  int64_t step = 1;
+  for (size_t dim = sizes.size(); dim-- > 0; step *= sizes[dim]) {
+    if (strides[dim] != step) return false;
+  }
+  return step > 0;
+}
+
 // Most pointwise calls have contiguous tensors that broadcast to the shape of the first, and what
 // torch says of one such call holds for every shape. Returns that shape, and a hash of all else
 // that torch looks at.
@@ -53,7 +64,9 @@ std::optional<std::pair<c10::IntArrayRef, uint64_t>> uniform_form(
                     uint64_t{tensor.is_wrapped_number()} << 1 | (tensor.dim() == 0)});
       if (tensor.dim() == 0) continue;
       if (!shape) shape = tensor.sizes();
-      if (!tensor.is_contiguous() || !broadcasts_to(tensor.sizes(), *shape)) return std::nullopt;
+      if (!has_plain_strides(tensor.sizes(), tensor.strides()) ||
+          !broadcasts_to(tensor.sizes(), *shape))
+        return std::nullopt;
       words.push_back(tensor.sizes() == *shape);
     } else if (value.isInt()) {
       words.append({'i', static_cast<uint64_t>(value.toInt())});
@@ -81,10 +94,16 @@ Results probe_pointwise(const Operator& op, c10::ArrayRef<c10::IValue> inputs) {
   if (!form) return probe(op, inputs);
   const auto [shape, hash] = *form;
   Known& known = table[hash % table.size()];
-  if (known.hash == hash) return Specs{contiguous_spec(shape, known.result)};
+  if (known.hash == hash) {
+    Results kept = Specs{contiguous_spec(shape, known.result)};
+    if (checking_plans.load(std::memory_order_relaxed)) [[unlikely]] {
+      require_same_plan(op.name, describe(kept), describe(probe(op, inputs)));
+    }
+    return kept;
+  }
   Results results = probe(op, inputs);
   if (results && results->size() == 1 && c10::IntArrayRef(results->front().sizes) == shape &&
-      results->front().contiguous())
+      has_plain_strides(shape, results->front().strides))
     known = {hash, results->front().dtype};
   return results;
 }

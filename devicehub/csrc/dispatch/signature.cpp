@@ -1,5 +1,7 @@
 #include "dispatch/signature.h"
 
+#include <ATen/Context.h>
+
 #include <bit>
 
 #include "tensors/formats.h"
@@ -23,7 +25,10 @@ enum Tag : uint64_t {
 class Writer {
  public:
   Writer(Signature& signature, const Call& call)
-      : form_(signature.form), numbers_(signature.numbers), storage_(call.storages.begin()) {}
+      : is_complete_(signature.is_complete),
+        form_(signature.form),
+        numbers_(signature.numbers),
+        storage_(call.storages.begin()) {}
 
   // With `is_number`, an integer is a Scalar operand, not a dimension or the like.
   void add(const c10::IValue& value, bool is_number) {
@@ -41,7 +46,9 @@ class Writer {
       numbers_.push_back(std::bit_cast<uint64_t>(value.toDouble()));
     } else if (value.isList()) {
       form_.push_back(kList | value.toListRef().size() << 8);
+      indexes_ = true;
       for (const c10::IValue& item : value.toListRef()) add(item, is_number);
+      indexes_ = false;
     } else if (value.isString()) {
       form_.push_back(kString | value.toStringRef().size() << 8);
       form_.append(value.toStringRef().begin(), value.toStringRef().end());
@@ -49,9 +56,9 @@ class Writer {
       form_.push_back(kComplex);
       numbers_.push_back(std::bit_cast<uint64_t>(value.toComplexDouble().real()));
       numbers_.push_back(std::bit_cast<uint64_t>(value.toComplexDouble().imag()));
-    } else if (value.isScalar()) {
+    } else if (value.isUnsigned()) {
       form_.push_back(kNumber);
-      numbers_.push_back(value.toScalar().toUInt64());
+      numbers_.push_back(value.toUInt());
     } else {
       form_.push_back(kOther);
     }
@@ -90,16 +97,21 @@ class Writer {
                     static_cast<uint64_t>(packing->rank)});
       form_.append(packing->sizes, packing->sizes + packing->rank);
     }
-    if (device.is_cpu() && sizes.empty() && !impl._is_zerotensor()) {
+    if (!device.is_cpu() || impl._is_zerotensor()) return;
+    if (sizes.empty()) {
       uint64_t value[2] = {};
       std::memcpy(value, impl.data(), impl.itemsize());
       numbers_.append(std::begin(value), std::end(value));
+    } else if (!indexes_ || c10::elementSize(tensor.scalar_type()) == 1) {
+      is_complete_ = false;  // only indices are uploaded unread
     }
   }
 
+  bool& is_complete_;
   c10::SmallVectorImpl<uint64_t>& form_;
   c10::SmallVectorImpl<uint64_t>& numbers_;
   const int* storage_;
+  bool indexes_ = false;  // within a list, where a CPU tensor can only be an index or a mask
 };
 
 }  // namespace
@@ -112,7 +124,8 @@ uint64_t hash_words(c10::ArrayRef<uint64_t> words, uint64_t seed) {
 Signature::Signature(const Call& call) : op(call.op) {
   // Integer division, for one, gives the default dtype.
   form.append({reinterpret_cast<uint64_t>(&call.op),
-               static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()) << 8 | call.card});
+               static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()) << 8 | call.card |
+                   uint64_t{at::globalContext().deterministicAlgorithms()} << 16});
   Writer writer(*this, call);
   const auto arguments = call.arguments();
   for (size_t i = 0; i < arguments.size(); ++i)

@@ -13,6 +13,8 @@ struct Signature {
   c10::SmallVector<uint64_t, 96> form;
   c10::SmallVector<uint64_t, 16> numbers;
   uint64_t form_hash = 0;
+  // False if planning may read values that the words do not hold: those of a mask on the CPU, say.
+  bool is_complete = true;
 };
 
 uint64_t hash_words(c10::ArrayRef<uint64_t> words, uint64_t seed);

@@ -2,7 +2,8 @@
 
 #include <set>
 
-#include "dispatch/operator.h"
+#include "dispatch/call.h"
+#include "runtime/streams.h"
 
 namespace devicehub {
 namespace {
@@ -73,6 +74,8 @@ const Names kSafeInNested = {"_nested_tensor_size",
 
 template <DispatchKey kCpuKey>
 void borrow(const c10::OperatorHandle& handle, Stack* stack) {
+  const int card = card_of(torch::jit::last(*stack, handle.schema().arguments().size()));
+  const OnCard on_card(resolve_card(card));
   handle.callBoxedForDispatchKey(kCpuKey, *stack);
 }
 

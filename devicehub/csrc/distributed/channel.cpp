@@ -60,6 +60,7 @@ class StreamWork final : public c10d::Work {
     if (exception()) return true;
     if (!event_.done()) return false;
     after_host_wait();
+    event_.synchronize();  // for the failures of the work before it
     return true;
   }
 

@@ -18,14 +18,16 @@ namespace devicehub {
 namespace {
 
 py::object& find_function = *new py::object;
-auto& functions = *new std::unordered_map<const Operator*, py::object>;  // the GIL guards it
+// By whether they are for CUDA's calls. The GIL guards them.
+auto* const functions = new std::unordered_map<const Operator*, py::object>[2];
 
-py::object function_for(const Operator& op) {
-  if (!functions.contains(&op)) {
-    py::object function = find_function(op.name, op.sparse);
-    functions.emplace(&op, std::move(function));
+py::object function_for(const Operator& op, Source source) {
+  const bool cuda = source == Source::kCuda;
+  if (!functions[cuda].contains(&op)) {
+    py::object function = find_function(op.name, cuda ? "cuda" : op.sparse ? "sparse" : "dense");
+    functions[cuda].emplace(&op, std::move(function));
   }
-  return functions.at(&op);
+  return functions[cuda].at(&op);
 }
 
 py::object argument_to_python(const c10::IValue& value, const c10::Argument& declared) {
@@ -46,7 +48,7 @@ py::object argument_to_python(const c10::IValue& value, const c10::Argument& dec
   }
 }
 
-bool run(const Operator& op, Stack& stack) {
+bool run(const Operator& op, Source source, Stack& stack) {
   const py::gil_scoped_acquire gil;
   py::list positional;
   py::dict keywords;
@@ -58,7 +60,7 @@ bool run(const Operator& op, Stack& stack) {
       positional.append(argument_to_python(stack[i], declared));
     }
   }
-  const py::object result = function_for(op)(*positional, **keywords);
+  const py::object result = function_for(op, source)(*positional, **keywords);
   if (result.ptr() == Py_NotImplemented) return false;
   stack.clear();
   if (!op.destinations.empty()) return true;
@@ -76,9 +78,9 @@ void use_python_decompositions(py::object find) {
   find_function = std::move(find);
   set_decompositions({
       .has =
-          [](const Operator& op) {
+          [](const Operator& op, Source source) {
             const py::gil_scoped_acquire gil;
-            return !function_for(op).is_none();
+            return !function_for(op, source).is_none();
           },
       .run = run,
       .is_interrupt =

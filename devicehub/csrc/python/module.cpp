@@ -6,6 +6,8 @@
 
 #include "dispatch/detours.h"
 #include "dispatch/plan_cache.h"
+#include "dispatch/plan_check.h"
+#include "dispatch/registration.h"
 #include "dispatch/routes.h"
 #include "dispatch/vendor.h"
 #include "distributed/python.h"
@@ -39,6 +41,7 @@ void bind_activation(py::module_& module) {
     use_python_decompositions(std::move(find_decomposition));
     install();
   });
+  module.def("add_cuda_dtypes", add_cuda_dtypes);
   module.def("add_autograd_shortcut", add_autograd_shortcut);
   module.def("prepare_for_exit", prepare_for_exit);
 }
@@ -110,6 +113,9 @@ void bind_routes(py::module_& module) {
   });
   module.def("downloaded_bytes", downloaded_bytes);
   module.def("forget_plans", PlanCache::invalidate_all);
+  module.def("plans_forgotten", PlanCache::invalidations);
+  module.def("check_plans", [](bool checking) { checking_plans = checking; });
+  module.def("served_operators", served_operators);
   module.def("plan_count", [] { return PlanCache::of_this_thread().size(); });
 }
 
@@ -121,8 +127,14 @@ void bind_graphs(py::module_& module) {
       .def("replay", &Graph::replay, ReleaseGil())
       .def("reset", &Graph::reset)
       .def("pool", &Graph::pool);
+  module.def("capture_stream",
+             [](bool hidden) { return hidden ? kHiddenCaptureStream : kCaptureStream; });
+  module.def("wait_for_other_streams", [](const std::vector<at::Tensor>& tensors) {
+    for (const at::Tensor& tensor : tensors) wait_for_other_streams(tensor.storage().data_ptr());
+  });
   module.def("new_graph_pool", Graph::new_pool);
   module.def("can_capture", [] { return backend.device.capture_begin != nullptr; });
+  module.def("thread_is_capturing", [] { return Capture::of_this_thread() != nullptr; });
   module.def("capturing", [] { return Stream::current(thread_state.card).capture() != nullptr; });
 }
 
@@ -135,6 +147,7 @@ void bind_formats(py::module_& module) {
                           to_python(packing->sizes, packing->rank),
                           to_python(packing->storage_sizes, packing->storage_rank));
   });
+  module.def("export_address", export_address, ReleaseGil());
   module.def("seal_loaded", seal_loaded);
   module.def("cast_format", cast_format, ReleaseGil());
   module.def("convert_storage", convert_storage, ReleaseGil());

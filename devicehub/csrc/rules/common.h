@@ -42,6 +42,14 @@ inline void require_sizes(const Inputs& in, std::initializer_list<size_t> positi
 // torch refuses to fill a tensor with a number that overflows its dtype.
 void require_fits(const c10::IValue& number, at::ScalarType dtype);
 
+// Of a floating-point dtype; of any other, as of float64.
+inline int64_t largest_exact_integer(at::ScalarType dtype) {
+  return int64_t{1} << (dtype == at::kHalf       ? 11
+                        : dtype == at::kBFloat16 ? 8
+                        : dtype == at::kFloat    ? 24
+                                                 : 53);
+}
+
 inline bool broadcasts_to(c10::IntArrayRef sizes, c10::IntArrayRef target) {
   return sizes.size() <= target.size() &&
          std::equal(sizes.rbegin(), sizes.rend(), target.rbegin(),

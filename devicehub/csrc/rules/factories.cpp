@@ -1,7 +1,7 @@
 // Factories reach the device as their `out=` overloads, whose dtype is the destination's.
 #include <cmath>
 
-#include "rules/rules.h"
+#include "rules/common.h"
 
 namespace devicehub {
 namespace {
@@ -36,6 +36,15 @@ Results arange(const Inputs& in) {
   return shaped({count}, in);
 }
 
+// Every number must be exact in the dtype.
+Results randperm(const Inputs& in) {
+  const int64_t count = in[0].toInt();
+  const at::ScalarType dtype = in.destination().scalar_type();
+  require(count <= largest_exact_integer(dtype) + 1, "its dtype cannot hold so many whole numbers");
+  if (count > 0) require_fits(count - 1, dtype);
+  return shaped({count}, in);
+}
+
 const Rules kFactories{
     {"devicehub::repack", [](const Inputs& in) { return shaped(in.tensor(0).sizes(), in); }},
     {"arange.start_out", arange},
@@ -44,7 +53,7 @@ const Rules kFactories{
     {"linspace.out logspace.out", [](const Inputs& in) { return shaped({in[2].toInt()}, in); }},
     {"eye.out", [](const Inputs& in) { return shaped({in[0].toInt(), in[0].toInt()}, in); }},
     {"eye.m_out", [](const Inputs& in) { return shaped({in[0].toInt(), in[1].toInt()}, in); }},
-    {"randperm.generator_out", [](const Inputs& in) { return shaped({in[0].toInt()}, in); }},
+    {"randperm.generator_out", randperm},
 };
 
 }  // namespace

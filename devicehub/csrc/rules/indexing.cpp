@@ -106,6 +106,7 @@ Results index_put(const Inputs& in) {
   const at::Tensor &self = in.tensor(0), &values = in.tensor(2);
   const auto indices = in[1].toListRef();
   require_one_dtype(in, {0, 2});
+  require(std::ssize(indices) <= self.dim());
   c10::DimVector picked, kept;
   int64_t first = -1, last = -1, count = 0;
   for (int64_t dim = 0; dim < std::ssize(indices); ++dim) {
@@ -118,7 +119,7 @@ Results index_put(const Inputs& in) {
     if (count++ == 0) first = dim;
     last = dim;
   }
-  require(count > 0 && std::ssize(indices) <= self.dim());
+  require(count > 0);
   for (int64_t dim = 0; dim < self.dim(); ++dim) {
     const bool indexed =
         dim <= last && indices[dim].isTensor() && indices[dim].toTensor().defined();
@@ -145,6 +146,13 @@ const Rules kIndexing{
      [](const Inputs& in) {
        require(in.tensor(1).dim() == 1);
        return search(in, 1, 0);
+     }},
+    // torch's own check gives it the shape [0], and leaves the true one to the CPU's kernel.
+    {"isin.Scalar_Tensor",
+     [](const Inputs& in) -> Results {
+       require(!in.tensor(1).is_complex() && in.dtype(1) != at::kBool && !in[0].isBool() &&
+               !in[0].isComplexDouble());
+       return Specs{contiguous_spec({}, at::kBool)};
      }},
     {"flip", flip},
     {"repeat", repeat},

@@ -23,7 +23,7 @@ void require_attention(const Inputs& in, size_t first, size_t mask) {
           query.size(0) == key.size(0) && query.size(3) == key.size(3) && key.size(1) > 0 &&
           query.size(1) % key.size(1) == 0);
   require(!in.given(mask) ||
-          (in.tensor(mask).is_floating_point() &&
+          ((in.dtype(mask) == in.dtype(first) || in.dtype(mask) == at::kFloat) &&
            broadcasts_to(in.tensor(mask).sizes(),
                          {query.size(0), query.size(1), query.size(2), key.size(2)})));
 }

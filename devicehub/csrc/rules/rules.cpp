@@ -29,6 +29,12 @@ Rule find_rule(const std::string& op) {
   return found == all_rules().end() ? nullptr : found->second;
 }
 
+std::vector<std::string> operators_with_rules() {
+  std::vector<std::string> names;
+  for (const auto& [name, rule] : all_rules()) names.push_back(name);
+  return names;
+}
+
 Spec broadcast_spec(const Inputs& inputs, at::ScalarType dtype) {
   c10::DimVector shape;
   const auto is_tensor = [&](size_t i) { return inputs[i].isTensor() && inputs.given(i); };
@@ -43,7 +49,7 @@ Spec broadcast_spec(const Inputs& inputs, at::ScalarType dtype) {
 }
 
 void require_fits(const c10::IValue& number, at::ScalarType dtype) {
-  if (!number.isScalar()) return;
+  if (!is_number(number)) return;
   const c10::Scalar scalar = number.toScalar();
   switch (dtype) {
 #define CONVERT(Type, name)  \

@@ -16,6 +16,9 @@ using Results = std::optional<Specs>;
 // passed, now ask torch".
 inline constexpr std::nullopt_t kUnknown = std::nullopt;
 
+// IValue::isScalar leaves out the integers past int64.
+inline bool is_number(const c10::IValue& value) { return value.isScalar() || value.isUnsigned(); }
+
 // A call's arguments in schema order, without the `out=` ones.
 class Inputs {
  public:
@@ -53,6 +56,7 @@ struct Rules {
 };
 
 Rule find_rule(const std::string& op);
+std::vector<std::string> operators_with_rules();
 
 // The tensor inputs broadcast together, laid out like the first of them that has the full shape.
 Spec broadcast_spec(const Inputs& inputs, at::ScalarType dtype);

@@ -34,6 +34,11 @@ bool holds(const Inputs& in, double low, double high) {
 }
 
 Results integers_between(const Inputs& in, int64_t from, const c10::IValue& to) {
+  // Rounding could take a number out of the range, which the CPU then narrows.
+  const int64_t exact = largest_exact_integer(in.dtype(0));
+  require(!c10::isFloatingType(in.dtype(0)) ||
+              (-exact <= from && (to.isNone() || to.toInt() <= exact + 1)),
+          "its dtype cannot hold all whole numbers of the range");
   require(to.isNone() ? holds(in, from, from)
                       : from < to.toInt() && holds(in, from, to.toInt() - 1));
   return unchanged(in);

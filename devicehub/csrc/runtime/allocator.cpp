@@ -46,6 +46,34 @@ struct Segment {
   bool small;
 };
 
+// For telling whether a storage that was made from a bare address points into packed bytes.
+class PackedBlocks {
+ public:
+  void add(const Block& block) {
+    std::lock_guard lock(mutex_);
+    starts_[{block.stream.card, block.address + block.size}] = block.address;
+  }
+
+  void remove(const Block& block) {
+    std::lock_guard lock(mutex_);
+    starts_.erase({block.stream.card, block.address + block.size});
+  }
+
+  bool contain(const c10::DataPtr& memory) {
+    const Place place{memory.device().index(), static_cast<const char*>(memory.get())};
+    std::lock_guard lock(mutex_);
+    const auto next = starts_.upper_bound(place);
+    return next != starts_.end() && Place(next->first.first, next->second) <= place;
+  }
+
+ private:
+  using Place = std::pair<int, const char*>;
+  std::mutex mutex_;
+  std::map<Place, const char*> starts_;  // by card and end
+};
+
+PackedBlocks& packed_blocks = *new PackedBlocks;
+
 // The plugin is never called under `mutex_`: a Python plugin takes the GIL, and a thread that holds
 // the GIL may be waiting for the mutex to free a tensor.
 class CardAllocator {
@@ -77,6 +105,7 @@ class CardAllocator {
       block = pool->take_from_new_segment(address, segment_size, stream, size);
     }
     block->requested = bytes;
+    block->in_graph_pool = capture;
     count_block(*block, 1);
     return block;
   }
@@ -95,8 +124,11 @@ class CardAllocator {
   }
 
   void free(Block* block) {
-    block->packing.reset();
-    block->from_file = false;
+    if (block->packing) [[unlikely]] {
+      packed_blocks.remove(*block);
+      block->packing.reset();
+    }
+    block->from_file = block->exported = false;
     std::unique_lock lock(mutex_);
     count_block(*block, -1);
     if (block->other_streams.empty()) [[likely]] {
@@ -113,6 +145,11 @@ class CardAllocator {
         std::find(streams.begin(), streams.end(), stream) == streams.end()) {
       streams.push_back(stream);
     }
+  }
+
+  std::vector<Stream> take_other_streams(Block* block) {
+    std::lock_guard lock(mutex_);
+    return std::exchange(block->other_streams, {});
   }
 
   void count_graph(uint64_t pool, int change) {
@@ -365,13 +402,44 @@ void record_stream(const c10::DataPtr& memory, Stream stream) {
   if (block && backend.asynchronous()) cards[block->stream.card].record_stream(block, stream);
 }
 
+void wait_for_other_streams(const c10::DataPtr& memory) {
+  Block* block = block_of(memory);
+  if (!block) return;
+  const int card = block->stream.card;
+  for (Stream other : cards[card].take_other_streams(block)) {
+    if (other != Stream::current(card)) Event(other).block(Stream::current(card));
+  }
+}
+
 const dh_packing* packing_of(const c10::DataPtr& memory) {
-  const Block* block = block_of(memory);
-  return block ? block->packing.get() : nullptr;
+  if (const Block* block = block_of(memory)) [[likely]] {
+    return block->packing.get();
+  }
+  TORCH_CHECK(
+      !memory.get() || memory.device().type() != kDeviceType || !packed_blocks.contain(memory),
+      "This tensor was made from the bare address of a storage in one of ", backend.name,
+      "'s formats, whose bytes are not in order: cast that to the base format first.");
+  return nullptr;
 }
 
 void set_packing(const c10::DataPtr& memory, const dh_packing& packing) {
-  block_of(memory)->packing = std::make_unique<dh_packing>(packing);
+  Block& block = *block_of(memory);
+  block.packing = std::make_unique<dh_packing>(packing);
+  if (!packing.plain) packed_blocks.add(block);
+}
+
+bool is_shared_by_address(const c10::DataPtr& memory) {
+  const Block* block = block_of(memory);
+  return block ? block->exported : memory.get() != nullptr;
+}
+
+void mark_exported(const c10::DataPtr& memory) {
+  if (Block* block = block_of(memory)) block->exported = true;
+}
+
+bool is_in_graph_pool(const c10::DataPtr& memory) {
+  const Block* block = block_of(memory);
+  return block && block->in_graph_pool;
 }
 
 bool is_from_file(const c10::DataPtr& memory) {

@@ -18,14 +18,22 @@ c10::DataPtr adopt(int card, c10::DataPtr host, size_t bytes);
 
 void record_stream(const c10::DataPtr& memory, Stream stream);
 
+// Orders the current stream after those that were recorded, for reusing the memory in place.
+void wait_for_other_streams(const c10::DataPtr& memory);
+
 // A format lives with the memory it describes, so it follows every swap and resize of a storage.
 const dh_packing* packing_of(const c10::DataPtr& memory);
 void set_packing(const c10::DataPtr& memory, const dh_packing& packing);
+
+// Whether two storages have this memory: it was exported, or is what an export was made into.
+bool is_shared_by_address(const c10::DataPtr& memory);
+void mark_exported(const c10::DataPtr& memory);
 
 bool is_from_file(const c10::DataPtr& memory);
 void mark_from_file(const c10::DataPtr& memory);
 
 // A graph's pool serves only captures, and keeps its memory for as long as a graph holds it.
+bool is_in_graph_pool(const c10::DataPtr& memory);
 void retain_pool(int card, uint64_t pool);
 void release_pool(int card, uint64_t pool);
 

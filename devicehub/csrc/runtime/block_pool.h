@@ -27,6 +27,8 @@ struct Block {
 
   size_t requested = 0;
   bool from_file = false;
+  bool exported = false;  // something outside its storage holds its address
+  bool in_graph_pool = false;
   std::vector<Stream> other_streams;
   std::unique_ptr<dh_packing> packing;
   c10::DataPtr adopted;

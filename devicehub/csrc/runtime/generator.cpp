@@ -4,11 +4,21 @@
 #include <ATen/EmptyTensor.h>
 
 #include "runtime/backend.h"
+#include "runtime/capture.h"
 
 namespace devicehub {
 namespace {
 
 constexpr uint64_t kOffsetStep = 4;
+// During a capture a generator stands somewhere else on each replay. A state that is saved then has
+// this bit in its offset, which counts from the replay's start, and names the capture in its seed.
+constexpr uint64_t kWithinReplay = 1;
+
+void require_no_capture(const char* what) {
+  TORCH_CHECK(!Capture::of_this_thread(), what,
+              " cannot be captured into a graph, whose replays go on from wherever the generator "
+              "then is: move it out of the capture.");
+}
 
 class DeviceGenerator final : public c10::GeneratorImpl {
  public:
@@ -16,11 +26,18 @@ class DeviceGenerator final : public c10::GeneratorImpl {
       : GeneratorImpl(device_of(card), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
         state_(state) {}
 
-  void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
+  void set_current_seed(uint64_t seed) override {
+    require_no_capture("Seeding a generator");
+    state_ = {seed, 0};
+  }
   uint64_t current_seed() const override { return state_.seed; }
-  uint64_t get_offset() const override { return state_.offset; }
+  uint64_t get_offset() const override {
+    require_no_capture("Reading a generator's offset");
+    return state_.offset;
+  }
 
   void set_offset(uint64_t offset) override {
+    require_no_capture("Setting a generator to a state from outside the capture");
     TORCH_CHECK(offset % kOffsetStep == 0, "A generator's offset must be a multiple of 4.");
     state_.offset = offset;
   }
@@ -36,18 +53,37 @@ class DeviceGenerator final : public c10::GeneratorImpl {
                 sizeof state_, " bytes, not ", bytes.numel(), ": it is from another device.");
     RandomState state{};
     std::memcpy(&state, bytes.data(), sizeof state);
+    if (state.offset % kOffsetStep == kWithinReplay) {
+      GraphGenerator* entry = in_capture();
+      TORCH_CHECK(entry && entry->id == state.seed,
+                  "This state was saved during a graph's capture, so it is another on each replay: "
+                  "only the same generator can return to it, within the same capture.");
+      entry->increment = state.offset - kWithinReplay;
+      return;
+    }
     set_offset(state.offset);
     state_.seed = state.seed;
   }
 
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     at::TensorBase bytes = at::detail::empty_cpu({sizeof state_}, at::kByte);
-    std::memcpy(bytes.mutable_data_ptr(), &state_, sizeof state_);
+    const GraphGenerator* entry = in_capture();
+    const RandomState state =
+        entry ? RandomState{entry->id, entry->increment + kWithinReplay} : state_;
+    std::memcpy(bytes.mutable_data_ptr(), &state, sizeof state);
     return bytes.getIntrusivePtr();
   }
 
  private:
+  GraphGenerator* in_capture() const {
+    Capture* capture = Capture::of_this_thread();
+    if (!capture) return nullptr;
+    return &capture->entry_for(at::Generator(
+        c10::intrusive_ptr<GeneratorImpl>::reclaim_copy(const_cast<DeviceGenerator*>(this))));
+  }
+
   GeneratorImpl* clone_impl() const override {
+    require_no_capture("Copying a generator");
     return new DeviceGenerator(device_.index(), state_);
   }
 
@@ -70,7 +106,10 @@ at::Generator new_generator(int card) {
 const at::Generator& default_generator(int card) {
   static const auto& generators = *[] {
     auto* all = new std::vector<at::Generator>;
-    for (int card = 0; card < kMaxCards; ++card) all->emplace_back(new_generator(card)).seed();
+    for (int card = 0; card < kMaxCards; ++card) {
+      all->push_back(at::make_generator<DeviceGenerator>(
+          card, RandomState{c10::detail::getNonDeterministicRandom(true), 0}));
+    }
     return all;
   }();
   return generators.at(card);
@@ -90,10 +129,17 @@ at::Generator generator_or_default(const std::optional<at::Generator>& generator
 
 RandomState draw(const std::optional<at::Generator>& generator, int card, uint64_t increment) {
   at::Generator chosen = generator_or_default(generator, card);
+  ++thread_state.observations;
   std::lock_guard lock(chosen.mutex());
   const RandomState state{chosen.current_seed(), chosen.get_offset()};
   chosen.set_offset(state.offset + whole_steps(increment));
   return state;
+}
+
+void put_back(const std::optional<at::Generator>& generator, int card, RandomState state) {
+  at::Generator chosen = generator_or_default(generator, card);
+  std::lock_guard lock(chosen.mutex());
+  chosen.set_offset(state.offset);
 }
 
 // Fills the whole engine: seeding keeps only 32 bits, so calls would soon repeat each other.

@@ -21,6 +21,9 @@ uint64_t whole_steps(uint64_t increment);
 // Returns the state of `generator`, or of the card's default, and advances it.
 RandomState draw(const std::optional<at::Generator>& generator, int card, uint64_t increment);
 
+// Undoes the draws since `state`, which nothing has used.
+void put_back(const std::optional<at::Generator>& generator, int card, RandomState state);
+
 // A generator for a CPU kernel that runs in the device's place.
 at::Generator cpu_generator_for(RandomState state);
 

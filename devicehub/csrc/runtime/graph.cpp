@@ -1,5 +1,6 @@
 #include "runtime/graph.h"
 
+#include <ATen/autocast_mode.h>
 #include <ATen/core/Tensor.h>
 
 #if __has_include(<ATen/core/GraphImplInterface.h>)
@@ -9,6 +10,7 @@
 
 #include "runtime/allocator.h"
 #include "runtime/generator.h"
+#include "runtime/host_wait.h"
 #include "runtime/watch.h"
 
 namespace devicehub {
@@ -20,11 +22,21 @@ uint64_t Graph::new_pool() {
 
 Graph::~Graph() {
   if (!backend.may_release()) return;
-  try {
-    reset();
-  } catch (const std::exception& error) {
-    TORCH_WARN("A graph could not be released: ", error.what());
+  // Its wait may find that a replay has failed. That is raised only once, so a second try can work.
+  std::exception_ptr failure;
+  for (int attempt = 0; attempt < 2 && capture_; ++attempt) {
+    try {
+      reset();
+    } catch (const std::exception& error) {
+      const auto* known = dynamic_cast<const c10::Error*>(&error);
+      if (!failure && !replayed_on_.empty() && known && is_device_failure(*known)) {
+        failure = std::current_exception();
+      } else {
+        TORCH_WARN("A graph could not be released: ", error.what());
+      }
+    }
   }
+  if (failure) raise_at_next_wait(failure);
 }
 
 void Graph::begin(uint64_t pool) {
@@ -39,8 +51,12 @@ void Graph::begin(uint64_t pool) {
   TORCH_CHECK(!origin_.capture(), "The stream is already being captured into another graph.");
   check(api.capture_begin(api.table.context, origin_.card, origin_.handle()), api.table,
         "beginning a capture");
-  capture_ = std::make_shared<Capture>(Capture{pool ? pool : new_pool()});
+  capture_ = std::make_shared<Capture>(
+      Capture{pool ? pool : new_pool(), origin_.index == kHiddenCaptureStream});
+  Capture::set_begun(capture_);
   capturing_ = true;
+  // A cast from before would go stale in the graph, and one from within has no values yet after it.
+  at::autocast::clear_cache();
   retain_pool(origin_.card, capture_->pool);
   origin_.begin_capture(capture_.get());
 }
@@ -52,6 +68,8 @@ void Graph::end() {
   const dh_status status =
       api.capture_end(api.table.context, origin_.card, origin_.handle(), &handle_);
   origin_.end_capture();
+  capture_->close();
+  at::autocast::clear_cache();
   if (status != DH_OK) {
     handle_ = nullptr;
     reset();
@@ -62,13 +80,18 @@ void Graph::end() {
 void Graph::replay() {
   TORCH_CHECK(handle_, "This graph holds no finished capture.");
   const Stream stream = Stream::current(origin_.card);
-  TORCH_CHECK(!stream.capture(), "A graph cannot be replayed while another is being captured.");
+  TORCH_CHECK(!Capture::of_this_thread(),
+              "A graph cannot be replayed while another is being captured.");
+  TORCH_CHECK(!capture_->is_stale(),
+              "A tensor that this graph uses has moved since the capture, by a resize or a change "
+              "of format: capture the graph again.");
   if (std::find(replayed_on_.begin(), replayed_on_.end(), stream) == replayed_on_.end()) {
     // The generators' words were allocated on the default stream, which may still be using them.
     if (stream.index != 0) Event(Stream{stream.card, 0}).block(stream);
     replayed_on_.push_back(stream);
   }
   for (const GraphGenerator& entry : capture_->generators) {
+    if (!entry.offset.defined()) continue;
     const c10::InferenceMode in_or_out_of_it;
     const RandomState state = draw(entry.generator, stream.card, entry.increment);
     at::Tensor(entry.seed).fill_(static_cast<int64_t>(state.seed));

@@ -8,6 +8,24 @@
 #include "runtime/backend.h"
 
 namespace devicehub {
+namespace {
+
+std::atomic<std::exception_ptr*> unreported = nullptr;
+
+}  // namespace
+
+void raise_at_next_wait(std::exception_ptr failure) {
+  delete unreported.exchange(new std::exception_ptr(std::move(failure)));
+}
+
+void after_host_wait() {
+  if (const auto check = host_wait_check.load(std::memory_order_relaxed)) check();
+  if (!unreported.load(std::memory_order_relaxed)) return;
+  if (const std::unique_ptr<std::exception_ptr> failure{unreported.exchange(nullptr)}) {
+    ++failure_count();
+    std::rethrow_exception(*failure);
+  }
+}
 
 void poll_until(c10::function_ref<bool()> done) {
   using namespace std::chrono_literals;

@@ -4,6 +4,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include <atomic>
+#include <exception>
 
 namespace devicehub {
 
@@ -20,8 +21,9 @@ void poll_until(c10::function_ref<bool()> done);
 // whoever queues such work gets to raise each time the host has waited, before it reads a result.
 inline std::atomic<void (*)()> host_wait_check = nullptr;
 
-inline void after_host_wait() {
-  if (const auto check = host_wait_check.load(std::memory_order_relaxed)) check();
-}
+// For a failure that a wait has found where it cannot be raised, as in a destructor.
+void raise_at_next_wait(std::exception_ptr failure);
+
+void after_host_wait();
 
 }  // namespace devicehub

@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "runtime/capture.h"
 #include "runtime/host_wait.h"
 
 namespace devicehub {
@@ -11,9 +12,15 @@ struct Slot {
   std::atomic<bool> created;
   dh_stream handle;
   std::atomic<Capture*> capture;
+  // A wait reports the failures of its own stream only. So each stream keeps the latest mark of
+  // every other that it has waited for, directly or not, until the host has waited for it too.
+  Marks awaited;
+  std::atomic<bool> has_awaited;
 };
 
-Slot slots[kMaxCards][kStreamsPerCard];
+auto* const slots = new Slot[kMaxCards][kStreamsPerCard]();
+// No mark is destroyed under it: that calls the plugin, which may need the GIL.
+std::mutex& awaited_mutex = *new std::mutex;
 
 template <class Function, class... Arguments>
 void call(const char* action, Function function, int card, Arguments... arguments) {
@@ -31,9 +38,55 @@ bool query(const char* action, Function function, int card, void* handle) {
 
 }  // namespace
 
+struct Mark {
+  Mark(int card, bool timing) : card(card) {
+    if (backend.asynchronous())
+      call("creating an event", backend.device.event_create, card, timing, &handle);
+  }
+  ~Mark() {
+    if (backend.asynchronous() && backend.may_release())
+      backend.device.event_destroy(backend.device.table.context, card, handle);
+  }
+
+  void synchronize() const {
+    call("waiting for an event", backend.device.event_synchronize, card, handle);
+  }
+
+  const int card;
+  dh_event handle = nullptr;
+  int stream = 0;
+  uint64_t number = 0;  // among all recordings; 0 if it has none
+};
+
+namespace {
+
+Marks awaited_by(Stream stream) {
+  const Slot& slot = slots[stream.card][stream.index];
+  if (!slot.has_awaited) return {};
+  const std::lock_guard lock(awaited_mutex);
+  return slot.awaited;
+}
+
+void add_awaited(Stream stream, Marks marks) {
+  Slot& slot = slots[stream.card][stream.index];
+  const std::lock_guard lock(awaited_mutex);
+  for (auto& mark : marks) {
+    if (mark->stream == stream.index || !mark->number) continue;
+    const auto known = std::ranges::find(slot.awaited, mark->stream, &Mark::stream);
+    if (known == slot.awaited.end()) {
+      slot.awaited.push_back(mark);
+    } else if ((*known)->number < mark->number) {
+      known->swap(mark);
+    }
+  }
+  slot.has_awaited = !slot.awaited.empty();
+}
+
+}  // namespace
+
 Stream Stream::next_in_pool(int card) {
   static std::atomic<unsigned> handed_out[kMaxCards];
-  return {card, static_cast<int>(1 + handed_out[card]++ % (kStreamsPerCard - 1))};
+  return {card, static_cast<int>(1 + handed_out[card]++ % kPooledStreams)};
 }
 
 Stream Stream::from(const c10::Stream& stream) {
@@ -58,11 +111,31 @@ dh_stream Stream::handle() const {
 
 void Stream::synchronize() const {
   if (!slots[card][index].created) return;
+  if (index == kHiddenCaptureStream && *this != current(card)) return;
   forbid_in_capture("Waiting for a stream");
   WithoutGil unlocked;
   poll();
   call("waiting for a stream", backend.device.stream_synchronize, card, handle());
+  after_wait();
+}
+
+bool Stream::has_waited_for_others() const { return slots[card][index].has_awaited; }
+
+void Stream::after_wait() const {
+  Marks marks;
+  if (Slot& slot = slots[card][index]; slot.has_awaited) {
+    const std::lock_guard lock(awaited_mutex);
+    marks.swap(slot.awaited);
+    slot.has_awaited = false;
+  }
   after_host_wait();
+  try {
+    for (; !marks.empty(); marks.pop_back()) marks.back()->synchronize();
+  } catch (...) {
+    marks.pop_back();
+    add_awaited(*this, std::move(marks));
+    throw;
+  }
 }
 
 void Stream::poll() const {
@@ -70,6 +143,15 @@ void Stream::poll() const {
 }
 
 Capture* Stream::find_capture() const { return slots[card][index].capture; }
+
+Capture* Stream::find_capture_for_work() const {
+  Capture* found = find_capture();
+  TORCH_CHECK(found || !Capture::of_this_thread(), "Work on stream ", index, " of ",
+              device_of(card),
+              " cannot be captured into a graph: a graph holds one card's work, on the captured "
+              "stream and on those that have waited for it. Move it out of the capture.");
+  return found;
+}
 
 void Stream::begin_capture(Capture* capture) const {
   slots[card][index].capture = capture;
@@ -98,24 +180,21 @@ void synchronize_card(int card) {
   for (int index = 0; index < kStreamsPerCard; ++index) Stream{card, index}.synchronize();
 }
 
-Event::Event(int card, bool timing) : card_(card) {
-  if (backend.asynchronous()) {
-    call("creating an event", backend.device.event_create, card, timing, &handle_);
-  }
-}
-
-Event::~Event() {
-  if (backend.asynchronous() && backend.may_release()) {
-    backend.device.event_destroy(backend.device.table.context, card_, handle_);
-  }
-}
+Event::Event(int card, bool timing)
+    : card_(card), timing_(timing), mark_(std::make_shared<Mark>(card, timing)) {}
 
 void Event::record(Stream stream) {
   TORCH_CHECK(stream.card == card_, "An event of ", device_of(card_), " cannot be recorded on ",
               device_of(stream.card), ": make one event for each card.");
   captured_on_ = stream.capture() ? std::optional(stream) : std::nullopt;
   if (backend.asynchronous()) {
-    call("recording an event", backend.device.event_record, card_, handle_, stream.handle());
+    static std::atomic<uint64_t> recordings = 0;
+    // Streams that have waited for the earlier recording still need it.
+    if (mark_.use_count() > 1) mark_ = std::make_shared<Mark>(card_, timing_);
+    call("recording an event", backend.device.event_record, card_, mark_->handle, stream.handle());
+    mark_->stream = stream.index;
+    mark_->number = ++recordings;
+    awaited_ = awaited_by(stream);
   } else {
     recorded_at_ = std::chrono::steady_clock::now();
   }
@@ -126,9 +205,14 @@ void Event::block(Stream stream) const {
     synchronize();  // not every device can wait for another card's event
   } else if (backend.asynchronous()) {
     call("ordering a stream after an event", backend.device.stream_wait, card_, stream.handle(),
-         handle_);
-    if (Capture* capture = captured_on_ ? captured_on_->capture() : nullptr)
+         mark_->handle);
+    if (!captured_on_) {
+      Marks marks = awaited_;
+      marks.push_back(mark_);
+      add_awaited(stream, std::move(marks));
+    } else if (Capture* capture = captured_on_->capture()) {
       slots[card_][stream.index].capture = capture;
+    }
   }
 }
 
@@ -136,13 +220,14 @@ void Event::synchronize() const {
   if (!backend.asynchronous()) return;
   WithoutGil unlocked;
   poll_until([this] { return done(); });
-  call("waiting for an event", backend.device.event_synchronize, card_, handle_);
+  mark_->synchronize();
   after_host_wait();
+  for (const auto& mark : awaited_) mark->synchronize();
 }
 
 bool Event::done() const {
   return !backend.asynchronous() ||
-         query("querying an event", backend.device.event_query, card_, handle_);
+         query("querying an event", backend.device.event_query, card_, mark_->handle);
 }
 
 double Event::milliseconds_since(const Event& start) const {
@@ -150,8 +235,8 @@ double Event::milliseconds_since(const Event& start) const {
   double milliseconds =
       std::chrono::duration<double, std::milli>(recorded_at_ - start.recorded_at_).count();
   if (backend.asynchronous()) {
-    call("timing two events", backend.device.event_elapsed, card_, start.handle_, handle_,
-         &milliseconds);
+    call("timing two events", backend.device.event_elapsed, card_, start.mark_->handle,
+         mark_->handle, &milliseconds);
   }
   return milliseconds;
 }

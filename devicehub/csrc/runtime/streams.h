@@ -4,13 +4,21 @@
 #include <c10/core/Stream.h>
 
 #include <chrono>
+#include <memory>
+#include <vector>
 
 #include "runtime/thread_state.h"
 
 namespace devicehub {
 
-// Stream 0 is a card's default; torch.Stream() hands out the others in turn, as CUDA's pool does.
-constexpr int kStreamsPerCard = 33;
+// Stream 0 is a card's default; torch.Stream() hands out the next ones in turn, as CUDA's pool
+// does.
+constexpr int kPooledStreams = 32;
+// Captures have streams outside the pool, so that nobody else's work ends up in a graph. The second
+// is for those that the program knows nothing of, and never runs anything.
+constexpr int kCaptureStream = kPooledStreams + 1;
+constexpr int kHiddenCaptureStream = kPooledStreams + 2;
+constexpr int kStreamsPerCard = kPooledStreams + 3;
 
 struct Capture;
 
@@ -31,10 +39,18 @@ struct Stream {
   void synchronize() const;
   // For when the plugin is about to wait for the stream: see poll_until.
   void poll() const;
+  // For when it has: raises the failures of the work that the stream waited for on others.
+  void after_wait() const;
+  bool has_waited_for_others() const;
   bool idle() const;
   // The capture that the stream takes part in, if any.
   Capture* capture() const {
     return capture_count.load(std::memory_order_relaxed) ? find_capture() : nullptr;
+  }
+  // The same, for work that is about to be queued. It raises if this thread is capturing other
+  // streams only, since the work would then run once and be missing from every replay.
+  Capture* capture_for_work() const {
+    return capture_count.load(std::memory_order_relaxed) ? find_capture_for_work() : nullptr;
   }
   void begin_capture(Capture* capture) const;
   void end_capture() const;  // also for the streams that joined it
@@ -45,6 +61,7 @@ struct Stream {
 
  private:
   Capture* find_capture() const;
+  Capture* find_capture_for_work() const;
 };
 
 // The current card for -1; otherwise `card`, started.
@@ -54,14 +71,28 @@ inline int resolve_card(int card) {
   return card;
 }
 
+// Makes a card the current one for a while. torch's own kernels make some tensors there.
+class OnCard {
+ public:
+  explicit OnCard(int card) : before_(std::exchange(thread_state.card, card)) {}
+  OnCard(const OnCard&) = delete;
+  ~OnCard() { thread_state.card = before_; }
+
+ private:
+  int before_;
+};
+
 void synchronize_card(int card);
+
+// One recording of an event.
+struct Mark;
+using Marks = std::vector<std::shared_ptr<Mark>>;
 
 class Event {
  public:
   Event(int card, bool timing);
   explicit Event(Stream recorded_on) : Event(recorded_on.card, false) { record(recorded_on); }
   Event(const Event&) = delete;
-  ~Event();
 
   void record(Stream stream);
   void block(Stream stream) const;
@@ -71,7 +102,9 @@ class Event {
 
  private:
   int card_;
-  dh_event handle_ = nullptr;
+  bool timing_;
+  std::shared_ptr<Mark> mark_;
+  Marks awaited_;  // by its stream, when it was recorded
   std::optional<Stream> captured_on_;
   std::chrono::steady_clock::time_point recorded_at_;
 };

@@ -15,6 +15,8 @@ struct ThreadState {
   // Set while only shapes are worked out: tensors get no memory and kernels do not run.
   const Operator* probing = nullptr;
   int worst_route = -1;
+  // Rises whenever the host learns of a tensor's values, or a generator advances.
+  uint64_t observations = 0;
 };
 
 inline constinit thread_local ThreadState thread_state;

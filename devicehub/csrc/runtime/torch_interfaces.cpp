@@ -6,7 +6,6 @@
 
 #include "runtime/allocator.h"
 #include "runtime/generator.h"
-#include "runtime/host_wait.h"
 #include "runtime/pinned.h"
 #include "tensors/storage.h"
 
@@ -14,11 +13,6 @@ namespace devicehub {
 namespace {
 
 Event& event_at(void* event) { return *static_cast<Event*>(event); }
-
-bool polled(bool done) {
-  if (done) after_host_wait();
-  return done;
-}
 
 int checked_index(int card) {
   if (card < 0) return thread_state.card;
@@ -74,7 +68,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 
   bool queryStream(const c10::Stream& stream) const override {
-    return polled(Stream::from(stream).idle());
+    const bool idle = Stream::from(stream).idle();
+    // The program may now read what the work wrote, and only a wait reports its failures.
+    if (idle) synchronizeStream(stream);
+    return idle;
   }
   void synchronizeStream(const c10::Stream& stream) const override {
     Stream::from(stream).synchronize();
@@ -98,7 +95,11 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (event) event_at(event).block(Stream::from(stream));
   }
 
-  bool queryEvent(void* event) const override { return !event || polled(event_at(event).done()); }
+  bool queryEvent(void* event) const override {
+    const bool done = !event || event_at(event).done();
+    if (done) synchronizeEvent(event);
+    return done;
+  }
 
   void synchronizeEvent(void* event) const override {
     if (event) event_at(event).synchronize();

@@ -9,6 +9,8 @@
 
 #include <map>
 
+#include "runtime/host_wait.h"
+
 namespace devicehub {
 
 struct Span {
@@ -63,6 +65,7 @@ class Timeline {
       while (timed_ < spans_.size()) time_next();
     } catch (const std::exception& error) {
       TORCH_WARN("The profile lacks the last of the device's work: ", error.what());
+      raise_at_next_wait(std::current_exception());
       spans_.resize(timed_);
     }
     timed_ = 0;

@@ -8,7 +8,6 @@
 #include "dispatch/dispatch.h"
 #include "dispatch/shapes.h"
 #include "runtime/capture.h"
-#include "runtime/host_wait.h"
 #include "runtime/pinned.h"
 #include "runtime/watch.h"
 #include "tensors/formats.h"
@@ -138,6 +137,8 @@ void copy_on_card(const at::Tensor& to, const at::Tensor& from) {
 }
 
 void copy_between_cards(const at::Tensor& to, const at::Tensor& source) {
+  TORCH_CHECK(!Capture::of_this_thread(),
+              "A copy between cards cannot be captured into a graph: move it out of the capture.");
   const auto& api = backend.allocator;
   const at::Tensor from = compacted(source);
   if (api.copy_between_cards) {
@@ -241,9 +242,12 @@ at::Scalar read_scalar(const at::Tensor& self) {
 void copy_bytes(void* to, const void* from, size_t bytes, dh_direction direction, Stream stream,
                 bool blocking) {
   if (bytes == 0) return;
-  if (blocking)
+  if (stream.capture_for_work() && blocking)
     stream.forbid_in_capture("A copy that the host waits for, as in .item() or .to(device),");
-  if (direction == DH_TO_HOST) downloaded += bytes;
+  if (direction == DH_TO_HOST) {
+    downloaded += bytes;
+    ++thread_state.observations;
+  }
   const auto& api = backend.allocator;
   constexpr const char* kNames[] = {"copy to the card", "copy to the host", "copy on the card"};
   Watch watch(kNames[direction], stream, true);
@@ -254,7 +258,7 @@ void copy_bytes(void* to, const void* from, size_t bytes, dh_direction direction
     check(api.copy(api.table.context, stream.card, to, from, bytes, direction, stream.handle(),
                    blocking),
           api.table, "a copy");
-    if (blocking && direction == DH_TO_HOST) after_host_wait();
+    if (blocking && direction == DH_TO_HOST) stream.after_wait();
   }
   watch.launched();
 }
@@ -269,6 +273,10 @@ void copy(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
     return;
   }
   if (to.numel() == 0) return;
+  if (Capture* capture = capture_count ? Capture::of_this_thread() : nullptr) {
+    capture->use(to);
+    capture->use(from);
+  }
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   if (from._is_zerotensor()) {
     to.zero_();

@@ -3,6 +3,7 @@
 #include <c10/util/accumulate.h>
 
 #include "dispatch/dispatch.h"
+#include "runtime/capture.h"
 #include "tensors/copy.h"
 #include "tensors/storage.h"
 
@@ -50,6 +51,12 @@ c10::DataPtr laid_out(const c10::Storage& base, const std::optional<dh_packing>&
   return std::move(result.mutable_data_ptr());
 }
 
+void move_to_layout(const c10::Storage& storage, const std::optional<dh_packing>& packing) {
+  prepare_to_move(storage);
+  record_stream(storage.data_ptr(), Stream::current(storage.device().index()));
+  storage.set_data_ptr_noswap(laid_out(unpacked(storage), packing));
+}
+
 bool fills_storage(const at::Tensor& tensor) {
   return tensor.is_contiguous() && tensor.storage_offset() == 0 &&
          tensor.nbytes() == tensor.storage().nbytes();
@@ -87,13 +94,17 @@ std::pair<at::Tensor, std::string> cast_format(const at::Tensor& tensor,
   check_dense_on_device(tensor);
   const Spec spec = contiguous_spec(tensor.sizes(), tensor.scalar_type());
   const auto [packing, refusal] = lay_out(format, spec.dtype, spec.sizes);
+  Capture* capture = Stream::current(tensor.get_device()).capture();
+  if (capture) capture->use(tensor);
   at::Tensor base = tensor;
   if (!fills_storage(tensor) || tensor.is_conj() || tensor.is_neg()) {
     base = new_tensor(spec, tensor.get_device());
     copy(base, tensor);
   }
   c10::Storage storage = storage_over(laid_out(unpacked(base.storage()), packing), base.nbytes());
-  return {tensor_on(std::move(storage), base.dtype(), spec.sizes, spec.strides, 0), refusal};
+  at::Tensor result = tensor_on(std::move(storage), base.dtype(), spec.sizes, spec.strides, 0);
+  if (capture) capture->use(result);
+  return {std::move(result), refusal};
 }
 
 std::string convert_storage(const at::Tensor& tensor, std::optional<int> format) {
@@ -110,11 +121,16 @@ std::string convert_storage(const at::Tensor& tensor, std::optional<int> format)
     layout.refusal =
         "it is a view of part of a storage, or not contiguous, and so cannot be converted in place";
   }
-  if (before || layout.packing) {
-    record_stream(storage.data_ptr(), Stream::current(tensor.get_device()));
-    storage.set_data_ptr_noswap(laid_out(unpacked(storage), layout.packing));
-  }
+  if (!before && !layout.packing) return layout.refusal;
+  if (is_shared_by_address(storage.data_ptr()))
+    return "its address is shared, through DLPack or a slice of its storage";
+  move_to_layout(storage, layout.packing);
   return layout.refusal;
+}
+
+void export_address(const c10::Storage& storage) {
+  if (packed_layout(storage)) move_to_layout(storage, std::nullopt);
+  mark_exported(storage.data_ptr());
 }
 
 }  // namespace devicehub

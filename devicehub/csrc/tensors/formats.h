@@ -25,4 +25,7 @@ void repack(const c10::Storage& to, const c10::Storage& from);
 std::pair<at::Tensor, std::string> cast_format(const at::Tensor& tensor, std::optional<int> format);
 std::string convert_storage(const at::Tensor& tensor, std::optional<int> format);
 
+// Before anything but the storage gets its address: brings it to the base format, for good.
+void export_address(const c10::Storage& storage);
+
 }  // namespace devicehub

@@ -49,6 +49,11 @@ size_t span_bytes(const at::TensorBase& tensor) {
   return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
 }
 
+bool same_view(const at::TensorBase& a, const at::TensorBase& b) {
+  return a.dtype() == b.dtype() && a.storage_offset() == b.storage_offset() &&
+         a.sizes() == b.sizes() && same_layout(a.sizes(), a.strides(), b.strides());
+}
+
 bool spans_meet(const at::TensorBase& a, const at::TensorBase& b) {
   const size_t a_begin = a.storage_offset() * a.itemsize();
   const size_t b_begin = b.storage_offset() * b.itemsize();

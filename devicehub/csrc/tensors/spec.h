@@ -30,7 +30,8 @@ bool same_layout(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::IntArray
 // From the first element to just past the last.
 size_t span_bytes(const at::TensorBase& tensor);
 
-// Of two tensors on one storage.
+// Both are of two tensors on one storage.
+bool same_view(const at::TensorBase& a, const at::TensorBase& b);
 bool spans_meet(const at::TensorBase& a, const at::TensorBase& b);
 
 // As in "float32[2, 3]".

@@ -1,9 +1,11 @@
 #include "tensors/storage.h"
 
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/_efficientzerotensor_native.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/empty_native.h>
 #include <ATen/ops/is_set_to_native.h>
 #include <ATen/ops/set_native.h>
 #include <ATen/ops/unfold_native.h>
@@ -13,7 +15,9 @@
 #include <c10/util/strides.h>
 #include <torch/library.h>
 
+#include "dispatch/dispatch.h"
 #include "runtime/allocator.h"
+#include "runtime/capture.h"
 #include "tensors/copy.h"
 #include "tensors/formats.h"
 
@@ -39,14 +43,36 @@ at::Tensor make_empty(c10::IntArrayRef sizes, c10::IntArrayRef strides, at::Scal
   return tensor;
 }
 
+// In deterministic mode torch fills new memory, so that reading it by mistake is repeatable too.
+void fill_if_deterministic(const at::Tensor& tensor, size_t from_byte) {
+  const at::Context& context = at::globalContext();
+  if (!context.deterministicAlgorithms()) [[likely]] {
+    return;
+  }
+  const auto first = static_cast<int64_t>(from_byte / tensor.itemsize());
+  const auto count = static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize()) - first;
+  if (!context.deterministicFillUninitializedMemory() || thread_state.probing || count <= 0) return;
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const at::Tensor fresh = tensor_on(tensor.storage(), tensor.dtype(), {count}, {1}, first);
+  const auto filled = [&](int64_t size) {
+    return at::native::empty_cpu({size}, tensor.scalar_type());
+  };
+  if (!try_fill_kernel(fresh, filled(1).item())) copy(fresh, filled(count));
+}
+
 at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                          std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
                          std::optional<at::Device> device, std::optional<bool> pin_memory) {
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
   const at::ScalarType chosen = c10::dtype_or_default(dtype);
   const int card = resolve_card(device ? device->index() : -1);
-  return naming_failures([&] { return make_empty(sizes, strides, chosen, card); },
-                         [&] { return "aten::empty(" + describe(chosen, sizes) + ")"; });
+  return naming_failures(
+      [&] {
+        at::Tensor tensor = make_empty(sizes, strides, chosen, card);
+        fill_if_deterministic(tensor, 0);
+        return tensor;
+      },
+      [&] { return "aten::empty(" + describe(chosen, sizes) + ")"; });
 }
 
 at::Tensor empty(c10::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
@@ -76,8 +102,13 @@ const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef sizes,
                          std::optional<at::MemoryFormat> format) {
   TORCH_CHECK(format != at::MemoryFormat::Preserve, "Unsupported memory format", *format);
   if (self.sizes() != sizes) {
-    naming_failures([&] { restride(self, sizes, c10::contiguous_strides(sizes)); },
-                    [&] { return c10::str("aten::resize_(", describe(self), ", ", sizes, ")"); });
+    naming_failures(
+        [&] {
+          const size_t before = self.storage().nbytes();
+          restride(self, sizes, c10::contiguous_strides(sizes));
+          fill_if_deterministic(self, before);
+        },
+        [&] { return c10::str("aten::resize_(", describe(self), ", ", sizes, ")"); });
   }
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   return self;
@@ -114,6 +145,7 @@ at::Tensor& set_empty(at::Tensor& self) {
 at::Tensor clone_at_once(const at::Tensor& self) {
   const c10::Storage source = unpacked(self.storage());
   const Stream stream = Stream::current(self.get_device());
+  if (Capture* capture = stream.capture()) capture->use(self);
   c10::DataPtr memory = allocate(stream.card, source.nbytes());
   copy_bytes(memory.get(), source.data(), source.nbytes(), DH_ON_DEVICE, stream, false);
   return rebased(self, storage_over(std::move(memory), source.nbytes()), self.storage_offset());
@@ -171,8 +203,17 @@ void check_within_storage(const at::TensorBase& tensor) {
               ".");
 }
 
+void prepare_to_move(const c10::Storage& storage) {
+  if (!storage.data()) return;
+  TORCH_CHECK(!Capture::of_this_thread() || is_in_graph_pool(storage.data_ptr()),
+              "Resizing a tensor from before the capture, or changing its format, cannot be "
+              "captured into a graph: move it out of the capture.");
+  ++storage_moves;
+}
+
 void resize_storage(const c10::Storage& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  prepare_to_move(storage);
   const Stream stream = Stream::current(resolve_card(storage.device().index()));
   c10::DataPtr memory = allocate(stream.card, bytes);
   const size_t kept = std::min(bytes, storage.nbytes());

@@ -26,6 +26,9 @@ inline char* storage_address(const at::TensorBase& tensor) {
 // Raises if the tensor reaches past its storage, as after `untyped_storage().resize_(0)`.
 void check_within_storage(const at::TensorBase& tensor);
 
+// To be called before a storage's data moves to another address, which graphs cannot follow.
+void prepare_to_move(const c10::Storage& storage);
+
 void resize_storage(const c10::Storage& storage, size_t bytes);
 
 // `set_` then refuses to grow the storage. torch.load rebuilds tensors with it, and a damaged file

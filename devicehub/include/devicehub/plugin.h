@@ -183,6 +183,10 @@ typedef struct dh_value {
 
 /* ---- Kernels ---- */
 
+enum {
+  DH_DETERMINISTIC = 1 /* torch.use_deterministic_algorithms: equal inputs must give equal bits */
+};
+
 /* One call, without addresses. The core has checked it and has settled its outputs. */
 typedef struct dh_call {
   size_t size;
@@ -199,6 +203,7 @@ typedef struct dh_call {
   int32_t slot_count;
   int32_t reused;   /* zero: the plan is run once and released, so keep nothing for later */
   int32_t captured; /* into a graph: decline what must wait for the device, or use `random` */
+  uint64_t modes;   /* those that the program has turned on; a plan never runs under others */
 } dh_call;
 
 /* One run of a plan. Work goes to `stream`; memory stays valid until the stream has done it. */
