@@ -21,8 +21,8 @@ dh_allocator_api=96 table=0 host_addressable=32 padding=36 allocate=40 free=48 c
 dh_packing=288 format=0 dtype=4 rank=8 sizes=16 storage_rank=144 storage_sizes=152 plain=280
 dh_tensor=56 dtype=0 item_size=4 rank=8 slot=12 storage=16 sizes=24 strides=32 offset=40 packing=48
 dh_value=24 kind=0 length=4 tensor=8 integer=8 real=8 complex_parts=8 string=8 items=8
-dh_call=64 size=0 op=8 card=16 argument_count=20 arguments=24 output_count=32 outputs=40
-    slot_count=48 reused=52 captured=56
+dh_call=72 size=0 op=8 card=16 argument_count=20 arguments=24 output_count=32 outputs=40
+    slot_count=48 reused=52 captured=56 modes=64
 dh_launch=72 size=0 card=8 stream=16 addresses=24 scratch=32 random=40 output=48 result=56
     random_in_graph=64
 dh_kernel=64 size=0 op=8 arguments=16 flags=24 data=32 prepare=40 run=48 release=56
@@ -42,6 +42,7 @@ DH_UINT16=27 DH_UINT32=28 DH_UINT64=29 DH_DTYPE_LIMIT=255 DH_MAX_PACKED_RANK=16 
 DH_TENSOR=1 DH_BOOLEAN=2 DH_INTEGER=3 DH_REAL=4 DH_COMPLEX=5 DH_STRING=6 DH_LIST=7
 DH_TAKES_STRIDES=1 DH_TAKES_BROADCAST=2 DH_TAKES_HOST_SCALARS=4 DH_TAKES_FORMATS=8
 DH_TAKES_IN_PLACE=16 DH_MAKES_OUTPUTS=32 DH_SUM=0 DH_PRODUCT=1 DH_MIN=2 DH_MAX=3
+DH_DETERMINISTIC=1
 """
 
 
