@@ -13,14 +13,15 @@ import torch
 
 from devicehub import (
     _bridge,
-    checkpoints,
     compiling,
     decompositions,
     distributed,
+    patches,
     registry,
     signatures,
     vendor,
 )
+from devicehub.device_module import graphs
 from devicehub.plugin import (
     ActivationError,
     Allocator,
@@ -118,10 +119,15 @@ def install(name: str, module: ModuleType) -> None:
     torch.utils.rename_privateuse1_backend(name)
     torch._register_device_module(name, module)
     _bridge.install(decompositions.find)
-    decompositions.install_recurrent_cells()
+    decompositions.install()
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     distributed.register_backends(name)
-    checkpoints.install(name)
+    # A seed from before activation holds for the cards too. torch's own is drawn from 64 bits.
+    if torch.initial_seed() < 2**32:
+        _bridge.seed_all(torch.initial_seed())
+    patches.install(name)
+    if _bridge.can_capture():
+        graphs.guard_optimizers()
     # Handing a backward to a card's thread costs two wake-ups, and a second pool of CPU threads.
     torch.autograd.set_multithreading_enabled(False)
     # It may have been asked before there was an accelerator.

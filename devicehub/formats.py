@@ -27,14 +27,24 @@ def packing(tensor: torch.Tensor) -> Packing | None:
 
 def cast(tensor: torch.Tensor, format: int | None) -> torch.Tensor:
     """A contiguous copy in the given format; None is the base format."""
+    if _is_being_recorded():
+        return tensor.clone(memory_format=torch.contiguous_format)
     return _Cast.apply(tensor, format)
 
 
 def cast_(tensor: torch.Tensor, format: int | None) -> torch.Tensor:
     """Convert the tensor's storage. Its views stay views, and no value changes."""
+    if _is_being_recorded():
+        return tensor
     if refusal := _bridge.convert_storage(tensor, format):
         _warn_unpacked(refusal)
     return tensor
+
+
+def _is_being_recorded() -> bool:
+    """A cast is no operator, so a graph would hold its result as a constant."""
+    modes = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(mode) for mode in (modes.PROXY, modes.FAKE))
 
 
 def _warn_unpacked(refusal: str) -> None:

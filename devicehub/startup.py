@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import importlib.abc
-import importlib.util
 import os
-import sys
-from collections.abc import Mapping, Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
+
+from devicehub import importing
 
 
 def autoload() -> None:
@@ -37,36 +35,14 @@ def arm() -> None:
     if name := os.environ.get("DEVICEHUB_DEVICE"):
         from devicehub import activation
 
-        sys.meta_path.insert(0, _TorchFinder())
+        importing.around_import("torch", _execute_and_activate)
         activation.offer_packages(name)
 
 
-class _TorchFinder(importlib.abc.MetaPathFinder):
+def _execute_and_activate(execute: importing.Execute, torch: ModuleType) -> None:
     """Adds activation to the import of torch, in place of every backend's entry point."""
+    from devicehub import activation
 
-    searching = False
-
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if fullname != "torch" or self.searching:
-            return None
-        self.searching = True
-        try:
-            spec = importlib.util.find_spec(fullname)
-        finally:
-            self.searching = False
-        if spec is None or spec.loader is None:
-            return spec
-        execute = spec.loader.exec_module
-
-        def execute_and_activate(module: ModuleType) -> None:
-            from devicehub import activation
-
-            with activation.no_other_backends():
-                execute(module)
-            sys.meta_path.remove(self)
-            autoload()
-
-        spec.loader.exec_module = execute_and_activate  # type: ignore[method-assign]
-        return spec
+    with activation.no_other_backends():
+        execute(torch)
+    autoload()

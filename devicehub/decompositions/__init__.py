@@ -20,11 +20,12 @@ from typing import Any
 
 import torch
 
-from devicehub.decompositions.recurrent import install_recurrent_cells
-from devicehub.decompositions.table import DENSE, SPARSE
+from devicehub import _bridge
+from devicehub.decompositions import cuda_dtypes, recurrent
+from devicehub.decompositions.table import CUDA, DENSE, SPARSE
 from devicehub.plugin import Declined, Decomposition
 
-__all__ = ["PRIMITIVES", "find", "install_recurrent_cells", "load", "set_plugins_own"]
+__all__ = ["PRIMITIVES", "find", "install", "load", "set_plugins_own"]
 
 #: With these kernels every decomposition of the core stays on the device, which is enough to train
 #: transformers and convolutional networks. They need float32, int64 and bool, and only real
@@ -75,19 +76,26 @@ def set_plugins_own(decompositions: Iterable[Decomposition]) -> None:
     _plugins_own[:] = decompositions
 
 
+def install() -> None:
+    """Register what the core's dispatch would not come to ask for."""
+    for op, dtypes in cuda_dtypes.DTYPES.items():
+        _bridge.add_cuda_dtypes(op, dtypes)
+    cuda_dtypes.install_half_transforms()
+    recurrent.install_recurrent_cells()
+
+
 @functools.cache
 def load() -> None:
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
 
 
-def find(op: str, sparse: bool) -> Callable[..., Any] | None:
+def find(op: str, table: str) -> Callable[..., Any] | None:
     """The plugin's decompositions of ``op`` and then the core's, as one function."""
     load()
-    if sparse:
-        candidates = SPARSE.get(op, [])
-    else:
-        candidates = [own.function for own in _plugins_own if own.op == op] + DENSE.get(op, [])
+    candidates = {"dense": DENSE, "sparse": SPARSE, "cuda": CUDA}[table].get(op, [])
+    if table == "dense":
+        candidates = [own.function for own in _plugins_own if own.op == op] + candidates
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():

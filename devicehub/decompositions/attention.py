@@ -12,10 +12,10 @@ from torch.nn import functional
 from devicehub.decompositions.common import FLOATS, in_chunks, joined, positions, require, wide
 from devicehub.decompositions.table import decomposes, in_float32
 
-_PADDING_MASK = 1
+PADDING_MASK = 1
 
 
-def _per_query_head(x: Tensor, query: Tensor) -> Tensor:
+def per_query_head(x: Tensor, query: Tensor) -> Tensor:
     return (
         x.repeat_interleave(query.shape[1] // x.shape[1], 1) if x.shape[1] < query.shape[1] else x
     )
@@ -25,7 +25,7 @@ def _query_chunks(query: Tensor, key: Tensor) -> list[slice]:
     return in_chunks(query.shape[2], math.prod(key.shape[:3]))
 
 
-def _scores(
+def scores_of(
     query: Tensor, key: Tensor, rows: slice, causal: bool, mask: Tensor | None, scale: float
 ) -> Tensor:
     scores = query[:, :, rows] @ key.mT * scale
@@ -54,10 +54,10 @@ def attention(
     scale: float | None,
 ) -> tuple[Tensor, Tensor]:
     require(dropout == 0 and key.numel() > 0)
-    key, value = _per_query_head(key, query), _per_query_head(value, query)
+    key, value = per_query_head(key, query), per_query_head(value, query)
     results, totals = [], []
     for rows in _query_chunks(query, key):
-        scores = _scores(query, key, rows, causal, attn_mask, _scale(query, scale))
+        scores = scores_of(query, key, rows, causal, attn_mask, _scale(query, scale))
         # A query that may see no key gives zeros.
         largest = scores.amax(3, True)
         blind = largest.isneginf()
@@ -86,10 +86,10 @@ def attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     require(dropout == 0)
     heads, scale = key.shape[1], _scale(query, scale)
-    key, value = _per_query_head(key, query), _per_query_head(value, query)
+    key, value = per_query_head(key, query), per_query_head(value, query)
     of_queries, of_key, of_value = [], torch.zeros_like(key), torch.zeros_like(value)
     for rows in _query_chunks(query, key):
-        scores = _scores(query, key, rows, causal, attn_mask, scale)
+        scores = scores_of(query, key, rows, causal, attn_mask, scale)
         weights, part = (scores - log_totals[:, :, rows, None]).exp(), grad[:, :, rows]
         of_scores = weights * (part @ value.mT - (part * result[:, :, rows]).sum(3, True)) * scale
         of_queries.append(of_scores @ key)
@@ -121,7 +121,7 @@ def multi_head_attention(
         functional.linear(*each).unflatten(2, (heads, -1)).transpose(1, 2) for each in projections
     )
     if mask is not None:
-        mask = mask.bool()[:, None, None] if mask_type == _PADDING_MASK else mask.bool()
+        mask = mask.bool()[:, None, None] if mask_type == PADDING_MASK else mask.bool()
     if wants_weights:
         scores = wide(query) @ wide(key).mT * _scale(query, None)
         scores = scores if mask is None else scores.masked_fill(mask, -math.inf)
@@ -152,12 +152,3 @@ def encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
         else:
             x = functional.layer_norm(x + block(x), [width], weight, bias, eps)
     return x
-
-
-@decomposes("_nested_tensor_from_mask_left_aligned")
-def can_nest(x: Tensor, mask: Tensor) -> bool:
-    """``nn.TransformerEncoder`` asks this before it makes a nested tensor, which no plugin holds.
-
-    On "no" it keeps the padded batch, and leaves the padding's own results unzeroed as in training.
-    """
-    return False

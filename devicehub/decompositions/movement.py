@@ -24,6 +24,14 @@ def zero(x: Tensor) -> Tensor:
     return x.fill_(0)
 
 
+@decomposes("fill_.Scalar", dtypes={torch.uint64})
+def fill_with_large_number(x: Tensor, value: Any) -> Tensor:
+    """A kernel's integers end where int64 does."""
+    require(isinstance(value, int) and value >= 2**63)
+    x.view(torch.int64).fill_(value - 2**64)
+    return x
+
+
 @decomposes("fill_.Tensor")
 def fill_with_tensor(x: Tensor, value: Tensor) -> Tensor:
     require(value.dim() == 0)

@@ -157,7 +157,7 @@ def unique(x: Tensor, ordered: bool, inverse: bool, counts: bool) -> tuple[Tenso
     flat, order = x.reshape(-1).sort(stable=True)
     values, runs, lengths = _runs(flat)
     runs = runs.scatter(0, order, runs).view(x.shape)
-    return values, _if_wanted(inverse or counts, runs), _if_wanted(counts, lengths)
+    return values, _if_wanted(inverse, runs), _if_wanted(counts, lengths)
 
 
 @decomposes("_unique")
@@ -184,7 +184,7 @@ def _outer_edges(x: Tensor, given: list[float] | None, margin: float) -> tuple[f
     return (low - margin, high + margin) if low == high else (low, high)
 
 
-def _tally(bins: Tensor, inside: Tensor, count: int, weights: Tensor | None) -> Tensor:
+def tally(bins: Tensor, inside: Tensor, count: int, weights: Tensor | None) -> Tensor:
     """The last bin includes its right edge."""
     slots = bins.clamp_max(count - 1).where(inside, count).reshape(-1)
     weights = torch.ones_like(slots) if weights is None else weights.reshape(-1)
@@ -197,7 +197,7 @@ def histc(x: Tensor, count: int, low: Any, high: Any) -> Tensor:
     x = wide(x)
     inside = (x >= low) & (x <= high)
     bins = ((x - low) * count / (high - low)).where(inside, 0.0).long()
-    return _tally(bins, inside, count, None)
+    return tally(bins, inside, count, None)
 
 
 @decomposes("histogram.bins_tensor", dtypes=FULL_FLOATS)
@@ -205,7 +205,7 @@ def histogram(x: Tensor, edges: Tensor, *, weight: Tensor | None, density: bool)
     require(edges.dim() == 1 and len(edges) > 1 and edges.dtype == x.dtype)
     require(weight is None or (weight.shape == x.shape and weight.dtype == x.dtype))
     bins = torch.searchsorted(edges.contiguous(), x.contiguous(), right=True) - 1
-    totals = _tally(bins, (x >= edges[0]) & (x <= edges[-1]), len(edges) - 1, weight).to(x.dtype)
+    totals = tally(bins, (x >= edges[0]) & (x <= edges[-1]), len(edges) - 1, weight).to(x.dtype)
     return totals / totals.sum() / edges.diff() if density else totals, edges
 
 

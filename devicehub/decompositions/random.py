@@ -31,9 +31,9 @@ def _uniform(like: Tensor, generator: Generator) -> Tensor:
 
 
 def _exponential(like: Tensor, generator: Generator) -> Tensor:
-    """Never zero, since samplers divide by it."""
+    """Never zero, in float16 either, since samplers divide by it."""
     uniform = _uniform(like, generator)
-    return -(-uniform.clamp_min(torch.finfo(uniform.dtype).eps / 4)).log1p()
+    return -(-uniform.clamp_min(torch.finfo(uniform.dtype).eps / 2)).log1p()
 
 
 @decomposes("uniform_", dtypes=HALVES)

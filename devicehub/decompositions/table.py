@@ -15,7 +15,10 @@ from devicehub.decompositions.common import FLOATS, HALVES, require, wide
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 DENSE: dict[str, list[Callable[..., Any]]] = {}
+#: For calls with a sparse or nested argument.
 SPARSE: dict[str, list[Callable[..., Any]]] = {}
+#: For calls in a dtype that CUDA's kernel has and the CPU's lacks.
+CUDA: dict[str, list[Callable[..., Any]]] = {}
 
 
 def decomposes(

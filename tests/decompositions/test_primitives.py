@@ -18,7 +18,7 @@ def test_the_list_is_short():
 
 
 def test_every_decomposition_names_an_operator():
-    decompositions.find("aten::relu", False)
+    decompositions.find("aten::relu", "dense")
     assert not decompositions.DENSE.keys() - set(torch._C._dispatch_get_all_op_names())
 
 
