@@ -83,7 +83,12 @@ def test_other_dtypes_agree_or_are_refused_alike(device, dtype):
             assert dtype not in entry.supported_dtypes("cpu")
             return []
 
-    calls = ((entry, entry.op, sample) for entry in entries() for sample in available(entry))
+    def only_on_cuda(entry):
+        """The CPU's refusal is no rule for these. The suite's cuda.* cases judge their values."""
+        return dtype in entry.supported_dtypes("cuda") - entry.supported_dtypes("cpu")
+
+    chosen = [entry for entry in entries() if not only_on_cuda(entry)]
+    calls = ((entry, entry.op, sample) for entry in chosen for sample in available(entry))
     faults, _ = survey(device, calls)
     assert not faults, "\n".join(faults)
 
