@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,27 +17,38 @@ def install(device_type: str) -> None:
 
     @functools.wraps(inductor)
     def compile(self: Any, graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
-        if not _touches(graph, device_type):
+        tensors = list(_tensors(graph))
+        if not any(tensor.device.type == device_type for _, tensor in tensors):
             return inductor(self, graph, inputs, **options)
-        if self.config.get("triton.cudagraphs") and _bridge.can_capture():
-            return _with_replay(graph, inputs)
+        from torch._inductor import config
+
+        replays = self.config.get("triton.cudagraphs", config.triton.cudagraphs)
+        if replays and _bridge.can_capture():
+            from devicehub.compiling.replay import Replayed
+
+            # AOTAutograd gives a forward and a backward that mutate nothing, which makes it safe.
+            return _through_aot_autograd(Replayed, graph, inputs)
+        # Some of Dynamo's operators, a checkpoint among them, get their gradients only there.
+        if any(node.op != "placeholder" and tensor.requires_grad for node, tensor in tensors):
+            from devicehub.compiling.layouts import AsTraced
+
+            return _through_aot_autograd(AsTraced, graph, inputs)
         return graph.forward
 
     torch._TorchCompileInductorWrapper.__call__ = compile  # type: ignore[method-assign, assignment]
 
 
-def _touches(graph: torch.fx.GraphModule, device_type: str) -> bool:
-    values = [node.meta.get("example_value") for node in graph.graph.nodes]
-    return any(
-        isinstance(value, torch.Tensor) and value.device.type == device_type
-        for value in torch.utils._pytree.tree_leaves(values)
-    )
+def _tensors(graph: torch.fx.GraphModule) -> Iterator[tuple[torch.fx.Node, torch.Tensor]]:
+    for module in graph.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            for value in torch.utils._pytree.tree_leaves(node.meta.get("example_value")):
+                if isinstance(value, torch.Tensor):
+                    yield node, value
 
 
-def _with_replay(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+def _through_aot_autograd(
+    runner: Callable[[torch.fx.GraphModule], Any], graph: torch.fx.GraphModule, inputs: list[Any]
+) -> Callable[..., Any]:
     from torch._dynamo.backends.common import aot_autograd
 
-    from devicehub.compiling.replay import Replayed
-
-    # AOTAutograd gives a forward and a backward that mutate nothing, which makes replay safe.
-    return aot_autograd(fw_compiler=lambda module, _: Replayed(module))(graph, inputs)
+    return aot_autograd(fw_compiler=lambda module, _: runner(module))(graph, inputs)

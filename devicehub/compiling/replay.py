@@ -15,10 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from devicehub import _bridge
+from devicehub.compiling.layouts import AsTraced
 from devicehub.device_module import cards, graphs
 
 # Each keeps its own memory; further shapes run eagerly.
 MOST_SHAPES = 16
+
+Function = Callable[[list[Any]], Any]
 
 
 def _span(tensor: Tensor) -> Tensor:
@@ -34,13 +38,21 @@ def _twin(tensor: Tensor) -> Tensor:
     return _span(tensor).clone().as_strided(tensor.shape, tensor.stride())
 
 
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), _bridge.packing(tensor)
+
+
+def _kind(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
 class _Capture:
-    def __init__(self, function: Callable[..., Any], inputs: list[Any], moving: set[int]) -> None:
+    def __init__(self, function: Function, inputs: list[Any], moving: set[int]) -> None:
         self.buffers = {index: _twin(inputs[index]) for index in moving}
         given = [self.buffers.get(index, value) for index, value in enumerate(inputs)]
         self.graph = graphs.Graph()
-        with graphs.graph(self.graph):
-            self.outputs = list(function(*given))
+        with graphs.hidden_capture(self.graph):
+            self.outputs = list(function(given.copy()))
 
         sources = {
             value.untyped_storage()._cdata: index
@@ -56,21 +68,24 @@ class _Capture:
             index = sources.get(output.untyped_storage()._cdata)
             if index is None:
                 self.storages[position] = output.untyped_storage()
-            elif output.dtype == given[index].dtype:
+            elif _kind(output) == _kind(inputs[index]) == _kind(given[index]):
                 shift = output.storage_offset() - given[index].storage_offset()
                 self.views[position] = index, output.shape, output.stride(), shift
                 self.outputs[position] = None
             else:
-                raise RuntimeError("it returns an input viewed as another dtype")
-        self.own_uses = self._uses()
+                raise RuntimeError("it returns an input conjugated, or viewed as another dtype")
+        self.own_states = self._states()
 
-    def _uses(self) -> list[int]:
-        return [torch._C._storage_Use_Count(storage._cdata) for storage in self.storages.values()]
+    def _states(self) -> list[tuple[Any, ...]]:
+        return [
+            (torch._C._storage_Use_Count(storage._cdata), *_place(self.outputs[position]))
+            for position, storage in self.storages.items()
+        ]
 
-    def still_held(self) -> set[int]:
-        """The outputs of the last replay that someone has kept."""
-        counts = zip(self.storages, self._uses(), self.own_uses, strict=True)
-        return {position for position, now, own in counts if now > own}
+    def taken(self) -> set[int]:
+        """The outputs of the last replay that someone has kept, resized or cast."""
+        states = zip(self.storages, self._states(), self.own_states, strict=True)
+        return {position for position, now, own in states if now != own}
 
     def replay(self, inputs: list[Any], lasting: set[int]) -> list[Any]:
         for index, buffer in self.buffers.items():
@@ -78,11 +93,17 @@ class _Capture:
                 buffer.copy_(inputs[index])
             else:
                 _span(buffer).copy_(_span(inputs[index]))
-        self.graph.replay()
         outputs = self.outputs.copy()
-        for position in self.storages:
-            output = outputs[position]
-            outputs[position] = _twin(output) if position in lasting else output.detach()
+        _bridge.wait_for_other_streams([outputs[position] for position in self.storages])
+        self.graph.replay()
+        copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+        for position, storage in self.storages.items():
+            output = outputs[position] = outputs[position].data  # with a version of its own
+            if position in lasting:
+                # By storage, so that outputs which are views of each other stay so.
+                if storage not in copies:
+                    copies[storage] = storage.clone()
+                output.set_(copies[storage], output.storage_offset(), output.shape, output.stride())
         for position, (index, shape, strides, shift) in self.views.items():
             source = inputs[index]
             outputs[position] = source.as_strided(shape, strides, source.storage_offset() + shift)
@@ -94,52 +115,81 @@ class _Shape:
 
     def __init__(self, inputs: list[Any]) -> None:
         tensors = ((i, value) for i, value in enumerate(inputs) if isinstance(value, Tensor))
-        self.addresses = {index: tensor.data_ptr() for index, tensor in tensors}
+        self.places = {index: _place(tensor) for index, tensor in tensors}
         self.moving: set[int] = set()
         self.lasting: set[int] = set()
         self.capture: _Capture | None = None
 
-    def update(self, function: Callable[..., Any], inputs: list[Any]) -> _Capture:
-        moved = {i for i, address in self.addresses.items() if inputs[i].data_ptr() != address}
-        held = self.capture.still_held() if self.capture else set()
-        if moved or held or not self.capture:
+    def update(self, function: Function, inputs: list[Any]) -> _Capture:
+        moved = {i for i, place in self.places.items() if _place(inputs[i]) != place}
+        taken = self.capture.taken() if self.capture else set()
+        if moved or taken or not self.capture:
             self.moving |= moved
-            self.lasting |= held
-            self.addresses = {i: at for i, at in self.addresses.items() if i not in moved}
+            self.lasting |= taken
+            self.places = {i: place for i, place in self.places.items() if i not in moved}
             self.capture = None
             self.capture = _Capture(function, inputs, self.moving)
         return self.capture
 
 
+def _obstacle(module: torch.fx.GraphModule) -> str | None:
+    """What a capture would take without an error, and replay wrongly."""
+
+    def storage(node: Any) -> int:
+        return node.meta["val"].untyped_storage()._cdata
+
+    placeholders = module.graph.find_nodes(op="placeholder")
+    inputs = {storage(node) for node in placeholders if isinstance(node.meta.get("val"), Tensor)}
+    for part in module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            # An operator that mutates its arguments is itself the argument of a wrapper.
+            for op in (node.target, *node.args):
+                if isinstance(op, torch._ops.OpOverload) and torch.Tag.cudagraph_unsafe in op.tags:
+                    return f"{op} is tagged cudagraph_unsafe"
+            if "with_effects" in str(node.target):
+                return "it has effects on the host"
+            if "as_strided" in str(node.target) and storage(node.args[0]) in inputs:
+                return "it reads an input's storage through as_strided"
+    return None
+
+
 class Replayed:
     def __init__(self, module: torch.fx.GraphModule) -> None:
         self._boxed_call = True  # on the instance, where AOTAutograd's wrappers copy it from
-        self.function = module.forward
+        self.function = AsTraced(module)
         self.shapes: dict[tuple[Any, ...], _Shape] = {}
+        self.plans_forgotten = _bridge.plans_forgotten()
         self.lock = threading.Lock()
         values = torch.utils._pytree.tree_leaves([n.meta.get("val") for n in module.graph.nodes])
         devices = {value.device for value in values if isinstance(value, Tensor)}
         self.device = devices.pop() if len(devices) == 1 else None
         if self.device is None or self.device.type != cards.device_type():
             self._give_up("it uses the CPU or several cards")
+        elif obstacle := _obstacle(module):
+            self._give_up(obstacle)
 
     def _give_up(self, reason: object) -> None:
         self.device = None
         warnings.warn(f"Part of a compiled function runs without a graph: {reason}", stacklevel=1)
 
     def __call__(self, inputs: list[Any]) -> Any:
-        if self.device is None or graphs.is_current_stream_capturing():
-            return self.function(*inputs)
-        # Replays on two streams could overlap, and so cannot share memory.
+        if self.device is None or _bridge.thread_is_capturing():
+            return self.function(inputs)
         key = (
+            # Replays on two streams could overlap, and so cannot share memory.
             torch.accelerator.current_stream(self.device).stream_id,
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_inference_mode_enabled(),
             *((x.shape, x.stride()) if isinstance(x, Tensor) else x for x in inputs),
         )
         with self.lock:
+            if self.plans_forgotten != (now := _bridge.plans_forgotten()):
+                self.plans_forgotten = now  # a setting that kernels read has changed
+                self.shapes.clear()
             if (shape := self.shapes.get(key)) is None:
                 if len(self.shapes) < MOST_SHAPES:
                     self.shapes[key] = _Shape(inputs)
-                return self.function(*inputs)
+                return self.function(inputs)
             try:
                 with cards.device(self.device):
                     capture = shape.update(self.function, inputs)
@@ -148,5 +198,5 @@ class Replayed:
             except RuntimeError as error:
                 self.shapes.clear()
                 self._give_up(error)
-                return self.function(*inputs)
+                return self.function(inputs)
             return capture.replay(inputs, shape.lasting)

@@ -66,3 +66,65 @@ def test_a_capture_does_not_swallow_the_failure_of_earlier_work(device):
     function(x).cpu()
     with failing("kernel:1"), pytest.raises(torch.AcceleratorError, match="aclnnCos"):
         function(x.cos())
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"mode": "reduce-overhead"}, {"backend": "aot_eager"}], ids=str
+)
+@pytest.mark.parametrize("card", [0, 1])
+@pytest.mark.filterwarnings("ignore:Part of a compiled function")
+def test_a_checkpoint_drops_the_same_elements_again(device, options, card):
+    from torch.utils.checkpoint import checkpoint
+
+    def recomputed(x):
+        return checkpoint(lambda t: nn.functional.dropout(t) * t, x, use_reentrant=False)
+
+    compiled, masks = torch.compile(recomputed, **options), set()
+    x = torch.ones(256, device=torch.device(device.type, card), requires_grad=True)
+    for _ in range(4):
+        y = compiled(x)
+        assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y.detach())
+        masks.add(tuple(y.tolist()))
+    assert len(masks) == 4
+
+
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_views_of_a_result_that_tracing_lays_out_otherwise(device, mode):
+    convolution = nn.Conv2d(3, 4, 1).to(device, memory_format=torch.channels_last)
+    x = torch.randn(2, 3, 5, 5).to(device, memory_format=torch.channels_last)
+
+    def function(x):
+        y = convolution(x).contiguous()
+        return y.view(2, -1) + 1, y.as_strided((7,), (3,)) + 1
+
+    compiled = torch.compile(function, mode=mode)
+    for _ in range(3):
+        assert_close(compiled(x), function(x))
+        with torch.no_grad():
+            assert_close(compiled(x), function(x))
+
+
+@pytest.mark.parametrize("card", [0, 1])
+def test_several_replayed_forwards_before_one_backward(device, card):
+    weight = torch.randn(4, 4).to(torch.device(device.type, card)).requires_grad_()
+
+    def function(x):
+        return (x @ weight).tanh().exp()
+
+    compiled = torch.compile(function, mode="reduce-overhead")
+    for _ in range(4):
+        batches = torch.randn(3, 4, 4).to(weight.device).unbind()
+        totals = (sum(each(x).sum() for x in batches) for each in (compiled, function))
+        assert_close(*(torch.autograd.grad(total, weight) for total in totals))
+
+
+@pytest.mark.devices("npu")
+def test_a_format_cast_is_no_constant_of_a_recorded_graph(device):
+    from modes.modes import MODES
+
+    def function(x):
+        return devicehub.formats.cast_(devicehub.formats.cast(x, 29) + 1, 29) * 2
+
+    x = torch.ones(17, 17, device=device)
+    for mode in ("script", "export", "compile"):
+        assert_close(MODES[mode](function, [x])(x * 3), x * 8)
