@@ -1,4 +1,4 @@
-"""A small diffusers pipeline with random weights. On npu, diffusers calls ``npu_geglu``.
+"""A small diffusers pipeline with random weights.
 
 devicehub run -d npu examples/huggingface/diffusion.py
 """

@@ -83,3 +83,40 @@ def test_the_hf32_switches_reach_plans_made_before(sections):
 
 def test_no_cann_call_failed(trace):
     assert [line for line in trace if line["status"] != 0] == []
+
+
+def test_deterministic_mode_reaches_cann_and_gets_executors_of_its_own(tmp_path):
+    code = """
+        import devicehub
+        device = devicehub.use("npu", fallback="error")
+        import ctypes, torch
+        from devicehub_npu import emulate
+
+        cann = ctypes.CDLL(emulate.installation() / "lib64/libascendcl.so")
+        x, option = torch.ones(4, device=device), ctypes.c_int64()
+        for deterministic in (False, True, False):
+            torch.use_deterministic_algorithms(deterministic)
+            for _ in range(4):
+                x.sum()
+            assert cann.aclrtGetSysParamOpt(0, ctypes.byref(option)) == 0
+            assert option.value == deterministic
+    """
+    run_code(code, env=emulate.environment(trace=tmp_path / "trace"))
+    calls = [json.loads(line)["call"] for line in (tmp_path / "trace").read_text().splitlines()]
+    turned_on = calls.index("aclrtSetSysParamOpt")
+    assert calls.count("aclrtSetSysParamOpt") == calls.count("aclrtCtxSetSysParamOpt") == 2
+    assert "aclnnReduceSumGetWorkspaceSize" in calls[turned_on:]
+
+
+@pytest.mark.parametrize("shown", ["", "-1"])
+def test_a_worker_that_is_shown_no_card_can_import_torch(shown):
+    code = """
+        import devicehub
+        devicehub.use("npu")
+        import pytest, torch
+
+        assert not torch.npu.is_available() and torch.ones(2).sum() == 2
+        with pytest.raises(RuntimeError, match="has 0 card"):
+            torch.ones(2, device="npu")
+    """
+    run_code(code, env={**emulate.environment(), "ASCEND_RT_VISIBLE_DEVICES": shown})

@@ -52,6 +52,7 @@ enum class DeviceAttribute : int32_t { kTotalMemory = 301 };
 enum class StreamStatus : int32_t { kComplete = 0 };
 enum class EventStatus : int32_t { kComplete = 1 };
 enum class CaptureMode : int32_t { kRelaxed = 2 };
+enum class SystemOption : int32_t { kDeterministic = 0 };
 enum class Package : int32_t { kCann = 0 };
 
 constexpr uint32_t kEventSync = 1;
@@ -108,6 +109,8 @@ struct Runtime : Library {
   Status (*aclrtSetCurrentContext)(Context) = need("aclrtSetCurrentContext");
   Status (*aclrtDeviceCanAccessPeer)(int32_t*, int32_t, int32_t) = need("aclrtDeviceCanAccessPeer");
   Status (*aclrtDeviceEnablePeerAccess)(int32_t, uint32_t) = need("aclrtDeviceEnablePeerAccess");
+  Status (*aclrtSetSysParamOpt)(SystemOption, int64_t) = need("aclrtSetSysParamOpt");
+  Status (*aclrtCtxSetSysParamOpt)(SystemOption, int64_t) = need("aclrtCtxSetSysParamOpt");
 
   Status (*aclrtCreateStream)(Stream*) = need("aclrtCreateStream");
   Status (*aclrtDestroyStream)(Stream) = need("aclrtDestroyStream");

@@ -2,6 +2,7 @@
 #include <devicehub/collectives.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <limits>
 #include <mutex>
@@ -37,13 +38,25 @@ void check_hccl(hccl::Result result, const char* call) {
   if (result != hccl::Result::kSuccess) stop_for_cann(DH_FAILED, static_cast<int>(result), call);
 }
 
+// HCCL has its own switch for the order of a reduction, which follows that of the kernels.
+void follow_determinism() {
+  static std::atomic<bool> deterministic = false;
+  if (const bool wanted = is_deterministic(); wanted != deterministic) {
+    check_hccl(library().HcclSetConfig(hccl::Option::kDeterministic, {wanted}), "HcclSetConfig");
+    deterministic = wanted;
+  }
+}
+
 // HCCL takes one launch at a time, across all communicators.
 template <class Body>
 dh_status launch(dh_communicator handle, const char* call, Body body) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   const Member& member = *static_cast<Member*>(handle);
-  return on_card(member.card, [&] { check_hccl(body(member), call); });
+  return on_card(member.card, [&] {
+    follow_determinism();
+    check_hccl(body(member), call);
+  });
 }
 
 dh_status invite(void*, int32_t card, void* invitation) {
@@ -55,6 +68,7 @@ dh_status invite(void*, int32_t card, void* invitation) {
 
 dh_status join(void*, const dh_membership* membership, dh_communicator* handle) {
   return on_card(membership->card, [&] {
+    follow_determinism();
     hccl::Config config;
     if (membership->pair) config.buffer_megabytes = kPairBufferMegabytes;
     if (!std::getenv("HCCL_EXEC_TIMEOUT")) {

@@ -23,6 +23,7 @@ inline const auto Log = aclnn<In, Out>("Log", kFloats | kComplex);
 inline const auto Sqrt = aclnn<In, Out>("Sqrt", kFloats | kComplex);
 inline const auto Rsqrt = aclnn<In, Out>("Rsqrt", kFloats | kComplex);
 inline const auto PowTensorScalar = aclnn<In, Scalar, Out>("PowTensorScalar", kAll);
+inline const auto ClampMin = aclnn<In, Scalar, Out>("ClampMin", kNumbers);
 inline const auto EqScalar = aclnn<In, Scalar, AuxOut>("EqScalar", kAll);
 inline const auto NeScalar = aclnn<In, Scalar, AuxOut>("NeScalar", kAll);
 inline const auto NeTensor = aclnn<In, In, AuxOut>("NeTensor", kAll);

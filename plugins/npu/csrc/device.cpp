@@ -1,7 +1,9 @@
 // Cards, streams, events and graphs.
 #include "device.h"
 
+#include <atomic>
 #include <cstdio>
+#include <cstdlib>
 #include <mutex>
 #include <string_view>
 #include <vector>
@@ -18,12 +20,14 @@ constexpr int32_t kMaxCards = 64;
 struct Card {
   acl::Context context = nullptr;
   std::vector<acl::Stream> streams;
+  std::atomic<bool> deterministic = false;
 };
 
 std::mutex cards_mutex;
 Card* const cards = new Card[kMaxCards];
 bool initialized = false;
 bool target_chip = false;
+std::atomic<bool> deterministic = false;
 thread_local int32_t current_card = -1;
 
 const char* chip_name() {
@@ -59,7 +63,9 @@ void initialize() {
 dh_status count(void*, int32_t* result) {
   return guarded([&] {
     uint32_t found = 0;
-    check(runtime->aclrtGetDeviceCount(&found), "aclrtGetDeviceCount");
+    // An empty list hides every card, as schedulers do for a worker that asked for none.
+    const char* visible = std::getenv("ASCEND_RT_VISIBLE_DEVICES");
+    if (!visible || *visible) check(runtime->aclrtGetDeviceCount(&found), "aclrtGetDeviceCount");
     *result = std::min<int32_t>(found, kMaxCards);
   });
 }
@@ -189,6 +195,21 @@ void use_card(int32_t card) {
   check(runtime->aclrtSetCurrentContext(cards[card].context), "aclrtSetCurrentContext");
   current_card = card;
 }
+
+// CANN has the option twice: for the process, and for each card's context.
+void use_card(int32_t card, bool wanted) {
+  use_card(card);
+  if (wanted == deterministic && wanted == cards[card].deterministic) [[likely]] {
+    return;
+  }
+  constexpr auto kOption = acl::SystemOption::kDeterministic;
+  check(runtime->aclrtSetSysParamOpt(kOption, wanted), "aclrtSetSysParamOpt");
+  deterministic = wanted;
+  check(runtime->aclrtCtxSetSysParamOpt(kOption, wanted), "aclrtCtxSetSysParamOpt");
+  cards[card].deterministic = wanted;
+}
+
+bool is_deterministic() { return deterministic; }
 
 bool is_target_chip() { return target_chip; }
 

@@ -8,6 +8,9 @@ namespace npu {
 
 // CANN's current device belongs to the thread; the core's interface has none.
 void use_card(int32_t card);
+// Also has CANN choose deterministic kernels, or stop doing so.
+void use_card(int32_t card, bool deterministic);
+bool is_deterministic();
 
 template <class Body>
 dh_status on_card(int32_t card, Body&& body) noexcept {

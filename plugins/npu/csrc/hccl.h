@@ -62,10 +62,16 @@ struct Config {
   uint64_t symmetric_gigabytes = 16;
 };
 
+enum class Option : int32_t { kDeterministic = 0 };
+union OptionValue {
+  int32_t value;
+};
+
 struct Functions : acl::Library {
   Result (*HcclGetRootInfo)(RootInfo*) = need("HcclGetRootInfo");
   Result (*HcclCommInitRootInfoConfig)(uint32_t, const RootInfo*, uint32_t, const Config*,
                                        Comm*) = need("HcclCommInitRootInfoConfig");
+  Result (*HcclSetConfig)(Option, OptionValue) = need("HcclSetConfig");
   Result (*HcclCommDestroy)(Comm) = need("HcclCommDestroy");
   Result (*HcclGetCommAsyncError)(Comm, Result*) = need("HcclGetCommAsyncError");
 

@@ -118,10 +118,11 @@ void Program::reset(const dh_call& call) {
   slot_count_ = call.slot_count;
   flag_slot_ = Tensor::kAbsent;
   reused_ = call.reused;
+  deterministic_ = call.modes & DH_DETERMINISTIC;
 }
 
 void Program::run(dh_launch& launch) {
-  use_card(launch.card);
+  use_card(launch.card, deterministic_);
   try {
     run_steps(launch);
   } catch (...) {

@@ -87,6 +87,7 @@ class Program {
   int32_t slot_count_ = 0;
   int32_t flag_slot_ = Tensor::kAbsent;  // holds the bool that the operator returns
   bool reused_ = false;
+  bool deterministic_ = false;
 };
 
 }  // namespace npu

@@ -13,7 +13,6 @@ from devicehub.plugin import (
     ActivationError,
     Collectives,
     Conformance,
-    Decomposition,
     Native,
     Status,
     Storage,
@@ -64,10 +63,8 @@ def devicehub_storage() -> Storage:
 
 
 @hookimpl
-def devicehub_kernels() -> list[Native | Decomposition]:
-    from devicehub_npu import decompositions
-
-    return [Native(library.kernel_table()), *decompositions.ALL]
+def devicehub_kernels() -> list[Native]:
+    return [Native(library.kernel_table())]
 
 
 @hookimpl
@@ -89,18 +86,21 @@ def devicehub_packages() -> Path:
 
 @hookimpl
 def devicehub_activated(module: ModuleType) -> None:
-    from devicehub_npu import extras
+    from devicehub_npu import extras, libraries
 
     extras.add_to(module)
+    libraries.keep_their_results()
     runtime.announce()
 
 
 @hookimpl
 def devicehub_conformance() -> Conformance:
-    from devicehub_npu import settings
+    from devicehub_npu import faults, settings
 
     expected = Path(__file__).with_name("expected_failures.txt")
-    return Conformance(precision=settings.mantissa_bits(), expected_failures=expected)
+    # A missing wait between streams shows on the emulator only in its late order.
+    strictest = faults.run_late if runtime.is_emulated() else None
+    return Conformance(None, settings.mantissa_bits(), expected, strictest)
 
 
 @hookimpl

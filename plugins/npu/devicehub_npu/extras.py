@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from types import ModuleType
 
 import torch
@@ -25,8 +24,3 @@ def add_to(module: ModuleType) -> None:
     vars(torch.version)["cann"] = library.cann_version()
     vars(torch.distributed)["is_hccl_available"] = torch.distributed.is_available
     block_launches(os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1")
-    # transformers imports this name only if there is an NPU while that module loads.
-    if attention := sys.modules.get("transformers.integrations.npu_flash_attention"):
-        from devicehub_npu.fused.attention import npu_fusion_attention
-
-        vars(attention).setdefault("npu_fusion_attention", npu_fusion_attention)

@@ -53,6 +53,11 @@ def failing(fault: str) -> Iterator[Fault]:
         outcome.hit = hit and hit.decode()
 
 
+def run_late() -> None:
+    """From now on only events order streams, and their work runs as late as it can."""
+    _emulator().devicehubEmulatorRunLate()
+
+
 def live() -> Live:
     """What this process has taken from CANN and not released, a client's caches included."""
     counts = (ctypes.c_int64 * len(Live._fields))()

@@ -111,7 +111,8 @@ def _open(runtime: Runtime) -> int:
         cards = library.card_count()
     except library.CannError as error:
         raise _driver_fault(runtime, str(error), CHECK_DRIVER) from None
-    if cards == 0:
+    # A scheduler may hide every card from a worker, which must still be able to import torch.
+    if cards == 0 and "ASCEND_RT_VISIBLE_DEVICES" not in os.environ:
         raise _driver_fault(runtime, "CANN finds no card", CHECK_DRIVER)
     return cards
 
@@ -131,6 +132,10 @@ def load(emulate: bool | None) -> None:
         )
 
 
+def is_emulated() -> bool:
+    return bool(_loaded and _loaded.emulated)
+
+
 def announce() -> None:
     if _loaded and not _loaded.asked_for:
         print("devicehub: no CANN or Ascend card was found; npu is emulated.", file=sys.stderr)
@@ -138,6 +143,8 @@ def announce() -> None:
 
 def _describe(runtime: Runtime) -> Status:
     cards = library.card_count() if _loaded else _open(runtime)
+    if cards == 0:
+        return Status(False, "ASCEND_RT_VISIBLE_DEVICES shows no card", CHECK_DRIVER)
     place = "emulated" if runtime.emulated else f"in {runtime.libraries.parent}"
     summary = f"{cards} card{'s' * (cards != 1)}, CANN {library.cann_version()}, {place}"
     remedy = "" if runtime.asked_for else f"There is no CANN and no Ascend driver. {FOR_A_CARD}"

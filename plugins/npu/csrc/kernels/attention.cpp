@@ -92,15 +92,23 @@ Dims statistics_sizes(const Tensor& query) {
   return {query.sizes[0], query.sizes[1], query.sizes[2], kStatisticsWidth};
 }
 
+// CANN's bias has the dtype of the query, and a float32 mask must not be rounded to a narrower one.
+dh_dtype working_dtype(const Tensor& query, const Tensor& mask) {
+  return mask && mask.dtype != query.dtype ? DH_FLOAT32 : query.dtype;
+}
+
 template <bool kWithLogsumexp>
-void attention(Plan& plan, const Tensor& query, const Tensor& key, Value value, double dropout,
+void attention(Plan& plan, Tensor query, const Tensor& key, const Tensor& value, double dropout,
                bool causal, const Tensor& mask, Value scale) {
   check_limits(query, key, dropout);
+  const dh_dtype dtype = working_dtype(query, mask);
+  query = plan.as(dtype, query);
+  Tensor out = plan.staged(dtype, plan.out());
   Masking masking = masking_for(plan, query, key, causal, mask);
   Tensor max = plan.scratch(DH_FLOAT32, statistics_sizes(query)), sum = plan.scratch_like(max);
   plan.call(FlashAttentionScore, {query,
-                                  key,
-                                  value,
+                                  plan.as(dtype, key),
+                                  plan.as(dtype, value),
                                   masking.bias,
                                   {},
                                   {},
@@ -120,7 +128,8 @@ void attention(Plan& plan, const Tensor& query, const Tensor& key, Value value, 
                                   max,
                                   sum,
                                   plan.scratch(query.dtype, {0}),
-                                  plan.out()});
+                                  out});
+  plan.copy(plan.out(), out);
 
   if (!kWithLogsumexp) return;
   Tensor logsumexp = plan.out(1);
@@ -136,19 +145,23 @@ void attention(Plan& plan, const Tensor& query, const Tensor& key, Value value, 
 }
 
 // CANN recomputes the weights as exp(score - max) / sum, so a logsumexp and a 1 serve for the pair.
-void attention_backward(Plan& plan, Value grad_output, const Tensor& query, const Tensor& key,
-                        Value value, Value output, const Tensor& logsumexp, double dropout,
-                        bool causal, const Tensor& mask, Value scale) {
+void attention_backward(Plan& plan, const Tensor& grad_output, Tensor query, const Tensor& key,
+                        const Tensor& value, const Tensor& output, const Tensor& logsumexp,
+                        double dropout, bool causal, const Tensor& mask, Value scale) {
   check_limits(query, key, dropout);
+  const dh_dtype dtype = working_dtype(query, mask);
+  query = plan.as(dtype, query);
+  Tensor gradients[3];
+  for (int index : {0, 1, 2}) gradients[index] = plan.staged(dtype, plan.out(index));
   Masking masking = masking_for(plan, query, key, causal, mask);
   Tensor max = plan.scratch(DH_FLOAT32, statistics_sizes(query));
   plan.copy(max, logsumexp.unsqueezed(-1));
   Tensor sum = plan.full(DH_FLOAT32, max.sizes, 1);
   Tensor nothing = plan.scratch(query.dtype, {0});
   plan.call(FlashAttentionScoreGrad, {query,
-                                      key,
-                                      value,
-                                      grad_output,
+                                      plan.as(dtype, key),
+                                      plan.as(dtype, value),
+                                      plan.as(dtype, grad_output),
                                       masking.bias,
                                       {},
                                       {},
@@ -156,7 +169,7 @@ void attention_backward(Plan& plan, Value grad_output, const Tensor& query, cons
                                       max,
                                       sum,
                                       {},
-                                      output,
+                                      plan.as(dtype, output),
                                       {},
                                       {},
                                       {},
@@ -169,10 +182,11 @@ void attention_backward(Plan& plan, Value grad_output, const Tensor& query, cons
                                       masking.inner_precise,
                                       masking.sparse_mode,
                                       masking.bias_order,
-                                      plan.out(),
-                                      plan.out(1),
-                                      plan.out(2),
+                                      gradients[0],
+                                      gradients[1],
+                                      gradients[2],
                                       nothing});
+  for (int index : {0, 1, 2}) plan.copy(plan.out(index), gradients[index]);
 }
 
 const Kernels kernels{

@@ -153,7 +153,7 @@ const Kernels kernels{
     {"aten::clamp", "self min max", kPointwise, Clamp},
     {"aten::hardtanh", "self min_val max_val", kPointwise,
      aclnn<In, Scalar, Scalar, Out>("Hardtanh", kNumbers)},
-    {"aten::clamp_min", "self min", kPointwise, aclnn<In, Scalar, Out>("ClampMin", kNumbers)},
+    {"aten::clamp_min", "self min", kPointwise, ClampMin},
     {"aten::clamp_max", "self max", kPointwise, aclnn<In, Scalar, Out>("ClampMax", kNumbers)},
     {"aten::clamp.Tensor", "self min max", kPointwiseWithNumbers, clamp_between_tensors,
      aclnn<In, In, In, Out>("ClampTensor", kNumbers)},

@@ -80,6 +80,12 @@ void call(Plan& plan, const Operator& op, std::vector<Arg> arguments, const Opti
   plan.call(op, arguments);
 }
 
+Tensor bias_for(const Tensor& query, const Options& options) {
+  Tensor pse = options.pse.tensor();
+  decline_if(pse && pse.dtype != query.dtype, "CANN would round pse to the dtype of the query");
+  return pse;
+}
+
 void attend(Plan& plan, const Tensor& query, const Tensor& key, const Tensor& value) {
   const Options options(plan, 3);
   check_limits(query, key, value, options);
@@ -88,7 +94,7 @@ void attend(Plan& plan, const Tensor& query, const Tensor& key, const Tensor& va
   Tensor out = output(plan, query.dtype, sizes, options.query_ends, options.key_ends);
   Tensor max = output(plan, DH_FLOAT32, statistics, options.query_ends, options.key_ends);
   Tensor sum = output(plan, DH_FLOAT32, statistics, options.query_ends, options.key_ends);
-  Tensor pse = plan.as(query.dtype, options.pse.tensor());
+  Tensor pse = bias_for(query, options);
   call(plan, options.packed() ? *PackedScore.op : *Score.op,
        {query, key, value, pse, options.dropout_mask, {}, options.mask}, options,
        {max, sum, plan.scratch(query.dtype, {0}), out});
@@ -101,7 +107,7 @@ void attend_backward(Plan& plan, Value grad, const Tensor& query, const Tensor& 
   Tensor dq = output(plan, query.dtype, query.sizes, options.query_ends, options.key_ends);
   Tensor dk = output(plan, key.dtype, key.sizes, options.key_ends, options.query_ends);
   Tensor dv = output(plan, value.dtype, value.sizes, options.key_ends, options.query_ends);
-  Tensor pse = plan.as(query.dtype, options.pse.tensor());
+  Tensor pse = bias_for(query, options);
   Tensor nothing = plan.scratch(query.dtype, {0});
   call(plan, options.packed() ? *PackedScoreGrad.op : *ScoreGrad.op,
        {query,

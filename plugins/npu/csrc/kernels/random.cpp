@@ -9,14 +9,11 @@ namespace {
 const auto InplaceUniform =
     aclnn<Ref, Double, Double, UnsignedSeed, UnsignedOffset>("InplaceUniform", kFloats);
 const auto InplaceRandom = aclnn<Ref, Int, Int, Seed, Offset>("InplaceRandom", kReals);
-const auto InplaceBernoulliTensor =
-    aclnn<Ref, Aux, Seed, Offset>("InplaceBernoulliTensor", kIeeeFloats | kIntegers | kBool);
 const auto DropoutGenMask =
     aclnn<Ints, Double, Seed, Offset, Dtype, Out>("DropoutGenMaskV2", kU8, 1);
 const auto DropoutDoMask = aclnn<In, Aux, Double, Out>("DropoutDoMask", kCoreFloats);
 
 const auto InplaceNormal = aclnn<Ref, Float, Float, Seed, Offset>("InplaceNormal", kFloats);
-const auto InplaceBernoulli = aclnn<Ref, Scalar, Seed, Offset>("InplaceBernoulli", kReals);
 const auto Multinomial = aclnn<In, Int, Flag, Seed, Offset, AuxOut>("Multinomial", kFloats);
 
 // Their twins for graphs, which read the seed and the offset from the card.
@@ -63,8 +60,10 @@ void dropout_bits(Plan& plan, const Tensor& input, double p, const Tensor& bits)
   plan.call(DropoutGenMaskInGraph, {sizes, p, seed, offset, dtype, bits});
 }
 
-// CANN's Bernoulli has no twin for graphs.
-void bernoulli_from_uniform(Plan& plan, const Tensor& self, const Tensor& p) {
+// CANN's Bernoulli has no twin for graphs, and a seed must give the same draws in and out of one:
+// a checkpointed block may run eagerly and be recomputed by a replay.
+void bernoulli(Plan& plan, const Tensor& self, const Tensor& p) {
+  decline_if(!p.is(kFloats), "the probabilities are not floating-point");
   Tensor sample = plan.scratch(DH_FLOAT32, self.sizes), drawn = plan.staged(DH_BOOL, self);
   uniform(plan, sample, 0, 1);
   plan.call(LtTensor, {sample, plan.as(DH_FLOAT32, p), drawn});
@@ -72,8 +71,7 @@ void bernoulli_from_uniform(Plan& plan, const Tensor& self, const Tensor& p) {
 }
 
 void bernoulli_number(Plan& plan, const Tensor& self, double p) {
-  if (!plan.is_captured()) return plan.call(InplaceBernoulli, {self, p});
-  bernoulli_from_uniform(plan, self, plan.full(DH_FLOAT32, {}, p));
+  bernoulli(plan, self, plan.full(DH_FLOAT32, {}, p));
 }
 
 // One past the largest value of random_(): all integers up to it are exact in the dtype.
@@ -97,18 +95,13 @@ void random_below(Plan& plan, const Tensor& self, Value to) { random_between(pla
 
 void random_any(Plan& plan, const Tensor& self) { integers(plan, self, 0, random_limit(self)); }
 
-void bernoulli(Plan& plan, const Tensor& self, const Tensor& p) {
-  decline_if(!p.is(kFloats), "the probabilities are not floating-point");
-  if (plan.is_captured()) return bernoulli_from_uniform(plan, self, p);
-  Tensor probabilities = p.is(kBf16) ? plan.as(DH_FLOAT32, p) : p;
-  plan.call(InplaceBernoulliTensor, {self, probabilities.expanded(self.sizes)});
-}
-
-// -log(1 - u) / rate, computed in float32 at least, where 1 - u is never 0.
+// -log(1 - u) / rate, computed in float32 at least. Samplers divide by it, so u starts above 0, at
+// the least number that float16 holds.
 void exponential(Plan& plan, const Tensor& self, double rate) {
   decline_if(!self.is(kFloats) || !(rate > 0), "the dtype or the rate is invalid");
   Tensor sample = plan.staged(self.is(kF64) ? DH_FLOAT64 : DH_FLOAT32, self);
   uniform(plan, sample, 0, 1);
+  plan.call(ClampMin, {sample, self.is(kF64) ? 0x1p-53 : 0x1p-24, sample});
   plan.call(Muls, {sample, -1.0, sample});
   plan.call(Log1p, {sample, sample});
   plan.call(Muls, {sample, -1 / rate, sample});
