@@ -86,20 +86,26 @@ CONSTANTS = {
     "CaptureMode::kRelaxed": "ACL_MODEL_RI_CAPTURE_MODE_RELAXED",
     "Package::kCann": "ACL_PKG_NAME_CANN",
 }
-PREFIXES = {"DataType": "ACL_", "Format": "ACL_FORMAT_", "CopyKind": "ACL_MEMCPY_"}
+PREFIXES = {
+    "DataType": "ACL_",
+    "Format": "ACL_FORMAT_",
+    "CopyKind": "ACL_MEMCPY_",
+    "SystemOption": "ACL_OPT_",
+}
 
 SAME_ABI = """
 #include <acl/acl.h>
 #include <type_traits>
 #include "acl.h"
 
-// Our enums and structs are our own types, so those are compared by size.
+// Our enums, structs and unions are our own types, so those are compared by size.
 template <class A, class B>
 constexpr bool alike() {
   if constexpr (std::is_pointer_v<A> && std::is_pointer_v<B>) {
     return alike<std::remove_pointer_t<A>, std::remove_pointer_t<B>>();
   } else if constexpr ((std::is_enum_v<A> && std::is_enum_v<B>) ||
-                       (std::is_class_v<A> && std::is_class_v<B>)) {
+                       (std::is_class_v<A> && std::is_class_v<B>) ||
+                       (std::is_union_v<A> && std::is_union_v<B>)) {
     return sizeof(A) == sizeof(B);
   } else {
     return std::is_same_v<A, B>;
