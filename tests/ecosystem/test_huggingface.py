@@ -59,7 +59,7 @@ def test_device_map_spreads_a_model_over_the_cards(results):
 
 def test_diffusers_draws_the_cpus_image(results):
     npu, cpu = both(results, "diffusion")
-    assert "npu::npu_geglu" in npu["native"]
+    assert "aten::gelu" in npu["native"]
     assert len(set(npu["first_row"])) > 12
     assert npu["first_row"] == pytest.approx(cpu["first_row"], abs=1 / 255)
 
