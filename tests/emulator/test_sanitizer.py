@@ -45,6 +45,9 @@ def errors_of_races(queue_mode):
 def test_a_pytorch_program(queue_mode, name):
     mended, faulty, printed = errors_of_races(queue_mode)[name]
     assert not mended
+    if queue_mode is None and name == "case_graph_outlives_its_input":
+        assert not faulty  # our graphs keep their inputs alive, so the program is sound
+        return
     assert faulty.startswith("RuntimeError" if queue_mode else "AcceleratorError")
     assert re.search(f"sanitizer: {races.CASES[name].__doc__}", printed)
     # torch_npu leaves CANN's text out of some of its exceptions.
