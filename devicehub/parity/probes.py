@@ -87,10 +87,10 @@ def stream_waits(prepare: Any, device: Any) -> Any:
     other = module.Stream(device)
     for result, stream in unfinished_results(prepare, device):
         other.wait_stream(stream)
-        other.synchronize()
         with module.stream(other):
-            values = result.cpu()
-        if not ends_as(result, stream, values):
+            copy = result.clone()
+        other.synchronize()
+        if not ends_as(result, stream, copy.cpu()):
             return "a stream that was told to wait for another does not"
     return None
 
