@@ -26,6 +26,10 @@ class Call:
     host: frozenset[int] = frozenset()
     #: The plugin's format to put the tensors in.
     format: int | None = None
+    #: The card to put them on, while card 0 stays the current one.
+    card: int = 0
+    #: Calls of the same shapes to run first, on which the result and the route must not depend.
+    earlier: tuple[Call, ...] = ()
     #: Tells the judge where ties may fall either way.
     name: str = ""
     #: Whether the device must refuse the call if the CPU does. If not, there is nothing to test.
@@ -103,5 +107,7 @@ class Subject:
     elementwise: int = 0
     #: False if the result is uninitialised memory.
     has_values: bool = True
+    #: Whether its samples hold only as they are: no CPU kernel would refuse a changed one.
+    fixed: bool = False
     #: Other names that ``--op`` finds it by.
     aliases: Collection[str] = ()

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from devicehub.activation import ActivePlugin
-from devicehub.suite import contract, databases, extras
+from devicehub.suite import contract, cuda_calls, databases, extras
 from devicehub.suite.calls import Subject
 from devicehub.suite.checks import Check, all_checks
 from devicehub.suite.jobs import Job, SubjectJob, dtype_name
@@ -22,7 +22,7 @@ TRACED_SAMPLES = 6
 
 
 def jobs_for(plugin: ActivePlugin, selection: Selection) -> list[Job]:
-    subjects = [*databases.subjects(), *extras.subjects()]
+    subjects = [*databases.subjects(), *extras.subjects(), *cuda_calls.subjects()]
     checks = all_checks(plugin.formats)
     clauses = contract.jobs(selection)
     known = [*(check.name for check in checks), contract.CHECK]

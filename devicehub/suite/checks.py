@@ -62,6 +62,8 @@ class Check:
     samples: str = "forward"
     #: It makes inputs of its own size or values, so a few samples say as much as all.
     synthetic: bool = False
+    #: It applies to so few samples that even a quick run tries them all.
+    every: bool = False
 
 
 def all_checks(formats: Mapping[str, int]) -> list[Check]:
@@ -94,6 +96,10 @@ def all_checks(formats: Mapping[str, int]) -> list[Check]:
         Check("high-rank", _high_rank, synthetic=True),
         Check("mixed-dtypes", _mixed_dtypes, synthetic=True),
         Check("host-scalar", _host_scalar, synthetic=True),
+        Check("repeated", _repeated),
+        Check("repeated-host-indices", _repeated_host_indices, "forward", every=True),
+        Check("other-card", lambda subject, call: replace(call, card=1)),
+        Check("backward-other-card", _backward_on_other_card, "backward", True),
     ]
 
 
@@ -338,3 +344,29 @@ def _host_scalar(subject: Subject, call: Call) -> Call | None:
     if second.dim() or not first.dim():
         return None
     return replace(call, host=frozenset([position]), refusal_binds=False)
+
+
+def _repeated(subject: Subject, call: Call) -> Call | None:
+    """After calls with zeros for its numbers and masks, which many operators refuse or shortcut."""
+
+    def blank(leaf: Any) -> Any:
+        is_data = isinstance(leaf, torch.Tensor) and (is_inexact(leaf) or leaf.dtype == torch.bool)
+        return torch.zeros_like(leaf) if is_data and is_plain(leaf) else leaf
+
+    args, kwargs = call.arguments(map(blank, call.leaves))
+    earlier = replace(call, args=args, kwargs=kwargs)
+    return replace(call, earlier=(earlier, earlier, earlier), refusal_binds=False)
+
+
+def _repeated_host_indices(subject: Subject, call: Call) -> Call | None:
+    """torch lets indices and masks stay on the CPU."""
+    if subject.name not in ("__getitem__", "index_put"):
+        return None
+    indices = {id(each) for each in tensors_in(call.args[1])}
+    host = frozenset(i for i, each in call.operands.items() if id(each) in indices)
+    return _repeated(subject, replace(call, host=host)) if host else None
+
+
+def _backward_on_other_card(subject: Subject, call: Call) -> Call | None:
+    derived = _backward()(subject, call)
+    return derived and replace(derived, card=1)

@@ -33,7 +33,7 @@ UFUNCS = {opinfo.UnaryUfuncInfo: 1, opinfo.BinaryUfuncInfo: 2}
 def subjects() -> list[Subject]:
     _leave_seeds_alone()
     return [
-        *(_operator(entry, "opinfo") for entry in opinfo.op_db),
+        *(operator(entry) for entry in opinfo.op_db),
         *map(_foreach, FOREACH),
         *map(_module, moduleinfo.module_db),
     ]
@@ -67,7 +67,7 @@ def _call(entry: Any, sample: Any) -> Call:
     return call
 
 
-def _operator(entry: Any, source: str, **options: Any) -> Subject:
+def operator(entry: Any, source: str = "opinfo", **options: Any) -> Subject:
     def samples(dtype: torch.dtype, requires_grad: bool) -> Iterator[Call]:
         for sample in entry.sample_inputs_func(entry, "cpu", dtype, requires_grad, **options):
             yield _call(entry, sample)
@@ -93,7 +93,7 @@ def _operator(entry: Any, source: str, **options: Any) -> Subject:
 
 
 def _foreach(entry: Any) -> Subject:
-    subject = _operator(entry, "extra", num_input_tensors=[3], allow_higher_dtype_scalars=True)
+    subject = operator(entry, "extra", num_input_tensors=[3], allow_higher_dtype_scalars=True)
 
     def samples(dtype: torch.dtype, requires_grad: bool) -> Iterator[Call]:
         for call in subject.samples(dtype, requires_grad):

@@ -16,7 +16,7 @@ import torch
 from devicehub.suite.calls import Call, Subject
 from devicehub.suite.checks import Check
 from devicehub.suite.outcome import Outcome
-from devicehub.suite.selection import Selection
+from devicehub.suite.selection import EVERY, Selection
 from devicehub.suite.trial import Bench, Trial
 
 #: A check gives up on a subject after this many samples that the CPU refuses to be tested on.
@@ -106,6 +106,10 @@ class SubjectJob:
 
     def _quota(self, check: Check) -> int:
         quotas, other = self.selection.quotas, self.dtype != torch.float32
+        if self.subject.fixed:
+            if check.name == "backward":
+                return quotas.backward[0] * (self.dtype in self.subject.backward_dtypes)
+            return quotas.forward[0] * (check.name in ("forward", "strided", "other-card"))
         if check.samples == "errors":
             return 0 if other else quotas.errors
         if self.dtype not in self.subject.dtypes:
@@ -113,7 +117,9 @@ class SubjectJob:
             return int(check.name == "forward")
         if check.samples == "backward" and self.dtype not in self.subject.backward_dtypes:
             return 0
-        if check.synthetic:
+        if check.every:
+            quota = 0 if other else EVERY
+        elif check.synthetic:
             quota = quotas.synthetic[other]
         else:
             quota = getattr(quotas, check.name, quotas.variant)[other]

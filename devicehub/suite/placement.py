@@ -17,7 +17,10 @@ CPU = torch.device("cpu")
 
 class Placement:
     def __init__(self, call: Call, device: torch.device) -> None:
-        self.call, self.device = call, device
+        self.call = call
+        self.device = (
+            torch.device(device.type, call.card) if call.card and device != CPU else device
+        )
         #: Whether any buffer took the call's format.
         self.packed = False
         self.buffers = [self._copy(window, elements) for window, elements in call.memory]

@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from devicehub.activation import ActivePlugin
+from devicehub.plugin import check_plans
 from devicehub.suite.expected import ExpectedFailures
 from devicehub.suite.pool import Pool
 from devicehub.suite.report import Report
@@ -28,6 +29,9 @@ def run(plugin: ActivePlugin, selection: Selection, workers: int, timeout: float
     # torch's databases would start CUDA, which forked workers cannot survive, and add its samples.
     torch.cuda.is_available = lambda: False
     conformance, status = plugin.conformance, plugin.status
+    check_plans()
+    if conformance.before_suite:
+        conformance.before_suite()
     expected = ExpectedFailures(conformance.expected_failures)
     with warnings.catch_warnings(), torch.autograd.set_multithreading_enabled(False):
         warnings.simplefilter("ignore")

@@ -23,6 +23,7 @@ HALVES = (torch.float16, torch.bfloat16)
 #: How the CPU says that a call is valid, but that nobody wrote its kernel for the dtype.
 NO_KERNEL = re.compile(
     r"not implemented (for|on)|[Uu]nsupported dtype|[Ll]ow precision dtypes|Half|BFloat16"
+    r"|on CPU does not support"
 )
 
 
@@ -48,6 +49,8 @@ class Trial:
     def outcome(self) -> Outcome | None:
         """None if the call turns out to test nothing."""
         self.bench.on_device(True)
+        if self.call.card >= torch.accelerator.device_count():
+            return None
         try:
             placed = Placement(self.call, self.bench.device)
         except Exception as error:
@@ -88,6 +91,18 @@ class Trial:
             placed.run()
         return routes
 
+    def _run_earlier_calls(self) -> str:
+        """Returns the route that the call takes when nothing has come before it."""
+        _bridge.forget_plans()
+        self._run(Placement(self.call, self.bench.device))
+        _bridge.forget_plans()
+        for earlier in self.call.earlier:
+            with contextlib.suppress(Exception):
+                Placement(earlier, self.bench.device).run()
+            with contextlib.suppress(Exception):
+                torch.accelerator.synchronize()
+        return self.route
+
     def _run(self, placed: Placement) -> Any:
         routing.last_route()
         before = _bridge.downloaded_bytes()
@@ -107,7 +122,7 @@ class Trial:
     def _judge_refusal(self, placed: Placement, refusal: Exception) -> Outcome:
         try:
             actual = _download(self._run(placed))
-            torch.accelerator.synchronize()
+            torch.accelerator.synchronize(self.call.card)
         except Exception as error:
             kind = RuntimeError if isinstance(refusal, RuntimeError) else type(refusal)
             if isinstance(error, kind) or self.returned:
@@ -148,9 +163,12 @@ class Trial:
         is_random: bool,
     ) -> Outcome:
         device = self.bench.device
+        first_route = self._run_earlier_calls() if self.call.earlier else None
         if is_random:
-            torch.get_device_module(device).manual_seed(torch.initial_seed())
+            torch.get_device_module(device).manual_seed_all(torch.initial_seed())
         result = self._run(placed)
+        if first_route not in (None, self.route):
+            return Outcome("history", f"its route was {first_route} with no calls before it")
         device_written, overrun = placed.writes()
         if overrun:
             return Outcome("overrun", "it wrote outside a tensor")
@@ -176,8 +194,8 @@ class Trial:
         if outcome.failed:
             return (not is_random and self._contradiction(expected_all, function)) or outcome
 
-        results = tensors_in(result)
-        if strays := [each.device for each in results if each.device.type != device.type]:
+        results, card = tensors_in(result), torch.device(device.type, self.call.card)
+        if strays := [each.device for each in results if each.device != card]:
             return Outcome("device", f"a result is on {strays[0]}")
         if self.call.name and placed.aliases(results) != cpu.aliases(tensors_in(expected)):
             return Outcome("alias", "a result is a view on one side and a copy on the other")

@@ -51,6 +51,22 @@ def new_tensors_go_to_the_current_card(device: torch.device) -> None:
 
 
 @clause
+def sparse_and_nested_tensors_stay_on_their_card(device: torch.device) -> None:
+    _, second = _two_cards(device)
+    values = numbers(4, 6)
+    for layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
+        made, moved = values.to(second).to_sparse(layout=layout), values.to_sparse(layout=layout)
+        for sparse in (made, moved.to(second), made.clone(), made.neg().neg()):
+            require(sparse.device == second, f"a {layout} tensor of card 1 is on {sparse.device}")
+            require_equal(sparse.to_dense(), values, f"a {layout} tensor on card 1")
+    for layout in (torch.strided, torch.jagged):
+        nested = torch.nested.nested_tensor([values, values[:1]], layout=layout, device=second)
+        for part in (nested.clone() * 2).unbind():
+            require(part.device == second, f"a nested tensor of card 1 has a part on {part.device}")
+            require_equal(part, values[: len(part)] * 2, f"a nested {layout} tensor on card 1")
+
+
+@clause
 def copies_between_cards_wait(device: torch.device) -> None:
     first, second = _two_cards(device)
     values = numbers(33, 65)
