@@ -1,6 +1,7 @@
 """Random programs of views, writes, format casts, resizes and streams, beside the CPU.
 
-Values are small whole numbers, so the two must agree exactly.
+Values are small whole numbers, so the two must agree exactly. Statements come again with other
+values, some of which fail, and every kept plan is checked against a new one.
 """
 
 import random
@@ -11,6 +12,7 @@ import torch
 
 import devicehub
 from devicehub import formats
+from devicehub.plugin import check_plans
 
 NPU_FORMATS = [None, 0, 2, 3, 4, 29, 32, 33]
 DTYPES = [torch.float32, torch.float32, torch.float16, torch.int32, torch.int64]
@@ -63,6 +65,13 @@ def random_statement(draw, x):
             f"resize(x, {random_shape(draw)})",
             "torch.neg(like, out=x.new_empty(0))",
             "x.new_empty(0).set_(x)",
+            *["x[like.cpu() > 2]", "x[like > 2]", "x.index_put_((like.cpu() > 2,), zero[0].to(x))"],
+            *["x * like.cpu().amax()", "x[like.cpu().long().flatten()[:2] % len(x)]"],
+            *[
+                "like.long().flatten().bincount()",
+                "x.flatten().repeat_interleave(like.long().flatten())",
+            ],
+            "torch._foreach_add_([x, x], [like, like])[0]",
         ]
     )
 
@@ -90,6 +99,17 @@ def execute(statement, x, y, like):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return eval(statement, globals(), names)
+
+
+def both(statement, on_cpu, on_device):
+    """The two results, or None if both refuse."""
+    try:
+        expected = execute(statement, *on_cpu)
+    except (RuntimeError, IndexError, TypeError):
+        with pytest.raises((RuntimeError, IndexError, TypeError)):
+            execute(statement, *on_device)
+        return None
+    return expected, execute(statement, *on_device)
 
 
 def has_repeats(x):
@@ -120,21 +140,21 @@ def run_program(device, seed, length=60):
                 log.append(f"new {tensor.dtype} {tensor.shape}")
             i, j = draw.randrange(len(pairs)), draw.randrange(len(pairs))
             (x, device_x), (y, device_y) = pairs[i], pairs[j]
-            statement, like = random_statement(draw, x), fresh(x.shape, x.dtype)
+            statement = random_statement(draw, x)
             # Where a write lands several times on one element, its order is undefined.
             if x.numel() > 100_000 or (has_repeats(x) and ("_(" in statement or "=x" in statement)):
                 continue
-            log.append(f"{statement} with x = {i}, y = {j}")
-            try:
-                expected = execute(statement, x, y, like)
-            except (RuntimeError, IndexError):
-                with pytest.raises((RuntimeError, IndexError)):
-                    execute(statement, device_x, device_y, like)
-                continue
-            actual = execute(statement, device_x, device_y, like)
-            if expected is not x:
-                pairs.append((expected, actual))
-            if len(pairs) > 8:
+            for _ in range(draw.choice([1, 1, 4])):
+                kind = draw.choice(["like", "like", "like * 0", "like.abs()"])
+                like = eval(kind, {"like": fresh(x.shape, x.dtype)})
+                log.append(f"{statement} with x = {i}, y = {j}, {kind}")
+                if not (pair := both(statement, (x, y, like), (device_x, device_y, like))):
+                    continue
+                if "like" in statement or draw.random() < 0.1:
+                    check(*pair)
+                if pair[0] is not x:
+                    pairs.append(pair)
+            while len(pairs) > 8:
                 pairs.pop(draw.randrange(len(pairs)))
             if draw.random() < 0.1:
                 check(*draw.choice(pairs))
@@ -147,5 +167,9 @@ def run_program(device, seed, length=60):
 @pytest.mark.parametrize("batch", range(4))
 def test_random_programs_agree_with_the_cpu(device, batch):
     devicehub.use(fallback="allow")
-    for seed in range(batch * 50, batch * 50 + 50):
-        run_program(device, seed)
+    check_plans()
+    try:
+        for seed in range(batch * 50, batch * 50 + 50):
+            run_program(device, seed)
+    finally:
+        check_plans(False)
