@@ -4,7 +4,7 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 CXX_FILES = $(shell git ls-files '*.c' '*.cpp' '*.h')
 
-.PHONY: build demo test lint format acceptance benchmark asan ubsan tsan versions install-matrix
+.PHONY: build demo test lint format architectures modes acceptance benchmark asan ubsan tsan versions install-matrix
 
 $(VENV)/requirements.stamp: requirements-dev.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -28,6 +28,13 @@ demo: build
 
 test: build | .witness
 	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile
+
+# Too long for CI, which runs a part of each.
+architectures: build
+	$(VENV)/bin/python tests/architectures/sweep.py
+
+modes: build
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest --everything tests/modes
 
 acceptance: build
 	$(VENV)/bin/python tests/acceptance.py $(or $(DIR),$(error Give DIR, a folder of torch_npu test programs))

@@ -1,0 +1,171 @@
+"""Compares every transformers architecture on a device with a process that has only the CPU.
+
+Each is a tiny model, whose outputs and gradients are compared with no fallback allowed.
+"""
+
+import argparse
+import collections
+import multiprocessing.connection
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+from torch.utils import _pytree as pytree
+
+SECONDS = 120
+#: Of a tensor's norm. A tensor that cancels to nothing is held to this share of the largest.
+TOLERANCE, CANCELLED = 1e-3, 1e-3
+KNOWN = Path(__file__).with_name("known.txt")
+
+
+def drawn_on_cpu(draw):
+    """A few models draw noise even in evaluation, and both sides need the same."""
+
+    def there(*args, device=None, **options):
+        like = args[0] if args and isinstance(args[0], torch.Tensor) else None
+        args = args if like is None else (torch.empty(like.shape, dtype=like.dtype), *args[1:])
+        target = device or getattr(like, "device", torch.get_default_device())
+        return draw(*args, **options, device="cpu").to(target)
+
+    return there
+
+
+def results(model, inputs, device):
+    """The floating-point outputs, and the gradients of a sum of them with random weights."""
+    torch.default_generator.manual_seed(0)
+    output = model.to(device)(**{name: value.to(device) for name, value in inputs.items()})
+    outputs = {
+        f"output {pytree.keystr(path)}": value
+        for path, value in pytree.tree_flatten_with_path(output)[0]
+        if isinstance(value, torch.Tensor) and value.is_floating_point()
+    }
+    weights = torch.Generator().manual_seed(0)
+    sum(
+        (value.nan_to_num(0, 0, 0) * torch.randn(value.shape, generator=weights).to(device)).sum()
+        for value in outputs.values()
+    ).backward()
+    gradients = {f"gradient of {name}": each.grad for name, each in model.named_parameters()}
+    return [
+        {name: value.detach().cpu().to_dense() for name, value in part.items() if value is not None}
+        for part in (outputs, gradients)
+    ]
+
+
+def difference(actual, expected):
+    """The first tensor that differs by more than rounding, in words, or None."""
+    for got, wanted in zip(actual, expected, strict=True):
+        if got.keys() != wanted.keys():
+            return f"only one side has {min(got.keys() ^ wanted.keys())}"
+        norms = {name: each.nan_to_num(0, 0, 0).double().norm() for name, each in wanted.items()}
+        for name, tensor in wanted.items():
+            if got[name].shape != tensor.shape:
+                return f"{name} has the shape {list(got[name].shape)}"
+            same = (got[name] == tensor) | (got[name].isnan() & tensor.isnan())
+            error = (got[name].double() - tensor).masked_fill(same, 0).norm()
+            scale = max(norms[name], CANCELLED * max(norms.values()))
+            if not error <= TOLERANCE * scale:
+                return f"{name} is off by {error / scale:.2g} of its norm"
+    return None
+
+
+def record(name, folder, _):
+    import tiny
+
+    for shrinking in range(len(tiny.SHRINKINGS)):
+        try:
+            expected = results(*tiny.build(name, shrinking), "cpu")
+        except Exception:
+            continue
+        if all(each.isfinite().all() for each in expected[1].values()):
+            return torch.save((shrinking, expected), folder / f"{name}.pt")
+    return None
+
+
+def compare(name, folder, device):
+    import tiny
+
+    shrinking, expected = torch.load(folder / f"{name}.pt")
+    try:
+        verdict = difference(results(*tiny.build(name, shrinking), device), expected)
+    except Exception as error:
+        verdict = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    (folder / f"{name}.txt").write_text(verdict or "matches")
+
+
+def in_children(task, names, folder, device):
+    """One process each, so that a crash or a hang costs one architecture."""
+    import tiny
+    from transformers import modeling_utils  # noqa: F401  once, before the forks
+
+    tiny.transformers.logging.set_verbosity(tiny.transformers.logging.CRITICAL)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    for name in ("rand", "randn", "rand_like", "randn_like"):
+        setattr(torch, name, drawn_on_cpu(getattr(torch, name)))
+    context = multiprocessing.get_context("fork")
+    waiting, running = collections.deque(names or tiny.names()), []
+    while waiting or running:
+        while waiting and len(running) < len(os.sched_getaffinity(0)):
+            running.append(context.Process(target=task, args=(waiting.popleft(), folder, device)))
+            running[-1].start()
+        if not multiprocessing.connection.wait([each.sentinel for each in running], SECONDS):
+            running[0].kill()
+        running = [each for each in running if each.is_alive()]
+
+
+def known_causes():
+    """By architecture: the start of its verdict, and then the cause."""
+    lines = [line for line in KNOWN.read_text().splitlines() if line and line[0] != "#"]
+    return {name: rest for name, *rest in (line.split(" | ") for line in lines)}
+
+
+def sweep(device, names, folder):
+    """Each architecture's verdict, for those that run on the CPU."""
+    stage = [__file__, "--folder", folder, "--stage"]
+    env = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    subprocess.run([sys.executable, *stage, "record", *names], env=env, check=True)
+    names = sorted(file.stem for file in folder.glob("*.pt"))
+    for name in names:
+        (folder / f"{name}.txt").write_text("its process crashed or hung")
+    launcher = [sys.executable, "-m", "devicehub", "run", "-d", device, "--fallback", "error"]
+    subprocess.run([*launcher, *stage, "compare", "-d", device, *names], env=env, check=True)
+    return {name: (folder / f"{name}.txt").read_text() for name in names}
+
+
+def report(verdicts):
+    known, unexplained = known_causes(), 0
+    for name, verdict in verdicts.items():
+        symptom, cause = known.get(name, ("matches", None))
+        if not verdict.startswith(symptom):
+            unexplained += 1
+            print(f"FAILED {name}: {verdict}" + (f", but {KNOWN.name} lists it" if cause else ""))
+        elif cause:
+            print(f"known  {name}: {cause}")
+    matching = list(verdicts.values()).count("matches")
+    print(f"{matching} of {len(verdicts)} architectures match; {unexplained} are unexplained.")
+    return unexplained
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="model types, such as swin (default: all)")
+    parser.add_argument("-d", "--device", default="npu")
+    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--stage", choices=["record", "compare"], help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.stage:
+        task = record if args.stage == "record" else compare
+        return in_children(task, args.names, args.folder, args.device)
+    with tempfile.TemporaryDirectory() as folder:
+        verdicts = sweep(args.device, args.names, Path(folder))
+    for name in set(args.names) - verdicts.keys():
+        verdicts[name] = "no tiny model of it runs on the CPU"
+    return bool(report(verdicts))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
