@@ -81,13 +81,13 @@ std::string describeOperator(const Operator* op) {
     std::string members = text("\"type\":\"", kTypes[static_cast<int>(parameter.kind)], "\"");
     if (parameter.holdsTensors()) {
       members += text(",\"written\":", json(parameter.role != Role::kRead),
-                      ",\"dtypes\":", namesOf(limits.dtypes[position++]));
+                      ",\"dtypes\":", namesOf(limits.dtypesAt(position++)));
     }
     return "{" + members + "}";
   });
   return text("{\"name\":\"", op->name, "\",\"parameters\":", parameters,
-              ",\"most_rank\":", limits.most_rank, ",\"since\":\"", limits.first_release / 10, ".",
-              limits.first_release % 10, "\"}");
+              ",\"generated\":", json(limits.isGenerated()), ",\"most_rank\":", limits.most_rank,
+              ",\"since\":\"", limits.first_release / 10, ".", limits.first_release % 10, "\"}");
 }
 
 }  // namespace

@@ -1,9 +1,11 @@
-// Phase two, and executors that are launched many times.
+// Phase two.
 #include "nnopbase/executor.h"
 
 #include <algorithm>
 
+#include "nnopbase/cache.h"
 #include "runtime/memory.h"
+#include "runtime/options.h"
 #include "runtime/sanitizer.h"
 
 namespace emulator {
@@ -75,56 +77,6 @@ void submit(const Executor& executor, void* workspace, Stream& stream) {
   publishShapes(executor, work());
 }
 
-enum class Side { kInput, kOutput, kEither };
-
-bool isOn(Side side, Role role) {
-  return side == Side::kEither || role == Role::kUpdated ||
-         (side == Side::kInput) == (role == Role::kRead);
-}
-
-// Tensors are numbered apart from other arguments, and inputs apart from outputs. Nothing that the
-// witness does shows whether an absent tensor takes a number, or a list one for each member, so
-// every such reading of the index is accepted.
-bool hasIndex(const Executor& executor, const Binding& binding, Side side, size_t index) {
-  const auto parameters = executor.op->parameters;
-  const auto counts = [&](size_t i) {
-    return parameters[i].holdsTensors() && isOn(side, parameters[i].role);
-  };
-  if (!counts(binding.parameter)) return false;
-  size_t declared = 0, present = 0, flattened = 0;
-  for (size_t i = 0; i < binding.parameter; ++i) declared += counts(i);
-  for (const Binding* earlier = executor.bindings.data(); earlier != &binding; ++earlier) {
-    flattened += counts(earlier->parameter);
-    present += counts(earlier->parameter) && earlier->member == 0 &&
-               earlier->parameter != binding.parameter;
-  }
-  return index == declared || index == flattened || index == present ||
-         index == flattened + declared - present;
-}
-
-void rebind(Executor* handle, Side side, size_t index, TensorHandle* tensor, void* address) {
-  const Executor& executor = Executor::get(handle);
-  TensorHandle::get(tensor);
-  require(executor.repeatable, kBadArgument, "the executor is not repeatable");
-  if (address || tensor->layout.numel() > 0) checkAddress(address);
-  if (settings.computes()) {
-    require(std::ranges::any_of(executor.bindings,
-                                [&](const Binding& binding) {
-                                  return binding.descriptor == tensor &&
-                                         hasIndex(executor, binding, side, index);
-                                }),
-            kBadArgument, "this aclTensor is not number ", index, " of those that built the ",
-            executor.op->name, " executor");
-  }
-  tensor->address = address;
-}
-
-TensorHandle* member(TensorListHandle* list, size_t index) {
-  const auto& items = TensorListHandle::get(list).items;
-  require(index < items.size(), kBadArgument, "the list has no member ", index);
-  return items[index];
-}
-
 }  // namespace
 
 Executor* Executor::make(const Operator& op, std::shared_ptr<const Call> call) {
@@ -132,7 +84,9 @@ Executor* Executor::make(const Operator& op, std::shared_ptr<const Call> call) {
   executor->op = &op;
   executor->call = std::move(call);
   executor->bindings.clear();
-  executor->repeatable = false;
+  executor->repeatable = executor->runs_once = executor->from_cache = false;
+  executor->deterministic = isDeterministic();
+  executor->key = 0;
   return executor;
 }
 
@@ -158,60 +112,22 @@ int launch(const Operator& op, void* workspace, uint64_t bytes, Executor* handle
       if (!binding.descriptor) continue;
       require(binding.descriptor->life() == binding.life, kBadArgument,
               "the aclTensor of argument ", binding.parameter, " was destroyed before the launch");
-      binding.address = binding.descriptor->address;
+      binding.address = op.limits.isGenerated() ? binding.address : binding.descriptor->address;
     }
-    if (tracing()) traceMembers("\"args\":" + describe(*executor.call));
+    const bool rebuilds = executor.repeatable && !executor.key;
+    if (rebuilds) spend(kRebuildCost);
+    if (tracing()) {
+      traceMembers(text("\"args\":", describe(*executor.call),
+                        executor.deterministic ? ",\"deterministic\":true" : "",
+                        rebuilds ? ",\"rebuilt\":true" : ""));
+    }
     if (settings.computes()) submit(executor, workspace, stream);
-  });
-}
-
-ACL_API int aclSetAclOpExecutorRepeatable(Executor* handle) {
-  return api(__func__, [&] {
-    Executor& executor = Executor::get(handle);
-    const auto& bindings = executor.bindings;
-    require(!executor.sizesOutputs(), kNotRepeatable, "the output shapes depend on the data");
-    require(std::string_view(executor.op->name) != "aclnnInplaceCopy" ||
-                bindings[0].address != bindings[1].address,
-            kNotRepeatable, "a copy within one storage cannot be repeated");
-    executor.repeatable = true;
+    keepUnderOwnKey(executor);
   });
 }
 
 ACL_API int aclDestroyAclOpExecutor(Executor* executor) {
   return api(__func__, [&] { Executor::get(executor).release(); });
-}
-
-ACL_API int aclSetTensorAddr(Executor* executor, size_t index, TensorHandle* tensor,
-                             void* address) {
-  return api(__func__, [&] { rebind(executor, Side::kEither, index, tensor, address); });
-}
-
-ACL_API int aclSetInputTensorAddr(Executor* executor, size_t index, TensorHandle* tensor,
-                                  void* address) {
-  return api(__func__, [&] { rebind(executor, Side::kInput, index, tensor, address); });
-}
-
-ACL_API int aclSetOutputTensorAddr(Executor* executor, size_t index, TensorHandle* tensor,
-                                   void* address) {
-  return api(__func__, [&] { rebind(executor, Side::kOutput, index, tensor, address); });
-}
-
-ACL_API int aclSetDynamicTensorAddr(Executor* executor, size_t index, size_t within,
-                                    TensorListHandle* list, void* address) {
-  return api(__func__,
-             [&] { rebind(executor, Side::kEither, index, member(list, within), address); });
-}
-
-ACL_API int aclSetDynamicInputTensorAddr(Executor* executor, size_t index, size_t within,
-                                         TensorListHandle* list, void* address) {
-  return api(__func__,
-             [&] { rebind(executor, Side::kInput, index, member(list, within), address); });
-}
-
-ACL_API int aclSetDynamicOutputTensorAddr(Executor* executor, size_t index, size_t within,
-                                          TensorListHandle* list, void* address) {
-  return api(__func__,
-             [&] { rebind(executor, Side::kOutput, index, member(list, within), address); });
 }
 
 }  // namespace emulator

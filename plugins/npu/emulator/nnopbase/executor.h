@@ -9,7 +9,7 @@ namespace emulator {
 
 // One tensor of a call, in argument order.
 struct Binding {
-  // Null in an executor from the cache, which knows only addresses.
+  // Null in an executor that an announced key found, which knows only addresses.
   TensorHandle* descriptor;
   uint64_t life;
   void* address;
@@ -23,6 +23,11 @@ struct Executor : Handle<Executor> {
   std::shared_ptr<const Call> call;
   std::vector<Binding> bindings;
   bool repeatable;
+  bool runs_once;  // CANN refuses to repeat it, and does not cache it
+  bool from_cache;
+  bool deterministic;  // the system option, as phase one found it
+  // Of its launch record. With none, each launch builds the kernel's arguments anew.
+  uint64_t key;
 
   static Executor* make(const Operator& op, std::shared_ptr<const Call> call);
   uint64_t workspace() const { return call ? call->workspace : 0; }
@@ -39,9 +44,6 @@ using OwnedExecutor = std::unique_ptr<Executor, ReleaseExecutor>;
 struct NoExecutor {};
 
 void checkAddress(const void* address);
-
-// Keeps a fresh executor's plan if this thread has announced a key for it.
-void offerToCache(const Executor& executor);
 
 // A JSON array of the call's arguments.
 std::string describe(const Call& call);

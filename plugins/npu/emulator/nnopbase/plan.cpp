@@ -1,22 +1,19 @@
 // Phase one: refuse what an A2 refuses, and copy the arguments out of their descriptors.
 #include <algorithm>
 
-#include "nnopbase/executor.h"
+#include "nnopbase/cache.h"
 #include "runtime/memory.h"
 
 namespace emulator {
 namespace {
 
 constexpr int64_t kMostAxes = 8;
+constexpr size_t kLongestGeneratedList = 256;
 // A card makes strided tensors contiguous in the workspace. Here it is only checked and spoilt.
 constexpr uint64_t kWorkspaceBytes = 1024;
 
-template <class T>
-T& handle(Word word) {
-  return T::get(static_cast<const T*>(word.pointer));
-}
-
-void checkTensor(const TensorHandle& tensor, const Limits& limits, int position, size_t argument) {
+void checkTensor(const TensorHandle& tensor, const Operator& op, int position, size_t argument) {
+  const Limits& limits = op.limits;
   const Layout& layout = tensor.layout;
   const auto refuse = [&](const auto&... reason) {
     fail(kRefused, "argument ", argument, " (", nameOf(layout.dtype), " ", layout.shape, ") ",
@@ -24,8 +21,8 @@ void checkTensor(const TensorHandle& tensor, const Limits& limits, int position,
   };
   // A tensor of shape [0] stands for an absent one, whatever its dtype.
   if (position > 0 && layout.rank() == 1 && layout.shape[0] == 0) return;
-  if (!(limits.dtypes[position] & only(layout.dtype))) {
-    refuse("must have a dtype among ", namesOf(limits.dtypes[position]));
+  if (!(limits.dtypesAt(position) & only(layout.dtype))) {
+    refuse("must have a dtype among ", namesOf(limits.dtypesAt(position)));
   }
   const int64_t least = position ? 0 : limits.least_rank;
   const int64_t most = position ? std::max<int64_t>(kMostAxes, limits.most_rank) : limits.most_rank;
@@ -36,6 +33,10 @@ void checkTensor(const TensorHandle& tensor, const Limits& limits, int position,
     refuse("cannot be in format ", nameOf(layout.format));
   }
   if (limits.dense_positions >> position & 1 && !layout.contiguous()) refuse("must be contiguous");
+  if (limits.isGenerated() && op.parameters[argument].role == Role::kWritten &&
+      !layout.contiguous()) {
+    refuse("must be contiguous: a card would write it as if it were");
+  }
   if (!settings.computes()) return;
   const auto negative = [](int64_t number) { return number < 0; };
   if (layout.offset < 0 || std::ranges::any_of(layout.shape, negative) ||
@@ -54,7 +55,7 @@ void bindTensors(Executor& executor, const Word* words) {
   for (uint16_t i = 0; i < op.parameters.size(); ++i) {
     const Parameter& parameter = op.parameters[i];
     const auto bind = [&](TensorHandle& tensor, uint16_t member) {
-      checkTensor(tensor, op.limits, position, i);
+      checkTensor(tensor, op, position, i);
       executor.bindings.push_back({&tensor, tensor.life(), tensor.address, i, member});
     };
     if (parameter.kind <= Kind::kString && !words[i].pointer) {
@@ -63,6 +64,8 @@ void bindTensors(Executor& executor, const Word* words) {
       bind(handle<TensorHandle>(words[i]), 0);
     } else if (parameter.kind == Kind::kTensorList) {
       const auto& members = handle<TensorListHandle>(words[i]).items;
+      require(members.size() <= kLongestGeneratedList || !op.limits.isGenerated(), kRefused,
+              "argument ", i, " has more than ", kLongestGeneratedList, " members");
       for (size_t member = 0; member < members.size(); ++member) {
         if (members[member] || !parameter.optional)
           bind(TensorHandle::get(members[member]), member);
@@ -115,6 +118,19 @@ std::shared_ptr<Call> copyCall(const Operator& op, const Word* words) {
   return call;
 }
 
+bool runsOnce(const Executor& executor) {
+  const Limits& limits = executor.op->limits;
+  if (limits.isGenerated() || executor.bindings.empty()) return false;
+  const TensorHandle& first = *executor.bindings.front().descriptor;
+  const TensorHandle& last = *executor.bindings.back().descriptor;
+  const bool copies_onto_itself = first.address == last.address &&
+                                  first.layout.offset == last.layout.offset &&
+                                  std::string_view(executor.op->name) == "aclnnInplaceCopy";
+  return copies_onto_itself || executor.sizesOutputs() ||
+         limits.ai_cpu_dtypes & only(first.layout.dtype) ||
+         (limits.unrepeatable && limits.unrepeatable(*executor.call));
+}
+
 }  // namespace
 
 void checkAddress(const void* address) {
@@ -125,20 +141,28 @@ void checkAddress(const void* address) {
 
 int plan(const Operator& op, const Word* words, uint64_t* workspace, Executor** result) noexcept {
   return api(op.phase_one_name, [&] {
-    spend(kPlanCost);
     require(workspace && result, kNullPointer, "nowhere to put the executor");
     *workspace = 0;
     *result = nullptr;
     OwnedExecutor executor(Executor::make(op, nullptr));
     bindTensors(*executor, words);
-    if (settings.computes() || tracing()) executor->call = copyCall(op, words);
-    if (tracing()) traceMembers("\"args\":" + describe(*executor->call));
+    const bool cached = lookUp(*executor, words);
+    spend(cached ? kCachedPlanCost : kPlanCost);
+    if (settings.computes() || tracing() || (op.limits.unrepeatable && !cached)) {
+      executor->call = copyCall(op, words);
+    }
+    if (tracing()) {
+      traceMembers(text("\"args\":", describe(*executor->call), cached ? ",\"cached\":true" : ""));
+    }
     try {
-      if (settings.computes() && op.limits.rule) op.limits.rule(*executor->call);
+      for (const Rule rule : op.limits.rules) {
+        if (rule && settings.computes()) rule(*executor->call);
+      }
     } catch (NoExecutor) {
       return;
     }
-    offerToCache(*executor);
+    executor->runs_once = !cached && runsOnce(*executor);
+    keepUnderAnnouncedKey(*executor);
     *workspace = executor->workspace();
     *result = executor.release();
   });

@@ -42,6 +42,10 @@ const Argument& first(const Call& call, std::initializer_list<Kind> kinds) {
 
 }  // namespace
 
+Status byTiling(const Call& call) {
+  return call.op->limits.isGenerated() ? kGeneratedTilingRefused : kTilingRefused;
+}
+
 void broadcasts(const Call& call) {
   Shape shape;
   eachTensor(call, [&](const Layout& tensor, Role role) {

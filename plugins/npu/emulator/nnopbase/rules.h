@@ -6,6 +6,9 @@
 
 namespace emulator {
 
+// The status of a refusal that comes from a kernel's tiling, after the checks of phase one itself.
+Status byTiling(const Call& call);
+
 // The outputs have the shape that the inputs broadcast to.
 void broadcasts(const Call& call);
 // They broadcast, and the output's dtype is of no lower kind than an input's.

@@ -51,8 +51,11 @@ auto apiHandle(const char* call, Body body) noexcept {
 
 // The model behind kernels=costed.
 constexpr std::chrono::microseconds kPlanCost{25}, kLaunchCost{5}, kBlockingCopyCost{20};
+// Measured in CANN's own libnnopbase: a hit in its cache, with fresh descriptors, and what a
+// repeatable executor's launch takes more when it has no launch record.
+constexpr std::chrono::nanoseconds kCachedPlanCost{770}, kRebuildCost{460};
 
-inline void spend(std::chrono::microseconds cost) {
+inline void spend(std::chrono::nanoseconds cost) {
   if (settings.kernels != Kernels::kCosted) return;
   const auto end = std::chrono::steady_clock::now() + cost;
   while (std::chrono::steady_clock::now() < end) {

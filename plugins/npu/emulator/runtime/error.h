@@ -36,6 +36,8 @@ enum Status : int32_t {
   kCaptureInvalidated = 507903,
   kKernelFault = 507015,
   kNotRepeatable = 561000,
+  kGeneratedTilingRefused = 561002,
+  kTilingRefused = 561103,
 };
 
 struct Error : std::runtime_error {

@@ -1,4 +1,6 @@
 // Versions, and the options that clients set at start-up.
+#include "runtime/options.h"
+
 #include <array>
 #include <atomic>
 #include <cstdio>
@@ -10,7 +12,7 @@ namespace {
 
 constexpr size_t kVersionSize = 128, kVersionPartSize = 64;
 
-// Kept for the client to read back: every kernel here is deterministic already.
+// Every kernel here is deterministic already, so the trace shows what a card would have chosen.
 std::array<std::atomic<int64_t>, 8> system_options;
 
 std::atomic<int64_t>& systemOption(int option) {
@@ -23,6 +25,8 @@ void writeVersion(char* to) {
 }
 
 }  // namespace
+
+bool isDeterministic() { return system_options[0] == 1; }
 
 struct PackageVersion {
   char whole[kVersionSize];

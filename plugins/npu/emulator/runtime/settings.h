@@ -15,7 +15,7 @@ struct Settings {
   uint64_t memory = uint64_t{32} << 30;
   Kernels kernels = Kernels::kReal;
   Release cann = kCann91;
-  bool cache = true;  // the executor cache that CANN keeps for torch_npu
+  bool cache = true;  // CANN's cache of launch records
   std::string trace;
   bool late = false;  // streams are ordered by events alone, and not also by launch
   bool sanitize = false;

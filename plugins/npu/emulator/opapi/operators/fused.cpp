@@ -79,11 +79,11 @@ constexpr Limits kGrouped = takes({FLOATS, FLOATS, FLOATS, 0, 0, 0, 0, 0, I64, 0
 
 }  // namespace
 
-ACLNN(SwiGlu, takes({FLOATS}).dense({0, 1}), [](In x, int64_t dim, Out) {
+ACLNN(SwiGlu, takes({FLOATS}).dense({0, 1}).generated(), [](In x, int64_t dim, Out) {
   const auto [gate, value] = halves(x, dim, true);
   return at::silu(gate) * value;
 });
-ACLNN(SwiGluGrad, takes({FLOATS}).dense({0, 2}), [](In grad, In x, int64_t dim, Out) {
+ACLNN(SwiGluGrad, takes({FLOATS}).dense({0, 2}).generated(), [](In grad, In x, int64_t dim, Out) {
   const auto [gate, value] = halves(x, dim, true);
   return at::cat({at::silu_backward(grad * value, gate), grad * at::silu(gate)}, dim);
 });
@@ -100,9 +100,9 @@ ACLNN(GeGluV3Backward, takes({FLOATS}),
         return at::cat({left ? of_gate : of_value, left ? of_value : of_gate}, dim);
       });
 
-ACLNN(RotaryPositionEmbedding, takes({FLOATS}).dense({3}),
+ACLNN(RotaryPositionEmbedding, takes({FLOATS}).generated(),
       [](In x, In cos, In sin, int64_t mode, Out) { return x * cos + rotated(x, mode) * sin; });
-ACLNN(RotaryPositionEmbeddingGrad, takes({FLOATS}).dense({4, 5, 6}),
+ACLNN(RotaryPositionEmbeddingGrad, takes({FLOATS}).generated(),
       [](In grad, In cos, In sin, Opt x, int64_t mode, Out, OptOut, OptOut) {
         const Tensor of_x = grad * cos - rotated(grad * sin, mode);
         if (!x) return std::tuple(of_x, Tensor(), Tensor());
@@ -111,7 +111,7 @@ ACLNN(RotaryPositionEmbeddingGrad, takes({FLOATS}).dense({4, 5, 6}),
       });
 
 // The second result says where each choice went, not where each row came from.
-ACLNN(MoeTokenPermute, moves({FLOATS, INDEX, FLOATS, I32}),
+ACLNN(MoeTokenPermute, moves({FLOATS, INDEX, FLOATS, I32}).generated(),
       [](In tokens, In experts, int64_t kept, bool padded, Out, Out) {
         requireUnpadded(padded);
         const Tensor order = experts.flatten().argsort(true, 0, false);
@@ -119,19 +119,19 @@ ACLNN(MoeTokenPermute, moves({FLOATS, INDEX, FLOATS, I32}),
         return std::tuple(tokens.index_select(0, kept ? sources.slice(0, 0, kept) : sources),
                           order.argsort());
       });
-ACLNN(MoeTokenPermuteGrad, takes({FLOATS, I32, FLOATS}),
+ACLNN(MoeTokenPermuteGrad, takes({FLOATS, I32, FLOATS}).generated(),
       [](In grad, In places, int64_t choices, bool padded, Out) {
         requireUnpadded(padded);
         return rowsAt(grad, places).unflatten(0, {-1, choices}).sum(1);
       });
-ACLNN(MoeTokenUnpermute, takes({FLOATS, I32, FLOATS}),
+ACLNN(MoeTokenUnpermute, takes({FLOATS, I32, FLOATS}).generated(),
       [](In permuted, In places, Opt weights, bool padded, OptInts, Out) {
         requireUnpadded(padded);
         const Tensor rows = rowsAt(permuted, places);
         return weights ? (rows.unflatten(0, weights->sizes()) * weights->unsqueeze(-1)).sum(1)
                        : rows;
       });
-ACLNN(MoeTokenUnpermuteGrad, takes({FLOATS, FLOATS, I32, FLOATS}),
+ACLNN(MoeTokenUnpermuteGrad, takes({FLOATS, FLOATS, I32, FLOATS}).generated(),
       [](Opt permuted, In grad, In places, Opt weights, bool padded, OptInts, Out out, OptOut) {
         requireUnpadded(padded);
         const Tensor each =

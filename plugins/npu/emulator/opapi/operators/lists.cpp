@@ -103,89 +103,90 @@ Tensor rounded(In x, int64_t mode) {
 
 }  // namespace
 
-ACLNN(ForeachAbs, lists({FLOATS}).dense({1}), each<at::abs>);
-ACLNN(ForeachAcos, lists({FLOATS}).dense({1}), each<at::acos>);
-ACLNN(ForeachAsin, lists({FLOATS}).dense({1}), each<at::asin>);
-ACLNN(ForeachAtan, lists({FLOATS}).dense({1}), each<at::atan>);
-ACLNN(ForeachCos, lists({FLOATS}).dense({1}), each<at::cos>);
-ACLNN(ForeachCosh, lists({FLOATS}).dense({1}), each<at::cosh>);
-ACLNN(ForeachErf, lists({FLOATS}).dense({1}), each<at::erf>);
-ACLNN(ForeachErfc, lists({FLOATS}).dense({1}), each<at::erfc>);
-ACLNN(ForeachExp, lists({FLOATS | BYTES | I16}), each<at::exp>);
-ACLNN(ForeachExpm1, lists({FLOATS | BYTES | I16}), each<at::expm1>);
-ACLNN(ForeachLog, lists({FLOATS}).dense({1}), each<at::log>);
-ACLNN(ForeachLog10, lists({FLOATS}).dense({1}), each<at::log10>);
-ACLNN(ForeachLog1p, lists({FLOATS}).dense({1}), each<at::log1p>);
-ACLNN(ForeachLog2, lists({FLOATS}).dense({1}), each<at::log2>);
-ACLNN(ForeachNeg, lists({FLOATS | BYTES | I16 | I32}).dense({1}), each<at::neg>);
-ACLNN(ForeachReciprocal, lists({FLOATS}).dense({1}), each<at::reciprocal>);
-ACLNN(ForeachSigmoid, lists({FLOATS}).dense({1}), each<at::sigmoid>);
-ACLNN(ForeachSign, lists({FLOATS | INDEX | I8}).dense({1}), each<at::sign>);
-ACLNN(ForeachSin, lists({FLOATS}).dense({1}), each<at::sin>);
-ACLNN(ForeachSinh, lists({FLOATS}).dense({1}), each<at::sinh>);
-ACLNN(ForeachSqrt, lists({FLOATS}), each<at::sqrt>);
-ACLNN(ForeachTan, lists({FLOATS}).dense({1}), each<at::tan>);
-ACLNN(ForeachTanh, lists({FLOATS}).dense({1}), each<at::tanh>);
+ACLNN(ForeachAbs, lists({FLOATS}).generated(), each<at::abs>);
+ACLNN(ForeachAcos, lists({FLOATS}).generated(), each<at::acos>);
+ACLNN(ForeachAsin, lists({FLOATS}).generated(), each<at::asin>);
+ACLNN(ForeachAtan, lists({FLOATS}).generated(), each<at::atan>);
+ACLNN(ForeachCos, lists({FLOATS}).generated(), each<at::cos>);
+ACLNN(ForeachCosh, lists({FLOATS}).generated(), each<at::cosh>);
+ACLNN(ForeachErf, lists({FLOATS}).generated(), each<at::erf>);
+ACLNN(ForeachErfc, lists({FLOATS}).generated(), each<at::erfc>);
+ACLNN(ForeachExp, lists({FLOATS | BYTES | I16}).generated(), each<at::exp>);
+ACLNN(ForeachExpm1, lists({FLOATS | BYTES | I16}).generated(), each<at::expm1>);
+ACLNN(ForeachLog, lists({FLOATS}).generated(), each<at::log>);
+ACLNN(ForeachLog10, lists({FLOATS}).generated(), each<at::log10>);
+ACLNN(ForeachLog1p, lists({FLOATS}).generated(), each<at::log1p>);
+ACLNN(ForeachLog2, lists({FLOATS}).generated(), each<at::log2>);
+ACLNN(ForeachNeg, lists({FLOATS | BYTES | I16 | I32}).generated(), each<at::neg>);
+ACLNN(ForeachReciprocal, lists({FLOATS}).generated(), each<at::reciprocal>);
+ACLNN(ForeachSigmoid, lists({FLOATS}).generated(), each<at::sigmoid>);
+ACLNN(ForeachSign, lists({FLOATS | INDEX | I8}).generated(), each<at::sign>);
+ACLNN(ForeachSin, lists({FLOATS}).generated(), each<at::sin>);
+ACLNN(ForeachSinh, lists({FLOATS}).generated(), each<at::sinh>);
+ACLNN(ForeachSqrt, lists({FLOATS}).generated(), each<at::sqrt>);
+ACLNN(ForeachTan, lists({FLOATS}).generated(), each<at::tan>);
+ACLNN(ForeachTanh, lists({FLOATS}).generated(), each<at::tanh>);
 ACLNN(ForeachAddListV2, lists({FLOATS | BYTES | I16 | I32}),
       [](List a, List b, Scalar alpha, OutList) {
         return map(a, [&](size_t i) { return a[i].add(b[i], alpha); });
       });
 ACLNN(ForeachAddScalarV2, lists({FLOATS | BYTES | I16 | I32}).dense({0, 1}), eachWithScalar<plus>);
-ACLNN(ForeachAddScalarList, lists({FLOATS | I32}).dense({1}), withScalars<plus>);
+ACLNN(ForeachAddScalarList, lists({FLOATS | I32}).generated(), withScalars<plus>);
 ACLNN(ForeachSubListV2, lists({FLOATS | I32}).dense({0, 1, 2}),
       [](List a, List b, Scalar alpha, OutList) {
         return map(a, [&](size_t i) { return a[i].sub(b[i], alpha); });
       });
 ACLNN(ForeachSubScalarV2, lists({FLOATS | I32}).dense({0, 1}), eachWithScalar<minus>);
-ACLNN(ForeachSubScalarList, lists({FLOATS | I32}).dense({1}), withScalars<minus>);
-ACLNN(ForeachMulList, lists({FLOATS | BYTES | I16 | I32}), withList<at::mul>);
+ACLNN(ForeachSubScalarList, lists({FLOATS | I32}).generated(), withScalars<minus>);
+ACLNN(ForeachMulList, lists({FLOATS | BYTES | I16 | I32}).generated(), withList<at::mul>);
 ACLNN(ForeachMulScalarV2, lists({FLOATS | I32}).dense({0, 1}), eachWithScalar<at::mul>);
-ACLNN(ForeachMulScalarList, lists({FLOATS | I32}).dense({1}), withScalars<at::mul>);
-ACLNN(ForeachDivList, lists({FLOATS}), withList<at::div>);
+ACLNN(ForeachMulScalarList, lists({FLOATS | I32}).generated(), withScalars<at::mul>);
+ACLNN(ForeachDivList, lists({FLOATS}).generated(), withList<at::div>);
 ACLNN(ForeachDivScalarV2, lists({FLOATS}), eachWithScalar<at::div>);
-ACLNN(ForeachDivScalarList, lists({FLOATS}).dense({1}), withScalars<at::div>);
-ACLNN(ForeachMaximumList, lists({FLOATS | I32}).dense({2}), withList<at::clamp_min>);
+ACLNN(ForeachDivScalarList, lists({FLOATS}).generated(), withScalars<at::div>);
+ACLNN(ForeachMaximumList, lists({FLOATS | I32}).generated(), withList<at::clamp_min>);
 ACLNN(ForeachMaximumScalarV2, lists({FLOATS | I32}).dense({0, 1}), eachWithScalar<at::clamp_min>);
-ACLNN(ForeachMaximumScalarList, lists({FLOATS | I32}).dense({1}), withScalars<at::clamp_min>);
-ACLNN(ForeachMinimumList, lists({FLOATS | I32}).dense({2}), withList<at::clamp_max>);
+ACLNN(ForeachMaximumScalarList, lists({FLOATS | I32}).generated(), withScalars<at::clamp_min>);
+ACLNN(ForeachMinimumList, lists({FLOATS | I32}).generated(), withList<at::clamp_max>);
 ACLNN(ForeachMinimumScalarV2, lists({FLOATS | I32}).dense({0, 1}), eachWithScalar<at::clamp_max>);
-ACLNN(ForeachMinimumScalarList, lists({FLOATS | I32}).dense({1}), withScalars<at::clamp_max>);
-ACLNN(ForeachPowList, lists({FLOATS | I32}).dense({2}), withList<at::pow>);
+ACLNN(ForeachMinimumScalarList, lists({FLOATS | I32}).generated(), withScalars<at::clamp_max>);
+ACLNN(ForeachPowList, lists({FLOATS | I32}).generated(), withList<at::pow>);
 ACLNN(ForeachPowScalarV2, lists({FLOATS}).dense({0, 1}), eachWithScalar<at::pow>);
-ACLNN(ForeachPowScalarList, lists({FLOATS | I32}).dense({1}), withScalars<at::pow>);
-ACLNN(ForeachPowScalarAndTensor, lists({FLOATS | I32}).dense({1}),
+ACLNN(ForeachPowScalarList, lists({FLOATS | I32}).generated(), withScalars<at::pow>);
+ACLNN(ForeachPowScalarAndTensor, lists({FLOATS | I32}).generated(),
       [](Scalar base, List x, OutList) {
         return map(x, [&](size_t i) { return at::pow(base, x[i]); });
       });
 ACLNN(ForeachAddcmulScalarV2, lists({FLOATS | I32}).dense({0, 1, 2, 3}), scaled<at::addcmul>);
 ACLNN(ForeachAddcdivScalarV2, lists({FLOATS}).dense({0, 1, 2, 3}), scaled<at::addcdiv>);
-ACLNN(ForeachAddcmulScalarList, lists({FLOATS | I32}).dense({4}), scaledEach<at::addcmul>);
-ACLNN(ForeachAddcdivScalarList, lists({FLOATS}), scaledEach<at::addcdiv>);
-ACLNN(ForeachLerpList, lists({FLOATS}), [](List a, List b, List weight, OutList) {
+ACLNN(ForeachAddcmulScalarList, lists({FLOATS | I32}).generated(), scaledEach<at::addcmul>);
+ACLNN(ForeachAddcdivScalarList, lists({FLOATS}).generated(), scaledEach<at::addcdiv>);
+ACLNN(ForeachLerpList, lists({FLOATS}).generated(), [](List a, List b, List weight, OutList) {
   return map(a, [&](size_t i) { return a[i].lerp(b[i], weight[i]); });
 });
-ACLNN(ForeachLerpScalar, lists({FLOATS}), [](List a, List b, Scalar weight, OutList) {
+ACLNN(ForeachLerpScalar, lists({FLOATS}).generated(), [](List a, List b, Scalar weight, OutList) {
   return map(a, [&](size_t i) { return a[i].lerp(b[i], weight); });
 });
 ACLNN(ForeachRoundOffNumberV2, lists({FLOATS | I16}).dense({0, 1}),
       [](List x, Scalar mode, OutList) {
         return map(x, [&](size_t i) { return rounded(x[i], mode.toLong()); });
       });
-ACLNN(ForeachCopy, moves({REALS | U16 | U32 | BOOL}), [](List x, OutList) { return x; });
-ACLNN(ForeachZeroInplace, lists({FLOATS | I16 | I32}).dense({0}).exact(), [](InOutList x) {
+ACLNN(ForeachCopy, moves({REALS | U16 | U32 | BOOL}).generated(),
+      [](List x, OutList) { return x; });
+ACLNN(ForeachZeroInplace, lists({FLOATS | I16 | I32}).exact().generated(), [](InOutList x) {
   for (In member : x) member.zero_();
 });
-ACLNN(ForeachNorm, takes({FLOATS}).dense({1}), [](List x, Scalar p, OutList out) {
+ACLNN(ForeachNorm, takes({FLOATS}).generated(), [](List x, Scalar p, OutList out) {
   require(p.toDouble() == 1 || p.toDouble() == 2, kRefused, "only the 1-norm and the 2-norm exist");
   return map(x, [&](size_t i) { return x[i].norm(p).reshape_as(out.at(i)); });
 });
 
-ACLNN(ForeachNonFiniteCheckAndUnscale, takes({FLOATS, F32}).dense({0, 1}),
+ACLNN(ForeachNonFiniteCheckAndUnscale, takes({FLOATS, F32}).generated(),
       [](InOutList grads, InOut found, In inverse_scale) {
         at::_amp_foreach_non_finite_check_and_unscale_(grads, found, inverse_scale);
       });
 ACLNN(AmpUpdateScale,
-      takes({FLOATS, I32, FLOATS, FLOATS, I32}).rank(0, 1).dense({0, 1, 2, 3, 4}).since(kCann91),
+      takes({FLOATS, I32, FLOATS, FLOATS, I32}).rank(0, 1).since(kCann91).generated(),
       [](In scale, In tracker, In found, double growth, double backoff, int64_t interval, Out,
          Out) {
         Tensor new_scale = scale.clone(), new_tracker = tracker.clone();

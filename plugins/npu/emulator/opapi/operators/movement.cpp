@@ -136,7 +136,7 @@ ACLNN(RepeatInterleaveIntWithDim, moves({FLOATS | INTS | BOOL}),
       });
 ACLNN(RepeatInterleaveTensor, moves({INDEX}).rank(0, 1),
       [](In repeats, int64_t, Out) { return at::repeat_interleave(repeats); });
-ACLNN(UnfoldGrad, takes({FLOATS}),
+ACLNN(UnfoldGrad, takes({FLOATS}).generated(kCann85),
       [](In grad, Ints shape, int64_t dim, int64_t size, int64_t step, Out) {
         return at::unfold_backward(grad, shape, dim, size, step);
       });

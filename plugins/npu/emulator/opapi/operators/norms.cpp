@@ -128,14 +128,14 @@ ACLNN(BatchNormElemtBackward,
                perChannel(weight ? invstd * *weight : invstd, x);
       });
 
-ACLNN(RmsNorm, takes({FLOATS, FLOATS, FLOATS, F32}),
+ACLNN(RmsNorm, takes({FLOATS, FLOATS, FLOATS, F32}).generated(),
       [](In x, In gamma, double eps, Out, Out) { return rmsNorm(x, gamma, eps); });
-ACLNN(AddRmsNorm, takes({FLOATS, FLOATS, FLOATS, FLOATS, F32, FLOATS}),
+ACLNN(AddRmsNorm, takes({FLOATS, FLOATS, FLOATS, FLOATS, F32, FLOATS}).generated(kCann85),
       [](In a, In b, In gamma, double eps, Out, Out, Out) {
         const Tensor x = a + b;
         return std::tuple_cat(rmsNorm(x, gamma, eps), std::tuple(x));
       });
-ACLNN(RmsNormGrad, takes({FLOATS, FLOATS, F32, FLOATS, FLOATS, F32}),
+ACLNN(RmsNormGrad, takes({FLOATS, FLOATS, F32, FLOATS, FLOATS, F32}).generated(),
       [](In grad, In x, In saved, In gamma, Out, Out) {
         Shape shape = x.sizes().vec();
         std::fill(shape.end() - gamma.dim(), shape.end(), 1);

@@ -87,7 +87,7 @@ ACLNN(InplaceRandomTensor, moves({STANDARD, I64}).dense({1, 2}),
         return at::randint(low, high, x.sizes(), generator(seed, offset, within), at::kLong)
             .to(x.scalar_type());
       });
-ACLNN(SimThreadExponential, takes({FLOATS}),
+ACLNN(SimThreadExponential, takes({FLOATS}).generated(),
       [](InOut x, int64_t, double rate, int64_t seed, int64_t offset) {
         return fresh(x).exponential_(rate, generator(seed, offset));
       });

@@ -135,10 +135,10 @@ ACLNN(IsPosInf, pointwise({FLOATS, BOOL}), unary<at::isposinf_out>);
 ACLNN(BitwiseNot, pointwise({INTS | BOOL}), unary<at::bitwise_not_out>);
 ACLNN_TWINS(LogicalNot, pointwise({REALS | BOOL}), unary<at::logical_not_out>);
 ACLNN(IsFinite, pointwise({REALS | BOOL, BOOL}), [](In x, Out) { return at::isfinite(x); });
-ACLNN(IsInf, pointwise({REALS | BOOL, BOOL}).dense({1}), [](In x, Out) { return at::isinf(x); });
+ACLNN(IsInf, pointwise({REALS | BOOL, BOOL}).generated(), [](In x, Out) { return at::isinf(x); });
 ACLNN(Real, pointwise({COMPLEX | F32 | F16 | C32, F32 | F16 | F64}),
       [](In x, Out) { return x.is_complex() ? at::real(x) : x; });
-ACLNN(AngleV2, pointwise({FLOATS | INTS | BOOL | C64, FLOATS}).since(kCann90),
+ACLNN(AngleV2, pointwise({FLOATS | INTS | BOOL | C64, FLOATS}).since(kCann90).generated(),
       [](In x, Out) { return x.angle(); });
 ACLNN_TWINS(RoundDecimals, elementwise({FLOATS | INDEX | F64}), [](In x, int64_t decimals, Out) {
   return x.is_floating_point() ? x.round(decimals)
@@ -148,8 +148,9 @@ ACLNN_TWINS(NanToNum, pointwise({FLOATS | INTS | BOOL}),
             [](In x, float nan, float positive, float negative, Out) {
               return x.nan_to_num(nan, positive, negative);
             });
-ACLNN(Logit, elementwise({FLOATS}), [](In x, double eps, Out) { return x.logit(clamping(eps)); });
-ACLNN(LogitGrad, elementwise({FLOATS}),
+ACLNN(Logit, elementwise({FLOATS}).generated(),
+      [](In x, double eps, Out) { return x.logit(clamping(eps)); });
+ACLNN(LogitGrad, elementwise({FLOATS}).generated(),
       [](In x, In grad, double eps, Out) { return at::logit_backward(grad, x, clamping(eps)); });
 
 }  // namespace emulator
