@@ -10,7 +10,13 @@ using Status = int32_t;
 constexpr Status kSuccess = 0;
 constexpr Status kRepeatedInit = 100002;
 constexpr Status kAllocationFailed = 207001;
-constexpr Status kParameterRefused = 161002;
+
+// How phase one says that it does not take a call. Its own checks give 161002. Shape inference
+// gives 561001, and a kernel's tiling 561002 in a generated operator, 161001 in attention and
+// 561103 in the rest. 561003 is for a combination that no kernel was built for.
+constexpr bool is_refusal(Status code) {
+  return code == 161001 || code == 161002 || (code >= 561001 && code <= 561003) || code == 561103;
+}
 
 enum class DataType : int32_t {
   kUndefined = -1,
@@ -162,7 +168,7 @@ struct OperatorBase : Library {
   Status (*aclDestroyAclOpExecutor)(Executor*) = need("aclDestroyAclOpExecutor");
   Status (*aclSetTensorAddr)(Executor*, size_t, Tensor*, void*) = need("aclSetTensorAddr");
 
-  // Between these two, phase one bypasses CANN's own cache, whose hits cannot be made repeatable.
+  // Between these two, phase one bypasses CANN's own cache.
   // No header declares them; torch_npu uses them the same way.
   void (*InitPTACacheThreadLocal)() = find("InitPTACacheThreadLocal");
   void (*UnInitPTACacheThreadLocal)() = find("UnInitPTACacheThreadLocal");

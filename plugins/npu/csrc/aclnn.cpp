@@ -13,7 +13,7 @@
 namespace npu {
 namespace {
 
-const Operator* last_declared = nullptr;
+Operator* last_declared = nullptr;
 
 std::string demangled(const char* name) {
   char* text = abi::__cxa_demangle(name, nullptr, nullptr, nullptr);
@@ -35,7 +35,8 @@ int leading_parameter(const Prototype& prototype) {
 std::string describe(const Operator& op) {
   std::string line = std::string(op.name()) + '\t' + demangled(op.prototype.c_type()) + '\t' +
                      std::to_string(leading_parameter(op.prototype)) + '\t' +
-                     std::to_string(op.max_rank) + '\t';
+                     std::to_string(op.max_rank) + '\t' + std::to_string(op.needs_dense_outputs) +
+                     '\t';
   for (int dtype = 0; dtype < 32; ++dtype) {
     if (op.dtypes & only(dh_dtype(dtype))) line += std::string(facts(dh_dtype(dtype)).name) + ' ';
   }
@@ -49,10 +50,18 @@ Operator::Operator(const char* name, const Prototype& prototype, Dtypes dtypes, 
   std::snprintf(name_, sizeof name_, "aclnn%s", name);
 }
 
-const Operator& Operator::declare(const char* name, const Prototype& prototype, Dtypes dtypes,
-                                  int max_rank) {
+Operator& Operator::declare(const char* name, const Prototype& prototype, Dtypes dtypes,
+                            int max_rank) {
   last_declared = new Operator(name, prototype, dtypes, max_rank);
   return *last_declared;
+}
+
+void Operator::limit_all_to(Release release) {
+  for (Operator* op = last_declared; op; op = op->previous) {
+    for (const auto& [first_release, dtypes] : op->added_dtypes) {
+      if (release < first_release) op->dtypes &= ~dtypes;
+    }
+  }
 }
 
 void Operator::resolve() const {
@@ -65,13 +74,12 @@ void Operator::resolve() const {
   resolved_.store(true, std::memory_order_release);
 }
 
-// A line for each declared operator: name, type of phase one, leading parameter, rank and dtypes.
+// A line for each declared operator: name, type of phase one, leading parameter, rank, whether its
+// outputs must be dense, and dtypes.
 NPU_EXPORT const char* devicehub_npu_operators() {
-  static const std::string table = [] {
-    std::string lines;
-    for (const Operator* op = last_declared; op; op = op->previous) lines += describe(*op);
-    return lines;
-  }();
+  static std::string table;
+  table.clear();
+  for (const Operator* op = last_declared; op; op = op->previous) table += describe(*op);
   return table.c_str();
 }
 

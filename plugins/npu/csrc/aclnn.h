@@ -3,13 +3,16 @@
 //   const auto Topk = aclnn<In, Int, Int, Flag, Flag, Out, AuxOut>("Topk", kNumbers);
 //
 // The parameters are those of aclnnTopkGetWorkspaceSize, less the last two. The dtypes and the
-// largest rank are those of the first of its data tensors (In, Out, Ref and their lists).
+// largest rank are those of the first of its data tensors (In, Out, Ref and their lists). Further
+// limits follow as calls: see Aclnn.
 #pragma once
 
 #include <atomic>
 #include <typeinfo>
 #include <utility>
+#include <vector>
 
+#include "cann.h"
 #include "tensor.h"
 
 namespace npu {
@@ -54,6 +57,9 @@ constexpr bool is_data(Parameter parameter) {
 }
 constexpr bool is_tensor(Parameter parameter) { return parameter <= AuxOut; }
 constexpr bool is_list(Parameter parameter) { return parameter >= InList && parameter <= AuxList; }
+constexpr bool is_output(Parameter parameter) {
+  return parameter == Out || parameter == AuxOut || parameter == OutList;
+}
 constexpr bool is_descriptor(Parameter parameter) { return parameter <= Flags; }
 constexpr bool is_supplied(Parameter parameter) { return parameter >= OutDtype; }
 
@@ -129,8 +135,10 @@ class Operator {
     acl::Status (*launch)(void* workspace, uint64_t size, acl::Executor*, acl::Stream);
   };
 
-  static const Operator& declare(const char* name, const Prototype& prototype, Dtypes dtypes,
-                                 int max_rank);
+  static Operator& declare(const char* name, const Prototype& prototype, Dtypes dtypes,
+                           int max_rank);
+  // Takes from every operator the dtypes that came after this release.
+  static void limit_all_to(Release release);
 
   const char* name() const { return name_; }  // "aclnnTopk"
   bool is_installed() const { return functions().launch != nullptr; }
@@ -140,9 +148,11 @@ class Operator {
   }
 
   const Prototype& prototype;
-  const Dtypes dtypes;
+  Dtypes dtypes;
   const int max_rank;
-  const Operator* const previous;  // all operators form a list
+  bool needs_dense_outputs = false;
+  std::vector<std::pair<Release, Dtypes>> added_dtypes;
+  Operator* const previous;  // all operators form a list
 
  private:
   Operator(const char* name, const Prototype& prototype, Dtypes dtypes, int max_rank);
@@ -156,9 +166,21 @@ class Operator {
 // An operator that a call gives N arguments.
 template <size_t N>
 struct Aclnn {
-  const Operator* op;
+  Operator* op;
   const Operator* operator->() const { return op; }
   operator const Operator*() const { return op; }
+
+  // The operator writes each output as if it were contiguous, as all do whose phase one CANN
+  // generates from a definition. The plan gives it a temporary for one that is not.
+  Aclnn dense_outputs() const {
+    op->needs_dense_outputs = true;
+    return *this;
+  }
+  // Earlier releases lack these of its dtypes.
+  Aclnn since(Release release, Dtypes dtypes) const {
+    op->added_dtypes.emplace_back(release, dtypes);
+    return *this;
+  }
 };
 
 template <Parameter... P>

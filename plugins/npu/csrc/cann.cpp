@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "aclnn.h"
 #include "errors.h"
 #include "export.h"
 
@@ -64,6 +65,7 @@ void load_runtime(const char* folder) {
   if (access(path.c_str(), F_OK) != 0) path = installation.folder + "/libacl_rt.so";
   acl::Library library = open_library(path);
   check_release(library);
+  Operator::limit_all_to(installation.release);
   runtime = new acl::Runtime{library};
 }
 

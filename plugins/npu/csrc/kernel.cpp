@@ -54,8 +54,8 @@ void call_in_schema_order(Plan& plan, const Operator& op, Arg for_none) {
   int next_argument = 0, next_output = 0;
   for (Parameter parameter : op.prototype.parameters) {
     if (is_supplied(parameter)) continue;
-    bool is_output = parameter == Out || parameter == AuxOut || parameter == OutList;
-    Value value = is_output ? plan.output(next_output++) : plan.argument(next_argument++);
+    Value value =
+        is_output(parameter) ? plan.output(next_output++) : plan.argument(next_argument++);
     arguments[count++] = value.is_none() && !is_descriptor(parameter) ? for_none : value;
   }
   plan.call(op, {arguments, count});

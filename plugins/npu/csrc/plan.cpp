@@ -45,11 +45,17 @@ int Arg::rank() const {
   return value_.kind == DH_TENSOR ? value_.tensor->rank : 0;
 }
 
+bool Plan::needs_dense_stand_in(const Operator& op, Parameter parameter, const Arg& argument) {
+  return op.needs_dense_outputs && is_output(parameter) && is_tensor(parameter) &&
+         !argument.tensor().is_contiguous();
+}
+
 void Plan::call(const Operator& op, std::span<const Arg> arguments) {
   if (!op.is_installed()) stop(DH_DECLINED, "this CANN installation lacks %s", op.name());
   dh_dtype dtype = DH_DTYPE_LIMIT;
-  bool has_number_for_tensor = false;
+  bool needs_stand_in = false;
   for_each_argument(op, [&](Parameter parameter, size_t index) {
+    needs_stand_in |= needs_dense_stand_in(op, parameter, arguments[index]);
     if (!is_data(parameter)) return;
     if (dtype == DH_DTYPE_LIMIT) {
       dtype = arguments[index].dtype();
@@ -57,9 +63,9 @@ void Plan::call(const Operator& op, std::span<const Arg> arguments) {
         stop(DH_DECLINED, "%s takes at most %d dimensions", op.name(), op.max_rank);
       }
     }
-    has_number_for_tensor |= arguments[index].is_number();
+    needs_stand_in |= arguments[index].is_number();
   });
-  if ((only(dtype) & op.dtypes) && !has_number_for_tensor) [[likely]] {
+  if ((only(dtype) & op.dtypes) && !needs_stand_in) [[likely]] {
     record(op, arguments);
   } else {
     call_converting(op, arguments, dtype);
@@ -72,11 +78,11 @@ void Plan::call_converting(const Operator& op, std::span<const Arg> arguments, d
   Tensor stand_ins[kMaxParameters];
   for_each_argument(op, [&](Parameter parameter, size_t index) {
     const Arg& argument = converted[index] = arguments[index];
-    if (!is_data(parameter)) return;
-    if (argument.is_number()) {
+    if (is_data(parameter) && argument.is_number()) {
       stand_ins[index] = full(wide, {}, argument);
-    } else if (wide == dtype || argument.dtype() != dtype) {
-      return;
+    } else if (!is_data(parameter) || wide == dtype || argument.dtype() != dtype) {
+      if (!needs_dense_stand_in(op, parameter, argument)) return;
+      stand_ins[index] = scratch_like(argument.tensor());
     } else if (is_list(parameter)) {
       stop(DH_DECLINED, "%s does not take %s", op.name(), facts(dtype).name);
     } else {
@@ -114,6 +120,7 @@ void Plan::record(const Operator& op, std::span<const Arg> arguments) {
       extent = record_tensors(op, parameter, argument, flat_index);
     } else if (parameter == Scalar || parameter == Scalars) {
       extent = record_numbers(parameter, argument);
+      ++flat_index;
     } else if (is_descriptor(parameter)) {
       extent = argument.is_absent() ? Program::Extent{.absent = true} : record_integers(argument);
       if (parameter == Axes && extent.count == 0) {

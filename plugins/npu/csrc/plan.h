@@ -103,6 +103,7 @@ class Plan {
   void return_flag(const Tensor& flag);
 
  private:
+  static bool needs_dense_stand_in(const Operator& op, Parameter parameter, const Arg& argument);
   Tensor allocate(const Program::Allocation& allocation);
   void call_converting(const Operator& op, std::span<const Arg> arguments, dh_dtype dtype);
   void record(const Operator& op, std::span<const Arg> arguments);

@@ -20,6 +20,8 @@ enum class CubeMath : int8_t { kKeepDtype = 0, kHf32 = 3 };
 std::atomic<CubeMath> matmul_math{CubeMath::kKeepDtype};
 std::atomic<CubeMath> convolution_math{CubeMath::kHf32};
 
+std::atomic<bool> keeps_executors{true};
+
 template <class Handle>
 Handle* made(Handle* handle, const char* call) {
   if (!handle) stop_for_cann(DH_FAILED, 0, call);
@@ -140,8 +142,7 @@ void Program::run_steps(dh_launch& launch) {
     if (step.kept) [[likely]] {
       rebind(step, addresses);
     } else {
-      describe(step, addresses, launch);
-      run_phase_one(step);
+      make_executor(step, addresses, launch);
     }
     workspace_size = std::max(workspace_size, step.workspace_size);
   }
@@ -196,6 +197,24 @@ void Program::rebind(const Step& step, void* const* addresses) {
   }
 }
 
+// CANN caches each call that it runs only once, and cannot make a hit repeatable. So a call stays
+// out of that cache until it is kept. It cannot bypass the cache then: CANN would drop its record
+// of the launch, and build the kernel's arguments anew each time.
+void Program::make_executor(Step& step, void* const* addresses, dh_launch& launch) {
+  bool may_keep = keeps_executors && step.repeatable && shrinks_.empty();
+  describe(step, addresses, launch);
+  run_phase_one(step, may_keep && !reused_);
+  if (!may_keep || !reused_) return;
+  step.kept = step.repeatable =
+      opbase->aclSetAclOpExecutorRepeatable(step.executor) == acl::kSuccess;
+  if (step.kept) return;
+  // After a refusal, a launch frees a hand-written executor but not a generated one. Which kind
+  // this is depends on the release, and either can be destroyed.
+  forget_cann_message();
+  release(step);
+  make_executor(step, addresses, launch);
+}
+
 void Program::describe(Step& step, void* const* addresses, dh_launch& launch) {
   uint64_t seed = 0, offset = offset_in_graph_;
   uint32_t index = step.first_word;
@@ -244,22 +263,17 @@ void* Program::describe_parameter(Parameter parameter, Extent extent, void* cons
   return made(opbase->aclCreateIntArray(integers, extent.count), "aclCreateIntArray");
 }
 
-void Program::run_phase_one(Step& step) {
-  bool keep = reused_ && step.repeatable && shrinks_.empty();
-  bool bypass_cache = keep && opbase->InitPTACacheThreadLocal && opbase->UnInitPTACacheThreadLocal;
+void Program::run_phase_one(Step& step, bool bypass_cache) {
+  bypass_cache &= opbase->InitPTACacheThreadLocal && opbase->UnInitPTACacheThreadLocal;
   acl::Executor* executor = nullptr;
   step.workspace_size = 0;
   if (bypass_cache) opbase->InitPTACacheThreadLocal();
   acl::Status code = step.op->prototype.invoke(step.functions.phase_one, &words_[step.first_word],
                                                &step.workspace_size, &executor);
-  if (code == acl::kSuccess && executor && keep) {
-    step.kept = step.repeatable = opbase->aclSetAclOpExecutorRepeatable(executor) == acl::kSuccess;
-    if (!step.kept) forget_cann_message();
-  }
   if (bypass_cache) opbase->UnInitPTACacheThreadLocal();
 
   if (code != acl::kSuccess) {
-    bool refused = code == acl::kParameterRefused || !is_target_chip();
+    bool refused = acl::is_refusal(code) || !is_target_chip();
     stop_for_cann(refused ? DH_DECLINED : DH_FAILED, code, step.op->name(), "GetWorkspaceSize");
   }
   // A format cast answers so for a pair that it does not know.
@@ -305,6 +319,8 @@ void Program::release(Step& step) {
 void Program::release_descriptors() {
   for (Step& step : steps_) release(step);
 }
+
+NPU_EXPORT void devicehub_npu_keep_executors(bool keep) { keeps_executors = keep; }
 
 NPU_EXPORT void devicehub_npu_allow_hf32(bool in_matmul, bool in_convolution) {
   matmul_math = in_matmul ? CubeMath::kHf32 : CubeMath::kKeepDtype;

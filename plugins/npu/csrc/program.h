@@ -24,7 +24,9 @@ class Program {
   struct Binding {
     void* address;
     acl::Tensor* handle;
-    uint32_t flat_index;  // among all tensors of the step, counting absent ones
+    // As a generated executor counts, whose inputs all precede its outputs: one for each tensor,
+    // absent or in a list, and one for a scalar or a whole list of them. Other executors ignore it.
+    uint32_t flat_index;
     Tensor tensor;
   };
 
@@ -67,9 +69,10 @@ class Program {
   void run_steps(dh_launch& launch);
   void* const* allocate(dh_launch& launch);
   void rebind(const Step& step, void* const* addresses);
+  void make_executor(Step& step, void* const* addresses, dh_launch& launch);
   void describe(Step& step, void* const* addresses, dh_launch& launch);
   void* describe_parameter(Parameter parameter, Extent extent, void* const* addresses);
-  void run_phase_one(Step& step);
+  void run_phase_one(Step& step, bool bypass_cache);
   void read_results(dh_launch& launch, void* const* addresses);
   void release(Step& step);
 

@@ -282,7 +282,8 @@ const Kernels kernels{
     {"aten::_amp_update_scale_",
      "self growth_tracker found_inf scale_growth_factor scale_backoff_factor growth_interval",
      kStrided, update_scale,
-     aclnn<In, Aux, In, Double, Double, Int, Out, AuxOut>("AmpUpdateScale", kF32, 1)},
+     aclnn<In, Aux, In, Double, Double, Int, Out, AuxOut>("AmpUpdateScale", kF32, 1)
+         .dense_outputs()},
     {"aten::_foreach_zero_", "self", kStrided, zero,
      aclnn<InList>("ForeachZeroInplace", kCoreFloats | kI16 | kI32)},
     {"aten::_fused_adam_", kAdamArguments, kStrided, adam<false>},

@@ -6,11 +6,15 @@
 namespace npu {
 namespace {
 
-const auto Permute = aclnn<In, Aux, Int, Flag, Out, AuxOut>("MoeTokenPermute", kCoreFloats, 2);
-const auto PermuteGrad = aclnn<In, Aux, Int, Flag, Out>("MoeTokenPermuteGrad", kCoreFloats, 2);
-const auto Unpermute = aclnn<In, Aux, Aux, Flag, Ints, Out>("MoeTokenUnpermute", kCoreFloats, 2);
+const auto Permute =
+    aclnn<In, Aux, Int, Flag, Out, AuxOut>("MoeTokenPermute", kCoreFloats, 2).dense_outputs();
+const auto PermuteGrad =
+    aclnn<In, Aux, Int, Flag, Out>("MoeTokenPermuteGrad", kCoreFloats, 2).dense_outputs();
+const auto Unpermute =
+    aclnn<In, Aux, Aux, Flag, Ints, Out>("MoeTokenUnpermute", kCoreFloats, 2).dense_outputs();
 const auto UnpermuteGrad =
-    aclnn<In, In, Aux, Aux, Flag, Ints, Out, AuxOut>("MoeTokenUnpermuteGrad", kCoreFloats, 2);
+    aclnn<In, In, Aux, Aux, Flag, Ints, Out, AuxOut>("MoeTokenUnpermuteGrad", kCoreFloats, 2)
+        .dense_outputs();
 const auto GroupedMatmul =
     aclnn<InList, InList, AuxList, AuxList, AuxList, AuxList, AuxList, AuxList, Aux, AuxList,
           AuxList, AuxList, Int, Int, Int, Int, Ints, OutList, OutList, OutList>("GroupedMatmulV5",

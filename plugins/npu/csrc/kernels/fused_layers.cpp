@@ -6,12 +6,15 @@
 namespace npu {
 namespace {
 
-const auto AddRmsNorm = aclnn<In, In, In, Double, Out, AuxOut, Out>("AddRmsNorm", kCoreFloats);
-const auto Rotary = aclnn<In, In, In, Int, Out>("RotaryPositionEmbedding", kCoreFloats, 4);
+const auto AddRmsNorm =
+    aclnn<In, In, In, Double, Out, AuxOut, Out>("AddRmsNorm", kCoreFloats).dense_outputs();
+const auto Rotary =
+    aclnn<In, In, In, Int, Out>("RotaryPositionEmbedding", kCoreFloats, 4).dense_outputs();
 const auto RotaryGrad =
-    aclnn<In, In, In, In, Int, Out, Out, Out>("RotaryPositionEmbeddingGrad", kCoreFloats, 4);
-const auto SwiGlu = aclnn<In, Int, Out>("SwiGlu", kCoreFloats);
-const auto SwiGluGrad = aclnn<In, In, Int, Out>("SwiGluGrad", kCoreFloats);
+    aclnn<In, In, In, In, Int, Out, Out, Out>("RotaryPositionEmbeddingGrad", kCoreFloats, 4)
+        .dense_outputs();
+const auto SwiGlu = aclnn<In, Int, Out>("SwiGlu", kCoreFloats).dense_outputs();
+const auto SwiGluGrad = aclnn<In, In, Int, Out>("SwiGluGrad", kCoreFloats).dense_outputs();
 const auto GeGlu = aclnn<In, Int, Int, Flag, Out, Out>("GeGluV3", kCoreFloats);
 const auto GeGluGrad = aclnn<In, In, In, Int, Int, Flag, Out>("GeGluV3Backward", kCoreFloats);
 

@@ -5,7 +5,9 @@
 
 namespace npu {
 
-inline const auto RmsNorm = aclnn<In, Aux, Double, Out, AuxOut>("RmsNorm", kCoreFloats);
-inline const auto RmsNormGrad = aclnn<In, In, Aux, Aux, Out, AuxOut>("RmsNormGrad", kCoreFloats);
+inline const auto RmsNorm =
+    aclnn<In, Aux, Double, Out, AuxOut>("RmsNorm", kCoreFloats).dense_outputs();
+inline const auto RmsNormGrad =
+    aclnn<In, In, Aux, Aux, Out, AuxOut>("RmsNormGrad", kCoreFloats).dense_outputs();
 
 }  // namespace npu

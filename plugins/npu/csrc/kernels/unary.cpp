@@ -82,9 +82,9 @@ const Kernels kernels{
     unary("aten::lgamma", "Lgamma", kIeeeFloats),
     unary("aten::digamma", "Digamma", kIeeeFloats),
     {"aten::logit", "self eps", kPointwise, in_schema_order_or_negative,
-     aclnn<In, Double, Out>("Logit", kCoreFloats)},
+     aclnn<In, Double, Out>("Logit", kCoreFloats).dense_outputs()},
     {"aten::logit_backward", "grad_output self eps", kStrided, logit_backward,
-     aclnn<In, In, Double, Out>("LogitGrad", kCoreFloats)},
+     aclnn<In, In, Double, Out>("LogitGrad", kCoreFloats).dense_outputs()},
 
     rounding("aten::ceil", "Ceil", kFloats),
     rounding("aten::floor", "Floor", kFloats),
