@@ -112,9 +112,8 @@ def test_a_repeatable_executor_rebinds_its_own_descriptors():
     call("aclSetOutputTensorAddr", plan, 0, y, other.address)
     plan.launch()
     assert (y.read(), other.read()) == (-1, -5)
-    for index, tensor in ((0, other), (0, y)):
-        with pytest.raises(CannError, match="not number 0"):
-            call("aclSetTensorAddr", plan, index, tensor, other.address)
+    with pytest.raises(CannError, match="not among those"):
+        call("aclSetTensorAddr", plan, 0, other, other.address)
     call("aclDestroyTensor", x)
     with pytest.raises(CannError, match="destroyed before the launch"):
         plan.launch()
