@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_leaves, tree_map_only
+from npu.kernel_checks import check, leaf, results_on
 
 import devicehub
 
@@ -19,39 +19,6 @@ ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
 @pytest.fixture(autouse=True)
 def seeded():
     torch.default_generator.manual_seed(0)
-
-
-def results_on(device, function, arguments):
-    """The results, the gradients and what became of the arguments."""
-    arguments = tree_map_only(
-        torch.Tensor,
-        lambda tensor: tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad),
-        arguments,
-    )
-    results = tree_leaves(function(*arguments))
-    if results and torch.is_tensor(results[0]) and results[0].requires_grad:
-        weights = torch.arange(results[0].numel()).cos().reshape(results[0].shape)
-        results[0].backward(weights.to(results[0]))
-    tensors = [leaf for leaf in tree_leaves(arguments) if torch.is_tensor(leaf)]
-    return [results, [tensor.grad for tensor in tensors], tensors]
-
-
-def check(natives, function, *arguments, **tolerances):
-    """Three runs, since the first, the second and later ones each launch in their own way."""
-    expected = results_on("cpu", function, arguments)
-    held = []
-    for _ in range(3):
-        with devicehub.routes() as routes:
-            held.append(results_on("npu", function, arguments))
-        assert set(natives.split()) <= set(routes.native), routes.native
-    for actual in held:
-        torch.testing.assert_close(
-            actual, expected, check_device=False, equal_nan=True, **tolerances
-        )
-
-
-def leaf(*shape, dtype=torch.float32):
-    return torch.randn(shape, dtype=dtype, requires_grad=True)
 
 
 @pytest.mark.parametrize("mask_shape", [None, (5, 7), (2, 1, 1, 7), (1, 4, 5, 7), (2, 4, 5, 7)])
