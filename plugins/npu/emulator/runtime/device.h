@@ -21,6 +21,10 @@ struct Device {
   std::bitset<kMostCards> peers;
   Stream* default_stream = nullptr;
   std::vector<Stream*> streams;
+  // A graph holds a stream of its own for each that it captured, until it is destroyed.
+  size_t streams_of_graphs = 0;
+  // Those of the Ex kind do not count: they hold a number only from a recording until it happens.
+  size_t events = 0;
   std::atomic<bool> lost = false;
 
   void requireReachable() const;

@@ -6,14 +6,13 @@ namespace emulator {
 namespace {
 
 constexpr uint32_t kSync = 1, kStreamProgress = 2, kTimeLine = 8;
+constexpr size_t kMostEvents = 65536;
 
 // One recording of an event. A wait binds to the recording, so the event may be recorded again.
 struct Record {
   std::shared_ptr<Queue> queue;
   uint64_t position = 0;
   std::chrono::steady_clock::time_point time;
-  // Set if it was recorded into a graph, where it orders the capture and never happens.
-  std::shared_ptr<Graph> graph;
   Clock clock;
 
   bool happened() const { return queue->finished >= position; }
@@ -26,8 +25,13 @@ struct Event : Handle<Event> {
   static constexpr const char* kName = "event";
   Device* card;
   uint32_t flags;
-  bool resettable;
+  bool resettable;  // not of the Ex kind
   std::shared_ptr<Record> record;
+  // A recording in a capture only orders that capture. It hides `record` until the capture ends.
+  std::shared_ptr<Graph> graph;
+  Clock point;
+
+  bool isCaptured() const { return graph && isOpen(*graph); }
 };
 
 namespace {
@@ -36,8 +40,12 @@ Status create(const char* call, Event** handle, uint32_t flags, bool resettable)
   return api(call, [&] {
     require(!(flags & ~(kSync | kStreamProgress | kTimeLine)), kUnsupported, "event flags ", flags,
             " are not emulated");
+    require(flags || resettable, kBadArgument, "an event of the Ex kind needs a flag");
+    const auto lock = lockRuntime();
     Device& card = currentDevice();
     pointee(handle) = nullptr;
+    require(!resettable || card.events < kMostEvents, kOutOfEvents, "the card has no event left");
+    card.events += resettable;
     Event& event = *(*handle = Event::create());
     event.card = &card;
     event.flags = flags;
@@ -49,22 +57,23 @@ Event& eventFor(Event* handle, const Stream& stream) {
   Event& event = Event::get(handle);
   require(event.card == stream.card, kBadArgument, "the event belongs to card ", event.card->id,
           ", and the stream to card ", stream.card->id);
+  require(!(event.resettable && stream.capture), kUnsupported,
+          "only an event of the Ex kind can be used in a capture");
   return event;
 }
 
-// Null for an event that was never recorded, which counts as complete.
+// Null for an event that was never recorded.
 const Record* observe(Event* handle) {
   Event::get(handle).card->requireReachable();
-  const Record* record = handle->record.get();
-  require(!record || !record->graph, kEventCaptured, "the event was recorded during a capture");
-  return record;
+  require(!handle->isCaptured(), kEventCaptured, "the event was recorded during a capture");
+  return handle->record.get();
 }
 
 // Answers first and works afterwards, as aclrtStreamQuery does.
 bool poll(Event* event) {
   const auto lock = lockRuntime();
   const Record* record = observe(event);
-  if (!record) return true;
+  if (!record) return !event->resettable;
   const bool happened = record->happened();
   record->queue->runSlice(record->position);
   if (happened) orderAfter(nullptr, record->clock);
@@ -89,6 +98,8 @@ ACL_API int aclrtDestroyEvent(Event* event) {
   return api(__func__, [&] {
     const auto lock = lockRuntime();
     Event::get(event).record = nullptr;
+    event->graph = nullptr;
+    event->card->events -= event->resettable;
     event->destroy();
   });
 }
@@ -98,11 +109,12 @@ ACL_API int aclrtRecordEvent(Event* handle, Stream* stream_handle) {
     const auto lock = lockRuntime();
     Stream& stream = currentStream(stream_handle);
     Event& event = eventFor(handle, stream);
-    const auto record = event.record = std::make_shared<Record>();
-    if ((record->graph = stream.capture)) {
-      record->clock = capturePoint(stream);
+    if (stream.capture) {
+      event.graph = stream.capture;
+      event.point = recordInCapture(stream);
       return;
     }
+    const auto record = event.record = std::make_shared<Record>();
     enqueue(stream, {"aclrtRecordEvent", [=] { record->time = std::chrono::steady_clock::now(); }});
     record->clock = clockOf(stream);
     record->queue = stream.queue;
@@ -125,9 +137,11 @@ ACL_API int aclrtStreamWaitEvent(Stream* stream_handle, Event* handle) {
     Stream& stream = currentStream(stream_handle);
     const Event& event = eventFor(handle, stream);
     require(event.flags & kSync, kBadArgument, "waiting needs an event with the SYNC flag");
+    if (event.isCaptured()) return joinCapture(stream, event.graph, event.point);
     const auto record = event.record;
+    require(record || !event.resettable, kUnsupported,
+            "waiting for a recording that is yet to be made is not emulated");
     if (!record) return;
-    if (record->graph) return joinCapture(stream, record->graph, record->clock);
     require(!stream.capture, kCaptureDependency, "the event was recorded outside the capture");
     orderAfter(&stream, record->clock);
     enqueue(stream, {.name = "aclrtStreamWaitEvent",

@@ -36,6 +36,23 @@ namespace {
 auto& open_captures = *new std::vector<Graph*>;
 thread_local int thread_mode = kGlobal;
 
+Clock& addMember(const std::shared_ptr<Graph>& graph, Stream& stream) {
+  if (!stream.capture) {
+    requireSpareStream(*stream.card);
+    ++stream.card->streams_of_graphs;
+    stream.capture = graph;
+  }
+  return graph->members[&stream];
+}
+
+void destroy(Model& model) {
+  model.card->streams_of_graphs -= model.graph->members.size();
+  model.graph = nullptr;
+  model.destroy();
+}
+
+// Recording and waiting advance a member's clock too. So each must end on a recording that has been
+// waited for, as CANN demands; CUDA asks only that its kernels are.
 bool allJoined(Graph& graph) {
   Clock& end = graph.members[graph.origin];
   return std::ranges::all_of(graph.members, [&](auto& member) {
@@ -47,7 +64,8 @@ bool allJoined(Graph& graph) {
 
 void capture(Stream& stream, Task task) {
   Graph& graph = *stream.capture;
-  require(graph.state == kActive, kCaptureInvalidated, "an illegal call has spoilt the capture");
+  require(graph.state == kActive, kCaptureInvalidated,
+          "a wait across captures has spoilt this one");
   Clock& clock = graph.members[&stream];
   if (settings.sanitize) {
     graph.ledger.check(&stream, clock, task);
@@ -58,24 +76,29 @@ void capture(Stream& stream, Task task) {
   graph.tasks.back().replayed = true;
 }
 
-Clock capturePoint(const Stream& stream) {
-  return stream.capture->members[const_cast<Stream*>(&stream)];
+bool isOpen(const Graph& graph) { return graph.state != kFinished; }
+
+Clock recordInCapture(Stream& stream) {
+  Clock& clock = stream.capture->members[&stream];
+  ++clock[stream.id];
+  return clock;
 }
 
 void joinCapture(Stream& stream, const std::shared_ptr<Graph>& graph, const Clock& point) {
-  require(graph->state == kActive, kEventCaptured, "the event belongs to a capture that is over");
-  require(!stream.capture || stream.capture == graph, kCaptureDependency,
-          "the event belongs to another capture");
-  require(&stream != stream.card->default_stream, kIllegalInCapture,
+  require(&stream != stream.card->default_stream, kImplicitInCapture,
           "the default stream cannot join a capture");
-  stream.capture = graph;
-  merge(graph->members[&stream], point);
+  if (stream.capture && stream.capture != graph) {
+    graph->state = stream.capture->state = kInvalidated;
+    fail(kCaptureConflict, "the event belongs to another capture");
+  }
+  Clock& clock = addMember(graph, stream);
+  merge(clock, point);
+  ++clock[stream.id];
 }
 
-void requireNotCapturing(Stream& stream) {
-  if (!stream.capture) return;
-  stream.capture->state = kInvalidated;
-  fail(kStreamCaptured, "a stream cannot be waited for or queried while it is captured");
+void requireNotCapturing(const Stream& stream) {
+  require(!stream.capture, kStreamCaptured,
+          "a stream cannot be waited for, queried or destroyed while it is captured");
 }
 
 void requireBlockingAllowed() {
@@ -85,7 +108,6 @@ void requireBlockingAllowed() {
     if (graph->mode == kRelaxed || !(own || (graph->mode == kGlobal && thread_mode == kGlobal))) {
       continue;
     }
-    graph->state = kInvalidated;
     fail(kIllegalInCapture, "blocking copies and memsets are illegal during a capture");
   }
 }
@@ -97,10 +119,11 @@ ACL_API int aclmdlRICaptureBegin(Stream* handle, int mode) {
     require(handle, kUnsupported, "the default stream cannot be captured");
     require(kGlobal <= mode && mode <= kRelaxed, kBadArgument, "there is no mode ", mode);
     require(!stream.capture, kStreamCaptured, "the stream is being captured already");
-    Model* model = Model::create();
+    const auto graph = std::make_shared<Graph>(Graph{.origin = &stream, .mode = Mode(mode)});
+    addMember(graph, stream);
+    Model* model = graph->model = Model::create();
     model->card = stream.card;
-    model->graph = stream.capture = std::make_shared<Graph>(
-        Graph{.members = {{&stream, {}}}, .origin = &stream, .model = model, .mode = Mode(mode)});
+    model->graph = graph;
     open_captures.push_back(model->graph.get());
   });
 }
@@ -126,10 +149,11 @@ ACL_API int aclmdlRICaptureEnd(Stream* handle, Model** model) {
     std::erase(open_captures, graph.get());
     const bool spoilt = std::exchange(graph->state, kFinished) == kInvalidated;
     if (spoilt || !allJoined(*graph)) {
-      graph->model->graph = nullptr;
-      graph->model->destroy();
-      require(!spoilt, kCaptureInvalidated, "an illegal call has spoilt the capture");
-      fail(kStreamUnjoined, "a stream that joined the capture has not joined back");
+      destroy(*graph->model);
+      require(!spoilt, kCaptureInvalidated, "a wait across captures has spoilt this one");
+      fail(kStreamUnjoined,
+           "a stream that joined the capture has not joined back: its last task must be an event "
+           "that is waited for");
     }
     *model = graph->model;
   });
@@ -157,8 +181,7 @@ ACL_API int aclmdlRIDestroy(Model* handle) {
     const auto lock = lockRuntime();
     Model& model = Model::get(handle);
     require(model.graph->state == kFinished, kStreamCaptured, "the capture has not ended");
-    model.graph = nullptr;
-    model.destroy();
+    destroy(model);
   });
 }
 

@@ -6,12 +6,14 @@
 namespace emulator {
 
 void capture(Stream& stream, Task task);
-Clock capturePoint(const Stream& stream);
+bool isOpen(const Graph& graph);
+// The point of its capture at which the stream records an event.
+Clock recordInCapture(Stream& stream);
 // The stream waits for a point of a capture, and so becomes part of it.
 void joinCapture(Stream& stream, const std::shared_ptr<Graph>& graph, const Clock& point);
 
-// Each of these spoils the capture that it is illegal in.
-void requireNotCapturing(Stream& stream);
+// Unlike CUDA's, these refusals leave the capture as it was.
+void requireNotCapturing(const Stream& stream);
 void requireBlockingAllowed();
 
 }  // namespace emulator

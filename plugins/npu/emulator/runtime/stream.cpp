@@ -160,10 +160,16 @@ void catchUp(Device& card) {
   while (runEarliest(card, UINT64_MAX)) continue;
 }
 
+void requireSpareStream(const Device& card) {
+  require(card.streams.size() + card.streams_of_graphs < kMostStreams, kOutOfStreams,
+          "the card has no stream left: it has ", kMostStreams, ", and graphs hold ",
+          card.streams_of_graphs);
+}
+
 Stream* createStream(Device& card) {
   static int last_id = 0;
   watchForExit();
-  require(card.streams.size() < kMostStreams, kOutOfStreams, "the card has no stream left");
+  requireSpareStream(card);
   Stream* stream = card.streams.emplace_back(Stream::create());
   stream->card = &card;
   stream->id = ++last_id;
@@ -223,7 +229,8 @@ ACL_API int aclrtCreateStreamWithConfig(Stream** stream, uint32_t /*priority*/,
 ACL_API int aclrtDestroyStream(Stream* stream) {
   return api(__func__, [&] {
     const auto lock = lockRuntime();
-    destroyStream(Stream::get(stream));
+    requireNotCapturing(Stream::get(stream));
+    destroyStream(*stream);
   });
 }
 

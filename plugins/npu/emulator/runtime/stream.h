@@ -60,6 +60,7 @@ struct Stream : Handle<Stream> {
   std::shared_ptr<Graph> capture;
 };
 
+void requireSpareStream(const Device& card);
 Stream* createStream(Device& card);
 void destroyStream(Stream& stream);
 // The stream behind a handle, which must be of this thread's card. Null is the default stream.
