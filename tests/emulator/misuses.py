@@ -134,7 +134,10 @@ def case_download_then_upload_of_one_buffer(x, a, b):
 def case_race_within_a_capture(x, a, b):
     r"race: aclnnNeg on stream \d+ reads .* aclnnInplaceZero"
     with captured(a):
-        order(a, b), zero(x, a), negate(x, b)
+        try:
+            order(a, b), zero(x, a), negate(x, b)
+        finally:
+            order(b, a)
 
 
 def case_ordered_capture(x, a, b):

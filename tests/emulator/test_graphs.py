@@ -3,7 +3,17 @@
 from ctypes import byref, c_void_p
 
 import pytest
-from emulator.client import CannError, Tensor, call, launch, make, order
+from emulator.client import (
+    SYNC,
+    CannError,
+    Tensor,
+    ask,
+    call,
+    in_fresh_process,
+    launch,
+    make,
+    order,
+)
 
 
 @pytest.fixture
@@ -44,15 +54,72 @@ def test_a_stream_must_join_back(stream):
 
 
 @pytest.mark.parametrize("illegal", [Tensor.read, Tensor.peek], ids=["wait", "blocking copy"])
-def test_an_illegal_call_spoils_the_capture(stream, illegal):
-    x = Tensor([1])
+def test_an_illegal_call_is_refused_and_the_capture_goes_on(stream, illegal):
+    x = Tensor.of([1])
     call("aclmdlRICaptureBegin", stream, 0)
     with pytest.raises(CannError, match="capture"):
         illegal(x)
-    with pytest.raises(CannError, match="spoilt"):
-        end(stream)
+    launch("aclnnInplaceMuls", x, 2, stream=stream)
+    call("aclmdlRIExecuteAsync", end(stream), None)
+    assert x.read() == 2
 
 
 def test_the_default_stream_cannot_be_captured():
     with pytest.raises(CannError, match="default stream"):
         call("aclmdlRICaptureBegin", None, 0)
+
+
+def test_a_stream_must_end_on_an_event_that_is_waited_for(stream):
+    side = make("aclrtCreateStream")
+    call("aclmdlRICaptureBegin", stream, 0)
+    order(stream, side), order(side, stream)
+    call("aclrtRecordEvent", make("aclrtCreateEventExWithFlag", SYNC), side)
+    with pytest.raises(CannError, match=r"^107025"):
+        end(stream)
+
+
+def test_a_wait_across_captures_spoils_both(stream):
+    other = make("aclrtCreateStream")
+    for each in (stream, other):
+        call("aclmdlRICaptureBegin", each, 2)
+    with pytest.raises(CannError, match=r"^107032"):
+        order(stream, other)
+    for each in (stream, other):
+        with pytest.raises(CannError, match="spoilt"):
+            end(each)
+
+
+def test_events_in_a_capture(stream):
+    event = make("aclrtCreateEventExWithFlag", SYNC)
+    call("aclmdlRICaptureBegin", stream, 0)
+    with pytest.raises(CannError, match="Ex kind"):
+        call("aclrtRecordEvent", make("aclrtCreateEvent"), stream)
+    call("aclrtRecordEvent", event, stream)
+    with pytest.raises(CannError, match=r"^107028"):
+        ask("aclrtQueryEventStatus", event)
+    with pytest.raises(CannError, match=r"^107027"):
+        call("aclrtDestroyStream", stream)
+    end(stream)
+    assert ask("aclrtQueryEventStatus", event) == 1
+
+
+def test_graphs_use_up_the_cards_streams_and_plain_events_run_out():
+    code = """
+        start()
+        stream, graphs, events = make("aclrtCreateStream"), [], []
+        try:
+            while True:
+                call("aclmdlRICaptureBegin", stream, 0)
+                graphs.append(c_void_p())
+                call("aclmdlRICaptureEnd", stream, byref(graphs[-1]))
+        except CannError as error:
+            print(len(graphs), str(error)[:6])
+        call("aclmdlRIDestroy", graphs[0]), make("aclrtCreateStream")
+        try:
+            while True:
+                events.append(make("aclrtCreateEvent"))
+        except CannError as error:
+            print(len(events), str(error)[:6])
+        make("aclrtCreateEventExWithFlag", SYNC)
+    """
+    assert in_fresh_process(code).stdout.split() == ["1982", "207008", "65536", "207007"]
