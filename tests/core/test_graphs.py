@@ -169,3 +169,15 @@ def test_the_accelerators_graph(device):
 def test_a_device_without_graphs_says_so(device):
     with pytest.raises(NotImplementedError, match="cpu_ref cannot capture"):
         torch.cpu_ref.Graph().capture_begin()
+
+
+def test_a_side_stream_may_record_an_event_after_it_has_joined_back(device):
+    x, graph, side = torch.ones(2, device=device), torch.npu.NPUGraph(), torch.npu.Stream()
+    with torch.npu.graph(graph):
+        side.wait_stream(torch.npu.current_stream())
+        with torch.npu.stream(side):
+            x.mul_(3)
+        torch.npu.current_stream().wait_stream(side)
+        side.record_event()
+    graph.replay()
+    assert x.tolist() == [3, 3]

@@ -65,6 +65,12 @@ void Graph::end() {
   TORCH_CHECK(capturing_, "This graph is not being captured.");
   const auto& api = backend.device;
   capturing_ = false;
+  // A device may take a stream for unjoined if it has so much as recorded an event since it joined
+  // back. If the capture is spoilt this fails too, and ending it says why.
+  try {
+    origin_.rejoin_capture();
+  } catch (const c10::Error&) {
+  }
   const dh_status status =
       api.capture_end(api.table.context, origin_.card, origin_.handle(), &handle_);
   origin_.end_capture();

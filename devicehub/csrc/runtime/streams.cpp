@@ -158,6 +158,13 @@ void Stream::begin_capture(Capture* capture) const {
   ++capture_count;
 }
 
+void Stream::rejoin_capture() const {
+  for (int other = 0; other < kStreamsPerCard; ++other) {
+    if (other != index && slots[card][other].capture == capture())
+      Event(Stream{card, other}).block(*this);
+  }
+}
+
 void Stream::end_capture() const {
   const Capture* ended = capture();
   for (Slot& slot : slots[card]) {
@@ -186,11 +193,12 @@ Event::Event(int card, bool timing)
 void Event::record(Stream stream) {
   TORCH_CHECK(stream.card == card_, "An event of ", device_of(card_), " cannot be recorded on ",
               device_of(stream.card), ": make one event for each card.");
+  const bool was_captured = captured_on_.has_value();
   captured_on_ = stream.capture() ? std::optional(stream) : std::nullopt;
   if (backend.asynchronous()) {
     static std::atomic<uint64_t> recordings = 0;
-    // Streams that have waited for the earlier recording still need it.
-    if (mark_.use_count() > 1) mark_ = std::make_shared<Mark>(card_, timing_);
+    // Streams that have waited for the earlier recording still need it, and so may a capture.
+    if (mark_.use_count() > 1 || was_captured) mark_ = std::make_shared<Mark>(card_, timing_);
     call("recording an event", backend.device.event_record, card_, mark_->handle, stream.handle());
     mark_->stream = stream.index;
     mark_->number = ++recordings;

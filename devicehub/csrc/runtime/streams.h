@@ -53,6 +53,8 @@ struct Stream {
     return capture_count.load(std::memory_order_relaxed) ? find_capture_for_work() : nullptr;
   }
   void begin_capture(Capture* capture) const;
+  // Makes it wait for the streams that joined its capture.
+  void rejoin_capture() const;
   void end_capture() const;  // also for the streams that joined it
   // Raises during a capture, where `what` cannot be done.
   void forbid_in_capture(const char* what) const;
