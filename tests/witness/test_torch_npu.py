@@ -103,3 +103,28 @@ def test_the_recipe_in_the_manual_runs_a_maintainers_tests(tmp_path):
     words = [sys.executable if word == "python" else word for word in line.split()[1:]]
     env = processes.environment(evidence.WHEEL)
     assert "1 passed" in processes.run_devicehub(*words, env=env, cwd=tmp_path).stdout
+
+
+RECOVER = """
+import pytest, torch, torch_npu
+
+x = torch.ones(4, 4).npu()
+with pytest.raises(RuntimeError) as raised:
+    torch_npu.npu_iou(x, x).cpu()
+print(raised.value)
+assert (x + 1).sum().item() == 32
+
+graph = torch.npu.NPUGraph()
+with torch.npu.graph(graph):
+    with pytest.raises(RuntimeError):
+        x.sum().item()
+    y = x * 3
+graph.replay()
+assert y.sum().item() == 48
+"""
+
+
+@pytest.mark.parametrize("mode", ["0", "1"])
+def test_a_program_goes_on_after_a_legacy_operator_or_a_wait_in_a_capture(mode):
+    done = evidence.emulate("-c", RECOVER, TASK_QUEUE_ENABLE=mode)
+    assert "the legacy operator Iou is not emulated" in done.stdout + done.stderr

@@ -1,12 +1,14 @@
 // The operator interface from before aclnn. torch_npu turns to it in silence whenever an aclnn
 // operator is missing, so all but the operators that it has no other way to reach are errors.
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdio>
 #include <map>
 #include <set>
 
 #include "opapi/legacy_operators.h"
-#include "runtime/api.h"
+#include "runtime/stream.h"
 
 namespace emulator {
 
@@ -19,6 +21,7 @@ extern "C" int aclrtMalloc(void**, size_t, int);
 extern "C" int aclrtMemcpy(void*, size_t, const void*, size_t, int);
 extern "C" int aclrtSynchronizeStream(Stream*);
 extern "C" int aclrtFree(void*);
+extern "C" const char* aclGetRecentErrMsg();
 
 // The names of the flags that are true. No emulated operator has attributes of another type.
 struct Attributes {
@@ -65,39 +68,55 @@ TensorHandle* describe(const TensorDesc* desc, const DataBuffer* buffer,
   return tensor;
 }
 
-int execute(const char* call, const char* type, int inputs, const TensorDesc* const* input_descs,
-            const DataBuffer* const* input_buffers, int outputs,
-            const TensorDesc* const* output_descs, const DataBuffer* const* output_buffers,
+struct Operands {
+  int count;
+  const TensorDesc* const* descs;
+  const DataBuffer* const* buffers;
+};
+
+void run(std::string_view name, Operands inputs, Operands outputs, const Attributes* attributes,
+         Stream* stream) {
+  require(name == "Identity" || name == "ApplyAdamW", kNoLegacyOperator, "the legacy operator ",
+          name, " is not emulated");
+  const Operator& op = name == "Identity" ? identity() : applyAdamW();
+  std::vector<TensorHandle*> tensors;
+  std::vector<void*> uploads;
+  for (const auto& [count, descs, buffers] : {inputs, outputs}) {
+    for (int i = 0; i < count; ++i) tensors.push_back(describe(descs[i], buffers[i], uploads));
+  }
+  std::vector<Word> words;
+  for (const TensorHandle* tensor : tensors) words.push_back({tensor});
+  if (name == "ApplyAdamW") {
+    for (const char* flag : {"amsgrad", "maximize"})
+      words.push_back({.integer = attributes && attributes->set.contains(flag)});
+  }
+  require(words.size() == op.parameters.size(), kBadArgument, name, " takes other arguments");
+  uint64_t workspace;
+  Executor* executor;
+  int status = plan(op, words.data(), &workspace, &executor);
+  if (status == kSuccess) status = launch(op, nullptr, 0, executor, stream);
+  if (status == kSuccess && !uploads.empty()) status = aclrtSynchronizeStream(stream);
+  std::ranges::for_each(uploads, aclrtFree);
+  for (TensorHandle* tensor : tensors) {
+    if (tensor) tensor->destroy();
+  }
+  if (status != kSuccess) fail(Status(status), name, " failed: ", aclGetRecentErrMsg());
+}
+
+// Off the main thread a failure waits on the stream, as a kernel's does. If this call returned it,
+// torch_npu's launch thread would stop for good, and later operators would silently do nothing.
+int execute(const char* call, const char* type, Operands inputs, Operands outputs,
             const Attributes* attributes, Stream* stream) {
   return api(call, [&] {
     const std::string_view name = &pointee(type);
     if (tracing()) traceMembers("\"legacy\":" + jsonString(name));
-    require(name == "Identity" || name == "ApplyAdamW", kNoLegacyOperator, "the legacy operator ",
-            name, " is not emulated");
-    const Operator& op = name == "Identity" ? identity() : applyAdamW();
-    std::vector<TensorHandle*> tensors;
-    std::vector<void*> uploads;
-    for (int i = 0; i < inputs; ++i)
-      tensors.push_back(describe(input_descs[i], input_buffers[i], uploads));
-    for (int i = 0; i < outputs; ++i)
-      tensors.push_back(describe(output_descs[i], output_buffers[i], uploads));
-    std::vector<Word> words;
-    for (const TensorHandle* tensor : tensors) words.push_back({tensor});
-    if (name == "ApplyAdamW") {
-      for (const char* flag : {"amsgrad", "maximize"})
-        words.push_back({.integer = attributes && attributes->set.contains(flag)});
+    try {
+      run(name, inputs, outputs, attributes, stream);
+    } catch (const Error& error) {
+      if (gettid() == getpid()) throw;
+      const auto lock = lockRuntime();
+      enqueue(currentStream(stream), {call, [error] { throw error; }});
     }
-    require(words.size() == op.parameters.size(), kBadArgument, name, " takes other arguments");
-    uint64_t workspace;
-    Executor* executor;
-    int status = plan(op, words.data(), &workspace, &executor);
-    if (status == kSuccess) status = launch(op, nullptr, 0, executor, stream);
-    if (status == kSuccess && !uploads.empty()) status = aclrtSynchronizeStream(stream);
-    std::ranges::for_each(uploads, aclrtFree);
-    for (TensorHandle* tensor : tensors) {
-      if (tensor) tensor->destroy();
-    }
-    require(status == kSuccess, Status(status), name, " failed");
   });
 }
 
@@ -168,8 +187,8 @@ ACL_API int aclopCompileAndExecute(const char* type, int inputs,
                                    DataBuffer* const* output_buffers, const Attributes* attributes,
                                    int /*engine*/, int /*compile*/, const char* /*path*/,
                                    Stream* stream) {
-  return execute(__func__, type, inputs, input_descs, input_buffers, outputs, output_descs,
-                 output_buffers, attributes, stream);
+  return execute(__func__, type, {inputs, input_descs, input_buffers},
+                 {outputs, output_descs, output_buffers}, attributes, stream);
 }
 
 ACL_API int aclopCompileAndExecuteV2(const char* type, int inputs, TensorDesc** input_descs,
@@ -177,8 +196,8 @@ ACL_API int aclopCompileAndExecuteV2(const char* type, int inputs, TensorDesc** 
                                      TensorDesc** output_descs, DataBuffer** output_buffers,
                                      Attributes* attributes, int /*engine*/, int /*compile*/,
                                      const char* /*path*/, Stream* stream) {
-  return execute(__func__, type, inputs, input_descs, input_buffers, outputs, output_descs,
-                 output_buffers, attributes, stream);
+  return execute(__func__, type, {inputs, input_descs, input_buffers},
+                 {outputs, output_descs, output_buffers}, attributes, stream);
 }
 
 ACL_API Attributes* aclopCreateAttr() { return new Attributes; }
