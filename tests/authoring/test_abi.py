@@ -19,7 +19,8 @@ dh_device_api=176 table=0 count=32 describe=40 start=48 shutdown=56 stream_creat
 dh_allocator_api=96 table=0 host_addressable=32 padding=36 allocate=40 free=48 copy=56
     copy_between_cards=64 allocate_pinned=72 free_pinned=80 free_memory=88
 dh_packing=288 format=0 dtype=4 rank=8 sizes=16 storage_rank=144 storage_sizes=152 plain=280
-dh_tensor=56 dtype=0 item_size=4 rank=8 slot=12 storage=16 sizes=24 strides=32 offset=40 packing=48
+dh_tensor=64 dtype=0 item_size=4 rank=8 slot=12 storage=16 sizes=24 strides=32 offset=40 packing=48
+    storage_size=56
 dh_value=24 kind=0 length=4 tensor=8 integer=8 real=8 complex_parts=8 string=8 items=8
 dh_call=72 size=0 op=8 card=16 argument_count=20 arguments=24 output_count=32 outputs=40
     slot_count=48 reused=52 captured=56 modes=64

@@ -141,10 +141,16 @@ dh_value KernelCall::tensor_value(const View& view, int slot) {
   auto* tensor = static_cast<dh_tensor*>(
       memory_.allocate(sizeof(dh_tensor) + 2 * rank * sizeof(int64_t), alignof(dh_tensor)));
   auto* sizes = reinterpret_cast<int64_t*>(tensor + 1);
+  int64_t end = view.offset + 1;
+  bool empty = false;
   for (size_t dim = 0; dim < rank; ++dim) {
     sizes[dim] = view.sizes[dim];
     sizes[rank + dim] = view.strides[dim];
+    end += (sizes[dim] - 1) * view.strides[dim];
+    empty |= sizes[dim] == 0;
   }
+  if (const dh_packing* packing = view.packing)
+    end = c10::multiply_integers(c10::IntArrayRef(packing->storage_sizes, packing->storage_rank));
   *tensor = {static_cast<dh_dtype>(view.dtype),
              static_cast<int32_t>(c10::elementSize(view.dtype)),
              static_cast<int32_t>(rank),
@@ -153,7 +159,8 @@ dh_value KernelCall::tensor_value(const View& view, int slot) {
              sizes,
              sizes + rank,
              view.offset,
-             view.packing ? keep(view.packing, 1) : nullptr};
+             view.packing ? keep(view.packing, 1) : nullptr,
+             empty ? 0 : std::max(end, view.storage_size)};
   return {.kind = DH_TENSOR, .tensor = tensor};
 }
 

@@ -15,6 +15,7 @@ struct View {
   int64_t offset = 0;
   int storage = -1;
   const dh_packing* packing = nullptr;
+  int64_t storage_size = 0;  // in elements; 0 if it is taken to end with the view
 };
 
 // A uint64 that dh_value's integer cannot hold. A kernel gets it as a real number.

@@ -141,8 +141,16 @@ class Offer {
 
   View view_as_is(size_t position) const {
     const at::Tensor& given = tensor(position);
-    return {given.scalar_type(),    given.sizes(),       given.strides(),
-            given.storage_offset(), storages_[position], packed_layout(given.storage())};
+    // As in the signature, which would else tell apart the same rows of tables of every length.
+    const size_t storage_size =
+        given.is_contiguous() ? 0 : given.storage().nbytes() / given.itemsize();
+    return {given.scalar_type(),
+            given.sizes(),
+            given.strides(),
+            given.storage_offset(),
+            storages_[position],
+            packed_layout(given.storage()),
+            static_cast<int64_t>(storage_size)};
   }
 
   int add_slot(Slot slot, View view) {
@@ -232,6 +240,7 @@ class Offer {
       View view = view_of(specs[slot]);
       view.offset = values_[slot].tensor->offset;
       view.storage = values_[slot].tensor->storage;
+      view.storage_size = values_[slot].tensor->storage_size;
       values_[slot] = kernel_.tensor_value(view, static_cast<int>(slot));
     }
   }

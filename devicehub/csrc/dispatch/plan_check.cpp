@@ -16,7 +16,8 @@ void print(std::ostream& text, const dh_tensor& tensor) {
   const c10::IntArrayRef sizes(tensor.sizes, tensor.rank), strides(tensor.strides, tensor.rank);
   print(text, {static_cast<at::ScalarType>(tensor.dtype), c10::DimVector(sizes),
                c10::DimVector(strides)});
-  text << " at " << tensor.offset << " of storage " << tensor.storage << " in slot " << tensor.slot;
+  text << " at " << tensor.offset << " of storage " << tensor.storage << " of "
+       << tensor.storage_size << " elements in slot " << tensor.slot;
   if (const dh_packing* packing = tensor.packing)
     text << " in format " << packing->format << c10::IntArrayRef(packing->sizes, packing->rank);
 }

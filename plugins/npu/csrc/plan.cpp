@@ -51,7 +51,8 @@ bool Plan::needs_dense_stand_in(const Operator& op, Parameter parameter, const A
 }
 
 void Plan::call(const Operator& op, std::span<const Arg> arguments) {
-  if (!op.is_installed()) stop(DH_DECLINED, "this CANN installation lacks %s", op.name());
+  if (!op.is_installed())
+    stop(DH_DECLINED, "this CANN installation lacks %s%s", op.name(), load_failures());
   dh_dtype dtype = DH_DTYPE_LIMIT;
   bool needs_stand_in = false;
   for_each_argument(op, [&](Parameter parameter, size_t index) {
@@ -145,7 +146,7 @@ void Plan::record_tensor(const Operator& op, const Tensor& tensor, uint32_t flat
   Tensor& bound = program_.bindings_.emplace_back(nullptr, nullptr, flat_index, tensor).tensor;
   if (tensor.numel() == 0) {
     bound.slot = kNoAddress;
-    bound.offset = 0;
+    bound.offset = bound.storage_bytes = 0;
   }
 }
 
@@ -200,6 +201,7 @@ Tensor Plan::allocate(const Program::Allocation& allocation) {
   return {.slot = slot,
           .storage = kNoAddress - slot,
           .dtype = allocation.dtype,
+          .storage_bytes = allocation.sizes.product() * facts(allocation.dtype).size,
           .sizes = allocation.sizes,
           .strides = contiguous_strides(allocation.sizes)};
 }

@@ -44,12 +44,10 @@ acl::Format format_by_rank(int rank) {
 acl::Tensor* describe_tensor(const Tensor& tensor, void* address) {
   acl::Format format =
       tensor.format == acl::Format::kUndefined ? format_by_rank(tensor.rank()) : tensor.format;
-  int64_t extent = tensor.offset + 1;
-  for (int dim = 0; dim < tensor.rank(); ++dim) {
-    extent += (tensor.sizes[dim] - 1) * tensor.strides[dim];
-  }
-  if (tensor.numel() == 0) extent = tensor.offset;
-  std::span<const int64_t> storage_sizes(&extent, 1);
+  // CANN copies a view with its quick Slice kernel only if it can see the tensor that it was cut
+  // from.
+  int64_t storage_size = tensor.storage_bytes / facts(tensor.dtype).size;
+  std::span<const int64_t> storage_sizes(&storage_size, 1);
   if (const dh_packing* packing = tensor.packing) {
     format = acl::Format(packing->format);
     storage_sizes = {packing->storage_sizes, size_t(packing->storage_rank)};

@@ -159,6 +159,7 @@ Tensor Value::tensor() const {
           .dtype = tensor.dtype,
           .packing = tensor.packing,
           .offset = tensor.offset,
+          .storage_bytes = tensor.storage_size * tensor.item_size,
           .sizes = std::span(tensor.sizes, rank),
           .strides = std::span(tensor.strides, rank)};
 }

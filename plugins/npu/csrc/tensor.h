@@ -81,6 +81,7 @@ struct Tensor {
   acl::Format format = acl::Format::kUndefined;  // chosen by rank unless set
   const dh_packing* packing = nullptr;
   int64_t offset = 0;
+  int64_t storage_bytes = 0;
   Dims sizes;
   Dims strides;
 
