@@ -122,7 +122,7 @@ def _try(plugin: registry.PluginInfo, smoke: bool) -> Iterator[Outcome]:
     )
     child.start()
     sender.close()
-    step = plugin.name
+    step, remedy = plugin.name, ""
     try:
         while receiver.poll(PATIENCE):
             if (message := receiver.recv()) is None:
@@ -130,24 +130,24 @@ def _try(plugin: registry.PluginInfo, smoke: bool) -> Iterator[Outcome]:
             if isinstance(message, Outcome):
                 yield message
             else:
-                step = message
-        yield Outcome(step, False, f"It did not finish within {PATIENCE} seconds.")
+                step, remedy = message
+        yield Outcome(step, False, f"It did not finish within {PATIENCE} seconds. {remedy}".strip())
     except EOFError:
         child.join()
         status = child.exitcode or 0
         how = signal.strsignal(-status) if status < 0 else f"status {status}"
-        yield Outcome(step, False, f"It ended the process: {how}.")
+        yield Outcome(step, False, f"It ended the process: {how}. {remedy}".strip())
     finally:
         child.kill()
 
 
 def _take_steps(name: str, smoke: bool, parent: Connection) -> None:
-    def take(step: str, check: Callable[[], str]) -> bool:
-        parent.send(step)
+    def take(step: str, check: Callable[[], str], remedy: str = "") -> bool:
+        parent.send((step, remedy))
         try:
             outcome = Outcome(step, True, check())
         except Exception as error:
-            outcome = Outcome(step, False, _one_line(error))
+            outcome = Outcome(step, False, f"{_one_line(error)} {remedy}".strip())
         parent.send(outcome)
         return outcome.ok
 
@@ -156,8 +156,8 @@ def _take_steps(name: str, smoke: bool, parent: Connection) -> None:
     if take(name, lambda: _start_every_card(name)) and smoke:
         from devicehub.smoke import checks
 
-        for subject, check in checks(name):
-            take(f"{name} {subject}", check)
+        for check in checks(name):
+            take(f"{name} {check.subject}", check.run, check.remedy)
     parent.send(None)
 
 

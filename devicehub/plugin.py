@@ -239,6 +239,17 @@ class Collectives:
 
 
 @dataclass(frozen=True)
+class SmokeCheck:
+    """One line of ``devicehub doctor --smoke``."""
+
+    subject: str
+    #: Returns what it did, or raises.
+    run: Callable[[], str]
+    #: What the report advises if the check fails, hangs or ends its process.
+    remedy: str = ""
+
+
+@dataclass(frozen=True)
 class Conformance:
     """What the shared suite and the parity tool hold the device to."""
 
@@ -250,6 +261,8 @@ class Conformance:
     expected_failures: Path | None = None
     #: Called before the suite's first case. A simulated device turns on its strictest mode here.
     before_suite: Callable[[], None] | None = None
+    #: The plugin's own, which ``doctor --smoke`` runs before the checks that every device gets.
+    smoke_checks: Sequence[SmokeCheck] = ()
 
 
 def forget_plans() -> None:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import nn
 
-from devicehub import parity
+from devicehub import activation, parity
+from devicehub.plugin import SmokeCheck
 from devicehub.suite import contract
 from devicehub.suite.contract.clauses import Inapplicable
 from devicehub.suite.selection import Selection
@@ -18,14 +19,16 @@ from devicehub.suite.selection import Selection
 TOO_SLOW = "runtime.process"
 
 
-def checks(name: str) -> Iterator[tuple[str, Callable[[], str]]]:
-    """Each check returns what it did, or raises."""
+def checks(name: str) -> Iterator[SmokeCheck]:
     device = torch.device(name)
+    if plugin := activation.active():
+        yield from plugin.conformance.smoke_checks
     for job in contract.jobs(Selection()):
         if job.subject != TOO_SLOW:
-            yield job.subject, functools.partial(_keep_contract, job.clauses, device)
+            yield SmokeCheck(job.subject, functools.partial(_keep_contract, job.clauses, device))
     for dtype in ("float32", "float16", "bfloat16"):
-        yield f"training in {dtype}", functools.partial(_train, device, getattr(torch, dtype))
+        train = functools.partial(_train, device, getattr(torch, dtype))
+        yield SmokeCheck(f"training in {dtype}", train)
 
 
 def _keep_contract(clauses: Mapping[str, Callable[..., None]], device: torch.device) -> str:

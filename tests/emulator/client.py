@@ -141,6 +141,11 @@ def convert(ctype, value):
         return create("aclCreateIntArray", integers(value), len(value))
     if ctype == "aclBoolArray*":
         return create("aclCreateBoolArray", (ctypes.c_bool * len(value))(*value), len(value))
+    if isinstance(value, c_void_p):
+        return value
+    if ctype == "aclScalarList*":
+        numbers = (c_void_p * len(value))(*(convert("aclScalar*", each) for each in value))
+        return create("aclCreateScalarList", numbers, len(value))
     members = (c_void_p * len(value))(*(member._as_parameter_ for member in value))
     return create("aclCreateTensorList", members, len(value))
 

@@ -126,3 +126,21 @@ def test_the_hardware_run_refuses_the_emulator_and_reports_on_anything_else(home
     (home / "lib64" / "libopapi.so").symlink_to(EMULATED / "libopapi.so")
     assert "Please send devicehub-npu-report.json" in run_devicehub(*command, cwd=home).stdout
     assert "CANN 9.1.0" in json.loads((home / "devicehub-npu-report.json").read_text())["status"]
+
+
+@pytest.mark.parametrize(
+    ("body", "symptom"),
+    [("return 0;", "not close"), ("__builtin_trap();", "It ended the process")],
+    ids=["ignored", "crashing"],
+)
+def test_smoke_names_the_way_round_a_rebind_that_fails(home, body, symptom):
+    (home / "lib64/libopapi.so").symlink_to(EMULATED / "libopapi.so")
+    (library := home / "lib64/libnnopbase.so").unlink()
+    linking = [str(EMULATED / "libopapi.so"), f"-Wl,-rpath,{EMULATED}"]
+    source = f"int aclSetTensorAddr(void) {{ {body} }}"
+    compile_library(library, source, "-Wl,--no-as-needed", *linking)
+    report = doctor("-d", "npu", "--smoke")
+    assert re.search(f"FAIL npu hand-written executors: .*{symptom}.*keep_executors=False", report)
+    if "trap" in body:
+        plain = environment(DEVICEHUB_KEEP_EXECUTORS="0")
+        assert run_devicehub("doctor", "-d", "npu", "--smoke", env=plain).returncode == 0

@@ -11,11 +11,12 @@ constexpr Status kSuccess = 0;
 constexpr Status kRepeatedInit = 100002;
 constexpr Status kAllocationFailed = 207001;
 
-// How phase one says that it does not take a call. Its own checks give 161002. Shape inference
-// gives 561001, and a kernel's tiling 561002 in a generated operator, 161001 in attention and
-// 561103 in the rest. 561003 is for a combination that no kernel was built for.
+// How phase one says that it does not take a call. Its own checks give 161002, and shape inference
+// 561001. A kernel's tiling gives 561002 in a generated operator, 161001 in attention, 361001 in
+// convolution and 561103 in the rest. 561003 is for a combination that no kernel was built for.
 constexpr bool is_refusal(Status code) {
-  return code == 161001 || code == 161002 || (code >= 561001 && code <= 561003) || code == 561103;
+  return code == 161001 || code == 161002 || code == 361001 || (code >= 561001 && code <= 561003) ||
+         code == 561103;
 }
 
 enum class DataType : int32_t {

@@ -27,6 +27,7 @@ struct Installation {
   acl::PackageVersion version{};
   Release release{};
   std::vector<acl::Library> operator_libraries;
+  std::string load_failures;
 }& installation = *new Installation;
 
 acl::Library open_library(const std::string& path) {
@@ -47,10 +48,12 @@ std::vector<std::string> libraries_named(const char* pattern) {
 
 void check_release(acl::Library library) {
   decltype(acl::Runtime::aclsysGetCANNVersion) get = library.find("aclsysGetCANNVersion");
-  auto& [folder, version, release, libraries] = installation;
+  auto& [folder, version, release, libraries, failures] = installation;
   if (!get || get(acl::Package::kCann, &version) != acl::kSuccess ||
       std::sscanf(version.text, "%d.%d", &release.major, &release.minor) != 2) {
-    stop(DH_FAILED, "the CANN in %s does not tell its version", folder.c_str());
+    stop(DH_FAILED,
+         "the CANN in %s does not tell its version, which it reads in $ASCEND_HOME_PATH/share/info",
+         folder.c_str());
   }
   if (release < kOldestRelease) {
     stop(DH_FAILED, "CANN %s is older than %d.%d", version.text, kOldestRelease.major,
@@ -97,10 +100,18 @@ void load_operator_libraries() {
          installation.folder.c_str());
   }
   installation.operator_libraries.clear();
-  for (const std::string& path : paths)
-    installation.operator_libraries.push_back(open_library(path));
+  installation.load_failures.clear();
+  // As in torch_npu, one that cannot be loaded costs only its own operators.
+  for (const std::string& path : paths) {
+    if (guarded([&] { installation.operator_libraries.push_back(open_library(path)); }) != DH_OK)
+      installation.load_failures += std::string("; ") + message();
+  }
+  if (installation.operator_libraries.empty())
+    stop(DH_FAILED, "no operator library can be loaded%s", load_failures());
   opbase = new acl::OperatorBase{base};
 }
+
+const char* load_failures() { return installation.load_failures.c_str(); }
 
 void* find_operator_function(const char* name) {
   for (const acl::Library& library : installation.operator_libraries) {

@@ -23,6 +23,9 @@ acl::Library open_installed_library(const char* name);
 // The operator libraries are large, so they wait until a card is used.
 void load_operator_libraries();
 
+// For the end of a message: why operator libraries could not be loaded, if any.
+const char* load_failures();
+
 // Null where the installation lacks the function.
 void* find_operator_function(const char* name);
 

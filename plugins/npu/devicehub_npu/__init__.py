@@ -19,7 +19,7 @@ from devicehub.plugin import (
     VendorOperator,
     hookimpl,
 )
-from devicehub_npu import library, runtime
+from devicehub_npu import executors, library, runtime
 from devicehub_npu.format_numbers import Format
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ def devicehub_configure(options: dict[str, Any]) -> None:
             "`devicehub run -d npu`."
         )
     runtime.load(options.pop("emulate", None))
+    executors.configure(options.pop("keep_executors", None))
 
 
 @hookimpl
@@ -100,7 +101,9 @@ def devicehub_conformance() -> Conformance:
     expected = Path(__file__).with_name("expected_failures.txt")
     # A missing wait between streams shows on the emulator only in its late order.
     strictest = faults.run_late if runtime.is_emulated() else None
-    return Conformance(None, settings.mantissa_bits(), expected, strictest)
+    return Conformance(
+        None, settings.mantissa_bits(), expected, strictest, executors.smoke_checks()
+    )
 
 
 @hookimpl

@@ -61,6 +61,10 @@ def kernel_table() -> int:
     return _call("kernels", ctypes.c_void_p)
 
 
+def keep_executors(keep: bool) -> None:
+    _call("keep_executors", None, ctypes.c_bool(keep))
+
+
 def allow_hf32(*, matmul: bool, convolution: bool) -> None:
     _call("allow_hf32", None, ctypes.c_bool(matmul), ctypes.c_bool(convolution))
 

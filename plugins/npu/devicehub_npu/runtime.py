@@ -55,11 +55,11 @@ def find_cann() -> Path | None:
     return next((home / "lib64" for home in DEFAULT_HOMES if home.exists()), None)
 
 
-def _wish_from_environment() -> bool | None:
-    value = os.environ.get("DEVICEHUB_EMULATE", "")
+def switch(variable: str) -> bool | None:
+    value = os.environ.get(variable, "")
     answers = {"": None, "1": True, "true": True, "0": False, "false": False}
     if value.lower() not in answers:
-        raise Unusable(f"DEVICEHUB_EMULATE is {value!r}", "Set it to 1 or 0, or unset it.")
+        raise Unusable(f"{variable} is {value!r}", "Set it to 1 or 0, or unset it.")
     return answers[value.lower()]
 
 
@@ -79,7 +79,7 @@ def _is_emulator(libraries: Path) -> bool:
 def choose(emulate: bool | None) -> Runtime:
     """A sign of CANN or of a card rules the emulator out, so that it never hides a broken one."""
     if emulate is None:
-        emulate = _wish_from_environment()
+        emulate = switch("DEVICEHUB_EMULATE")
     if emulate is False and emulator.is_in_place():
         raise Unusable("`devicehub emulate` has taken CANN's place", "Run without it.")
     if emulate or emulator.is_in_place():
@@ -99,8 +99,22 @@ def _driver_fault(runtime: Runtime, cause: str, remedy: str) -> Unusable:
     return Unusable(cause, f"{remedy}, {OR_EMULATE}")
 
 
+def _point_at(libraries: Path) -> None:
+    """CANN finds its version and its kernels only through the variables that set_env.sh exports."""
+    # lib64 lies in the installation's folder, or in one below it that is named for the processor.
+    for home in libraries.parents[:2]:
+        if (home / "share/info").is_dir():
+            for variable, folder in {
+                "ASCEND_HOME_PATH": home,
+                "ASCEND_OPP_PATH": home / "opp",
+            }.items():
+                os.environ[variable] = os.environ.get(variable) or str(folder)
+            return
+
+
 def _open(runtime: Runtime) -> int:
     """Returns the number of cards."""
+    _point_at(runtime.libraries)
     try:
         library.load(runtime.libraries)
     except library.CannError as error:
