@@ -169,7 +169,7 @@ def test_the_choice_of_runtime(monkeypatch, tmp_path):
 def test_another_chip_gets_a_notice_and_declines_what_phase_one_fails(home):
     override_runtime(home, 'const char* aclrtGetSocName(void) { return "Ascend310P3"; }')
     failing = (
-        "int aclnnNeg(void) { return 0; } int aclnnNegGetWorkspaceSize(void) { return 561002; }"
+        "int aclnnNeg(void) { return 0; } int aclnnNegGetWorkspaceSize(void) { return 561107; }"
     )
     compile_library(home / "lib64/libopapi_math.so", failing)
     program = """
@@ -184,5 +184,53 @@ def test_another_chip_gets_a_notice_and_declines_what_phase_one_fails(home):
 
     override_runtime(home, 'const char* aclrtGetSocName(void) { return "Ascend910_9391"; }')
     failed = run_code(program, check=False)
-    assert "aclnnNegGetWorkspaceSize returned error 561002" in failed.stderr
+    assert "aclnnNegGetWorkspaceSize returned error 561107" in failed.stderr
     assert "not a chip" not in failed.stderr
+
+
+@pytest.mark.parametrize("status", [161001, 161002, 361001, 561002, 561103])
+def test_each_status_of_a_refusal_declines_with_canns_message(home, status):
+    override_runtime(home, 'const char* aclGetRecentErrMsg(void) { return "no tiling fits"; }')
+    refusing = f"int aclnnMul(void) {{}} int aclnnMulGetWorkspaceSize(void) {{ return {status}; }}"
+    compile_library(home / "lib64/libopapi_math.so", refusing)
+    done = run_code("""
+        import devicehub
+        device = devicehub.use("npu")
+        import torch
+        x = torch.tensor([3.0]).to(device)
+        assert (x * x).item() == 9
+    """)
+    assert f"error {status}: no tiling fits" in done.stderr
+
+
+def test_an_operator_library_that_cannot_be_loaded_costs_only_its_own_operators(home):
+    forward(home / "lib64/libopapi_math.so", "Add")
+    (home / "lib64/libopapi_cv.so").write_text("cut short")
+    done = run_code("""
+        import devicehub
+        device = devicehub.use("npu")
+        import torch
+        x = torch.tensor([3.0]).to(device)
+        with devicehub.routes() as routes:
+            assert ((x + x) * x).item() == 18
+        assert "aten::add.Tensor" in routes.native
+    """)
+    assert re.search("lacks aclnnMul; .*libopapi_cv.so cannot be loaded", done.stderr)
+    (home / "lib64/libopapi_math.so").unlink()
+    assert "no operator library can be loaded; " in run_code(FIRST_USE).stdout
+
+
+def test_cann_is_told_where_it_lies_when_only_the_library_path_shows_it(home, monkeypatch):
+    (home / "share/info").mkdir(parents=True)
+    (home / "lib64/libopapi.so").symlink_to(EMULATED / "libopapi.so")
+    override_runtime(
+        home,
+        "#include <stdlib.h>\n#include <string.h>\n"
+        "int aclsysGetCANNVersion(int name, char* text) {"
+        '  strcpy(text, "9.1.0"); return getenv("ASCEND_HOME_PATH") ? 0 : 100003; }',
+    )
+    (home / "lib64/libascendcl.so").rename(home / "lib64/libacl_rt.so")
+    monkeypatch.delenv("ASCEND_HOME_PATH")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(home / "lib64"))
+    done = run_code(FIRST_USE + "    import os; print(os.environ['ASCEND_OPP_PATH'])")
+    assert done.stdout.strip() == str(home / "opp")
