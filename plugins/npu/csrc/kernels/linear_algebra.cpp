@@ -1,4 +1,7 @@
 // Matrix products and factorizations.
+#include <cfloat>
+#include <cmath>
+
 #include "kernel.h"
 
 namespace npu {
@@ -8,11 +11,13 @@ constexpr Dtypes kSolvable = kF32 | kF64 | kComplex;
 
 const auto Mm = aclnn<In, In, Out, MatmulMath>("Mm", kCoreFloats, 2);
 const auto BatchMatMul = aclnn<In, In, Out, MatmulMath>("BatchMatMul", kCoreFloats, 3);
-const auto MmNz = aclnn<In, In, Out, MatmulMath>("MatmulWeightNz", kCoreFloats, 2);
+const auto MmNz = aclnn<In, In, Out, MatmulMath>("MatmulWeightNz", kF16 | kBf16, 2);
 const auto AddmmNz =
     aclnn<In, In, In, Scalar, Scalar, Out, MatmulMath>("AddmmWeightNz", kF16 | kBf16, 2);
-const auto Mv = aclnn<In, In, Out, MatmulMath>("Mv", kCoreFloats, 2);
-const auto Addmv = aclnn<In, In, In, Scalar, Scalar, Out, MatmulMath>("Addmv", kNumbers, 1);
+const auto Mv = aclnn<In, In, Out, MatmulMath>("Mv", kCoreFloats, 2).since({9, 0}, kBf16);
+const auto Addmv =
+    aclnn<In, In, In, Scalar, Scalar, Out, MatmulMath>("Addmv", kNumbers, 1).since({9, 0}, kBf16);
+const auto Baddbmm = aclnn<In, In, In, Scalar, Scalar, Out, MatmulMath>("Baddbmm", kCoreFloats, 3);
 const auto Dot = aclnn<In, In, Out>("Dot", kCoreFloats | kI8 | kU8 | kI32, 1);
 const auto LinalgQr = aclnn<In, Int, Out, Out>("LinalgQr", kSolvable);
 const auto Svd = aclnn<In, Flag, Flag, AuxOut, Out, Out>("Svd", kF32 | kF64);
@@ -23,6 +28,17 @@ void product(Plan& plan, const Tensor& left) {
   left.numel() == 0 ? plan.fill(plan.out(), 0) : in_schema_order(plan);
 }
 
+// CANN takes a factor within float32's epsilon of 0 or of 1 for that number.
+void require_distinct_factors(const Tensor& out, Value beta, Value alpha) {
+  for (Value factor : {beta, alpha}) {
+    auto is_taken_for = [&](float number) {
+      return !factor.equals(number) && std::abs(float(factor.real()) - number) <= FLT_EPSILON;
+    };
+    decline_if(is_taken_for(0) || (out.is(kF64) && is_taken_for(1)),
+               "CANN would round a factor to 0 or 1");
+  }
+}
+
 // beta * self + alpha * (left @ right). With a beta of 0, torch ignores even a NaN in self.
 void add_product(Plan& plan, const Tensor& self, const Tensor& left, Value right, Value beta,
                  Value alpha) {
@@ -31,19 +47,24 @@ void add_product(Plan& plan, const Tensor& self, const Tensor& left, Value right
     if (beta.equals(0)) return plan.fill(out, 0);
     return plan.call(Muls, {self.expanded(out.sizes), beta, out});
   }
-  if (beta.equals(0) && plan.kernel.alternative && out.is(kCoreFloats)) {
+  // Only aclnnBaddbmm can scale a product before it is rounded, which float16 attention relies on.
+  const bool scales_itself = plan.kernel.aclnn == Baddbmm && !alpha.equals(1);
+  if (beta.equals(0) && plan.kernel.alternative && out.is(kCoreFloats) && !scales_itself) {
     plan.call_listed(plan.kernel.alternative, {left, right, out});
     if (!alpha.equals(1)) plan.call(Muls, {out, alpha, out});
     return;
   }
-  Tensor addend = beta.equals(0) ? plan.full(out.dtype, out.sizes, 0) : self;
+  require_distinct_factors(out, beta, alpha);
   if (plan.kernel.aclnn == Addmv) {
-    return plan.call(Addmv, {addend.expanded(out.sizes), left, right, alpha, beta, out});
+    // With an alpha of 0 as well, it would multiply self by 0.
+    Tensor addend = beta.equals(0) ? plan.full(out.dtype, out.sizes, 0) : self.expanded(out.sizes);
+    return plan.call(Addmv, {addend, left, right, alpha, beta, out});
   }
-  plan.call_listed(plan.kernel.aclnn, {addend, left, right, beta, alpha, out});
+  plan.call_listed(plan.kernel.aclnn, {self, left, right, beta, alpha, out});
 }
 
 // CANN reads one packed operand: the right one, as a whole matrix in FRACTAL_NZ or its transpose.
+// It would read float32 in blocks of 8 columns, where ours have 16.
 void require_nz_weight(const Tensor& left, const Tensor& right) {
   const dh_packing* packing = right.packing;
   decline_if(left.packing || !packing || acl::Format(packing->format) != acl::Format::kFractalNz ||
@@ -51,7 +72,7 @@ void require_nz_weight(const Tensor& left, const Tensor& right) {
              "only a matrix on the right can be packed, in FRACTAL_NZ");
   const Tensor stored = right.is_contiguous() ? right : right.transposed();
   decline_if(!stored.is_contiguous() || stored.sizes != Dims(std::span(packing->sizes, 2)) ||
-                 !right.is(kCoreFloats) || right.sizes[0] < 2 || right.sizes[1] < 2,
+                 !right.is(MmNz->dtypes) || right.sizes[0] < 2 || right.sizes[1] < 2,
              "CANN does not take this view of a packed matrix");
 }
 
@@ -69,12 +90,13 @@ void addmm(Plan& plan, const Tensor& self, const Tensor& left, const Tensor& rig
   Tensor out = plan.out();
   decline_if(self.packing, "the addend is packed");
   const bool is_bias = self.rank() && self.numel() == out.sizes[1] && self.sizes[-1] != 1;
-  if (is_bias && !beta.equals(0) && out.is(AddmmNz->dtypes))
+  if (!beta.equals(0)) {
+    decline_if(!is_bias, "half precision would be rounded twice");
+    require_distinct_factors(out, beta, alpha);
     return plan.call(AddmmNz, {self, left, right, beta, alpha, out});
-  decline_if(!out.is(kF32) && !beta.equals(0), "half precision would be rounded twice");
+  }
   plan.call(MmNz, {left, right, out});
   if (!alpha.equals(1)) plan.call(Muls, {out, alpha, out});
-  if (!beta.equals(0)) plan.call(Add, {out, self, beta, out});
 }
 
 const Operator* adding(const char* name, int max_rank) {
@@ -90,17 +112,39 @@ void qr(Plan& plan, const Tensor& matrix, std::string_view mode) {
 // CANN gives V where torch gives its transpose.
 void svd(Plan& plan, const Tensor& matrix, bool full_matrices, bool with_vectors) {
   decline_if(matrix.numel() == 0, "the matrix is empty");
+  if (!with_vectors && cann_release() < Release{9, 0}) {
+    // It writes the vectors whether or not they are wanted.
+    Dims u = matrix.sizes, v = matrix.transposed().sizes;
+    u[-1] = v[-1] = plan.out(1).sizes[-1];
+    return plan.call(Svd, {matrix, false, true, plan.out(1), plan.scratch(matrix.dtype, u),
+                           plan.scratch(matrix.dtype, v)});
+  }
   Tensor v = with_vectors ? plan.out(2).transposed() : plan.out(2);
   plan.call(Svd, {matrix, full_matrices, with_vectors, plan.out(1), plan.out(), v});
 }
 
+// Neither of CANN's flags is torch's. Its transpose also conjugates. Its unit diagonal is for
+// float32 only, and keeps a NaN that torch never reads.
+void solve(Plan& plan, Tensor a, const Tensor& b, const Tensor& x, bool upper, bool transpose,
+           bool unit) {
+  if (transpose) a = a.transposed();
+  if (unit) {
+    const Tensor given = std::exchange(a, plan.scratch_like(a));
+    plan.copy(a, given);
+    Tensor diagonal = a.selected(a.rank() - 1, 0);
+    diagonal.strides[-1] = a.sizes[-1] + 1;
+    plan.fill(diagonal, 1);
+  }
+  Dims sizes = x.sizes;
+  sizes[-1] = sizes[-2];
+  plan.call(TriangularSolve,
+            {b, a, upper != transpose, false, false, x, plan.scratch(x.dtype, sizes)});
+}
+
 void triangular_solve(Plan& plan, const Tensor& b, const Tensor& a, bool upper, bool transpose,
                       bool unit) {
-  Tensor x = plan.out(), coefficients = plan.out(1);
-  if (x.numel() != 0) {
-    plan.call(TriangularSolve, {b, a, upper, transpose, unit, x, plan.scratch_like(coefficients)});
-  }
-  plan.copy(coefficients, a);
+  if (plan.out().numel() != 0) solve(plan, a, b, plan.out(), upper, transpose, unit);
+  plan.copy(plan.out(1), a);
 }
 
 // X A = B is the transpose of A' X' = B'.
@@ -110,9 +154,7 @@ void solve_triangular(Plan& plan, Tensor a, Tensor b, bool upper, bool left, boo
     b = b.transposed();
     x = x.transposed();
   }
-  Dims sizes = x.sizes;
-  sizes[-1] = sizes[-2];
-  plan.call(TriangularSolve, {b, a, upper, !left, unit, x, plan.scratch(x.dtype, sizes)});
+  solve(plan, a, b, x, upper, !left, unit);
 }
 
 void distances(Plan& plan, const Tensor& first, Value second, double order) {
@@ -128,8 +170,7 @@ const Kernels kernels{
     {"aten::vdot", "self other", kStrided, product, Dot},
     {"aten::addmm", "self mat1 mat2 beta alpha", kStrided | DH_TAKES_FORMATS, addmm,
      adding("Addmm", 2), Mm},
-    {"aten::baddbmm", "self batch1 batch2 beta alpha", kStrided, add_product, adding("Baddbmm", 3),
-     BatchMatMul},
+    {"aten::baddbmm", "self batch1 batch2 beta alpha", kStrided, add_product, Baddbmm, BatchMatMul},
     {"aten::addbmm", "self batch1 batch2 beta alpha", kStrided, add_product, adding("Addbmm", 2)},
     {"aten::addmv", "self mat vec beta alpha", kStrided, add_product, Addmv, Mv},
     {"aten::linalg_cross", "self other dim", kStrided,
