@@ -117,6 +117,15 @@ def test_ordinary_scales_keep_their_kernels(device, mode, scale):
     check(natives, partial(F.interpolate, scale_factor=scale, mode=mode), leaf(1, 2, 17, 33))
 
 
+def test_antialiasing_takes_any_scale_that_changes_a_size(device):
+    def resize(size):
+        return lambda x: aten._upsample_bilinear2d_aa(x, size, False, 1.2, 0.9)
+
+    check("aten::_upsample_bilinear2d_aa", resize([6, 3]), leaf(1, 1, 4, 7))
+    devicehub.use(fallback="allow")
+    check("", resize([4, 3]), leaf(1, 1, 4, 7))
+
+
 def test_nearest_exact_upsampling_of_bytes(device):
     x = ramp(1, 1, 3, 3, dtype=torch.uint8)
     check("", partial(F.interpolate, size=5, mode="nearest-exact"), x)

@@ -66,6 +66,18 @@ void resize_or_negative(Plan& plan) {
   in_schema_order_or_negative(plan);
 }
 
+// These heed any scale, except on an axis that keeps its size.
+void resize_antialiased(Plan& plan) {
+  Resizing resizing(plan);
+  for (int axis : {2, 3}) {
+    double scale = resizing.scales[axis - 2];
+    decline_if(resizing.needs_scales && resizing.from[axis] == resizing.to[axis] && scale > 0 &&
+                   scale != 1,
+               "CANN would ignore the scales");
+  }
+  in_schema_order(plan);
+}
+
 // These take their scales as floats, which CANN 8.5 rounds further to six digits. The least change
 // in the reciprocal can pick the wrong neighbour.
 void resize_by_floats(Plan& plan) {
@@ -158,8 +170,10 @@ const Kernels kernels{
     smooth<Double>("aten::upsample_linear1d", "UpsampleLinear1d", kCoreFloats, resize_or_negative),
     smooth<Double, Double>("aten::upsample_bilinear2d", "UpsampleBilinear2d", kCoreFloats),
     smooth<Double, Double>("aten::upsample_bicubic2d", "UpsampleBicubic2d", kCoreFloats),
-    smooth<Double, Double>("aten::_upsample_bilinear2d_aa", "UpsampleBilinear2dAA", kCoreFloats),
-    smooth<Double, Double>("aten::_upsample_bicubic2d_aa", "UpsampleBicubic2dAA", kCoreFloats),
+    smooth<Double, Double>("aten::_upsample_bilinear2d_aa", "UpsampleBilinear2dAA", kCoreFloats,
+                           resize_antialiased),
+    smooth<Double, Double>("aten::_upsample_bicubic2d_aa", "UpsampleBicubic2dAA", kCoreFloats,
+                           resize_antialiased),
     smooth<Double, Double, Double>("aten::upsample_trilinear3d", "UpsampleTrilinear3d", kFloats),
     smooth_backward<Double>("aten::upsample_linear1d_backward", "UpsampleLinear1dBackward",
                             kCoreFloats, linear1d_backward),
@@ -168,9 +182,10 @@ const Kernels kernels{
     smooth_backward<Double, Double>("aten::upsample_bicubic2d_backward",
                                     "UpsampleBicubic2dBackward", kCoreFloats),
     smooth_backward<Double, Double>("aten::_upsample_bilinear2d_aa_backward",
-                                    "UpsampleBilinear2dAABackward", kCoreFloats),
+                                    "UpsampleBilinear2dAABackward", kCoreFloats,
+                                    resize_antialiased),
     smooth_backward<Double, Double>("aten::_upsample_bicubic2d_aa_backward",
-                                    "UpsampleBicubic2dAAGrad", kCoreFloats),
+                                    "UpsampleBicubic2dAAGrad", kCoreFloats, resize_antialiased),
     smooth_backward<Double, Double, Double>("aten::upsample_trilinear3d_backward",
                                             "UpsampleTrilinear3dBackward", kFloats),
 };
