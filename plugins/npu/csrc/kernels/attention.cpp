@@ -157,7 +157,8 @@ void attention_backward(Plan& plan, const Tensor& grad_output, Tensor query, con
   Tensor max = plan.scratch(DH_FLOAT32, statistics_sizes(query));
   plan.copy(max, logsumexp.unsqueezed(-1));
   Tensor sum = plan.full(DH_FLOAT32, max.sizes, 1);
-  Tensor nothing = plan.scratch(query.dtype, {0});
+  // The bias gets no gradient, but CANN wants room for one.
+  Tensor of_bias = plan.scratch(dtype, masking.bias ? masking.bias.sizes : Dims{0});
   plan.call(FlashAttentionScoreGrad, {query,
                                       plan.as(dtype, key),
                                       plan.as(dtype, value),
@@ -185,7 +186,7 @@ void attention_backward(Plan& plan, const Tensor& grad_output, Tensor query, con
                                       gradients[0],
                                       gradients[1],
                                       gradients[2],
-                                      nothing});
+                                      of_bias});
   for (int index : {0, 1, 2}) plan.copy(plan.out(index), gradients[index]);
 }
 

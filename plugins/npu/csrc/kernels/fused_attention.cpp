@@ -21,6 +21,7 @@ const auto PackedScoreGrad =
 constexpr int64_t kMaxHeads = 256;
 constexpr int64_t kMaxHeadSize = 768;
 constexpr int64_t kStatisticsWidth = 8;
+constexpr int kMaxSequences = 2048;
 
 // The arguments that follow the tensors.
 struct Options {
@@ -46,17 +47,23 @@ void check_limits(const Tensor& query, const Tensor& key, const Tensor& value,
   int64_t head_size = query.sizes[-1] / (options.heads_merged() ? heads : 1);
   decline_if(heads > kMaxHeads || head_size > kMaxHeadSize || value.sizes[-1] > key.sizes[-1],
              "flash attention takes at most 256 heads of size 768, and no wider values");
+  decline_if(options.query_ends.size() > kMaxSequences, "there are more than 2048 sequences");
 }
 
-// CANN writes only the tokens of sequences that have both queries and keys.
-Tensor output(Plan& plan, dh_dtype dtype, const Dims& sizes, Value own_ends, Value other_ends) {
-  Tensor out = plan.make_output(dtype, sizes);
-  int count = own_ends.size();
-  bool has_gaps = count && own_ends[count - 1].integer() != sizes[0];
-  for (int index = 0; index < count; ++index)
-    has_gaps |= other_ends[index].integer() == (index ? other_ends[index - 1].integer() : 0);
-  if (has_gaps) plan.fill(out, 0);
-  return out;
+// CANN computes only the tokens of sequences that have both queries and keys. Where it pads the
+// heads it overwrites the others too, so they are cleared afterwards.
+void clear_gaps(Plan& plan, const Tensor& out, Value own_ends, Value other_ends) {
+  if (own_ends.size() == 0) return;
+  int64_t gap = 0, start = 0, other_start = 0;
+  for (int index = 0; index < own_ends.size(); ++index) {
+    const int64_t end = own_ends[index].integer(), other_end = other_ends[index].integer();
+    if (other_end != other_start) {
+      plan.fill(out.narrowed(0, gap, start - gap), 0);
+      gap = end;
+    }
+    start = end, other_start = other_end;
+  }
+  plan.fill(out.narrowed(0, gap, out.sizes[0] - gap), 0);
 }
 
 Dims statistics_sizes(const Tensor& query, const Options& options) {
@@ -83,7 +90,9 @@ void call(Plan& plan, const Operator& op, std::vector<Arg> arguments, const Opti
 Tensor bias_for(const Tensor& query, const Options& options) {
   Tensor pse = options.pse.tensor();
   decline_if(pse && pse.dtype != query.dtype, "CANN would round pse to the dtype of the query");
-  return pse;
+  // For the gradient, a single row has to be spelled out for the whole batch.
+  if (!pse || pse.sizes[2] != 1) return pse;
+  return pse.expanded({statistics_sizes(query, options)[0], pse.sizes[1], 1, pse.sizes[3]});
 }
 
 void attend(Plan& plan, const Tensor& query, const Tensor& key, const Tensor& value) {
@@ -91,24 +100,28 @@ void attend(Plan& plan, const Tensor& query, const Tensor& key, const Tensor& va
   check_limits(query, key, value, options);
   Dims sizes = query.sizes, statistics = statistics_sizes(query, options);
   sizes[-1] = query.sizes[-1] * value.sizes[-1] / key.sizes[-1];
-  Tensor out = output(plan, query.dtype, sizes, options.query_ends, options.key_ends);
-  Tensor max = output(plan, DH_FLOAT32, statistics, options.query_ends, options.key_ends);
-  Tensor sum = output(plan, DH_FLOAT32, statistics, options.query_ends, options.key_ends);
+  Tensor out = plan.make_output(query.dtype, sizes);
+  Tensor max = plan.make_output(DH_FLOAT32, statistics);
+  Tensor sum = plan.make_output(DH_FLOAT32, statistics);
   Tensor pse = bias_for(query, options);
   call(plan, options.packed() ? *PackedScore.op : *Score.op,
        {query, key, value, pse, options.dropout_mask, {}, options.mask}, options,
        {max, sum, plan.scratch(query.dtype, {0}), out});
+  for (const Tensor& result : {out, max, sum})
+    clear_gaps(plan, result, options.query_ends, options.key_ends);
 }
 
 void attend_backward(Plan& plan, Value grad, const Tensor& query, const Tensor& key,
                      const Tensor& value, Value out, Value max, Value sum) {
   const Options options(plan, 7);
   check_limits(query, key, value, options);
-  Tensor dq = output(plan, query.dtype, query.sizes, options.query_ends, options.key_ends);
-  Tensor dk = output(plan, key.dtype, key.sizes, options.key_ends, options.query_ends);
-  Tensor dv = output(plan, value.dtype, value.sizes, options.key_ends, options.query_ends);
+  Tensor dq = plan.make_output(query.dtype, query.sizes);
+  Tensor dk = plan.make_output(key.dtype, key.sizes);
+  Tensor dv = plan.make_output(value.dtype, value.sizes);
   Tensor pse = bias_for(query, options);
   Tensor nothing = plan.scratch(query.dtype, {0});
+  // The bias gets no gradient, but CANN wants room for one.
+  Tensor of_bias = pse ? plan.scratch_like(pse) : nothing;
   call(plan, options.packed() ? *PackedScoreGrad.op : *ScoreGrad.op,
        {query,
         key,
@@ -122,7 +135,10 @@ void attend_backward(Plan& plan, Value grad, const Tensor& query, const Tensor& 
         sum,
         nothing,
         out},
-       options, {dq, dk, dv, nothing});
+       options, {dq, dk, dv, of_bias});
+  clear_gaps(plan, dq, options.query_ends, options.key_ends);
+  clear_gaps(plan, dk, options.key_ends, options.query_ends);
+  clear_gaps(plan, dv, options.key_ends, options.query_ends);
 }
 
 const Kernels kernels{
