@@ -85,6 +85,9 @@ int check_rotary(const Tensor& x, const Tensor& cos, const Tensor& sin, std::str
   }
   decline_if(own_dimensions > 1 && (!halves || cos.sizes[0] != x.sizes[0]),
              "CANN's rotary embedding does not broadcast this way");
+  // CANN takes this, and then rotates no row.
+  decline_if(own_dimensions == 0 && x.sizes[0] != 1 && x.sizes[1] != 1 && x.sizes[2] != 1,
+             "CANN's rotary embedding does not broadcast along three dimensions");
   if (!halves) most_repeats = kBroadcastLimit - 1;
   decline_if(x.numel() / cos.numel() > most_repeats, "the factors are repeated too often");
   return halves ? 0 : 1;
