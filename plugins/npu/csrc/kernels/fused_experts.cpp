@@ -91,6 +91,13 @@ void unpermute_grad(Plan& plan, const Tensor& permuted, const Tensor& grad, cons
 
 enum GroupType { kByRows = 0, kByDepth = 2 };
 
+// CANN tells a transposed matrix by its exact strides, even along a dimension of one element.
+Tensor laid_out(Plan& plan, const Tensor& matrices, bool transposed = false) {
+  const Tensor dense = plan.contiguous(transposed ? matrices.transposed() : matrices);
+  const Tensor exact = dense.reshaped(dense.sizes);
+  return transposed ? exact.transposed() : exact;
+}
+
 // CANN writes nothing for rows after the last group, nor for a group without depth.
 void grouped_matmul(Plan& plan, GroupType type, const Tensor& x, const std::vector<Tensor>& weights,
                     const std::vector<Tensor>& biases, const Tensor& ends, const Dims& sizes) {
@@ -140,26 +147,28 @@ void matmul_by_rows(Plan& plan, const Tensor& x, Value weight, Value bias, const
 
   // Weights are all contiguous, or all transposed.
   const bool transposed = !first.is_contiguous() && first.transposed().is_contiguous();
+  // CANN takes a list of one weight for a stack.
+  const bool lone = !stacked && weight.size() == 1;
   std::vector<Tensor> weights, biases;
   for (int index = 0; index < weight.size(); ++index) {
     Tensor item = weight[index].tensor();
     decline_if(item.sizes != first.sizes || item.dtype != x.dtype, "the weights are not alike");
-    weights.push_back(transposed ? plan.contiguous(item.transposed()).transposed()
-                                 : plan.contiguous(item));
+    weights.push_back(laid_out(plan, lone ? item.unsqueezed(0) : item, transposed));
     if (bias.size() == 0) continue;
     item = bias[index].tensor();
     decline_if(item.sizes != bias_sizes, "a bias does not suit its weight");
+    if (lone) item = item.unsqueezed(0);
     biases.push_back(plan.contiguous(plan.as(x.is(kBf16) ? DH_FLOAT32 : x.dtype, item)));
   }
-  grouped_matmul(plan, kByRows, plan.contiguous(x), weights, biases, ends,
+  grouped_matmul(plan, kByRows, laid_out(plan, x), weights, biases, ends,
                  {x.sizes[0], first.sizes[-1]});
 }
 
 // Here CANN wants x transposed in memory, as it is in a weight's gradient.
 void matmul_by_depth(Plan& plan, const Tensor& x, const Tensor& weight, const Tensor& ends) {
   check_factors(x, weight);
-  grouped_matmul(plan, kByDepth, plan.contiguous(x.transposed()).transposed(),
-                 {plan.contiguous(weight)}, {}, ends, {ends.numel(), x.sizes[0], weight.sizes[-1]});
+  grouped_matmul(plan, kByDepth, laid_out(plan, x, true), {laid_out(plan, weight)}, {}, ends,
+                 {ends.numel(), x.sizes[0], weight.sizes[-1]});
 }
 
 const Kernels kernels{
