@@ -84,18 +84,31 @@ def _key_heads(query: Tensor, key: Tensor, heads: int, layout: str) -> int:
     return key.shape[2 if layout == "BSND" else 1]
 
 
-def _forbidden(mask: Tensor, rows: int, columns: int, options: Options) -> Tensor:
+def _band(rows: int, columns: int, options: Options) -> tuple[int, int]:
+    """The keys that query ``i`` may attend to lie from ``i - before`` to ``i + after``."""
     mode = options.sparse_mode
-    given = mask[..., :rows, :columns].bool()
     if mode == WHOLE_MASK:
-        return given
+        return rows, columns
     diagonal = columns - rows if mode >= CAUSAL_FROM_END else 0
-    row, column = (torch.arange(count, device=mask.device) for count in (rows, columns))
-    ahead = column - row[:, None] - diagonal
     if mode in (CAUSAL_FROM_START, CAUSAL_FROM_END):
-        return ahead > 0
-    outside = (ahead > options.after) | (-ahead > options.before)
-    return outside if mode == BAND_FROM_END else given | outside
+        return rows, diagonal
+    return options.before - diagonal, options.after + diagonal
+
+
+def _forbidden(mask: Tensor, rows: int, columns: int, options: Options) -> Tensor:
+    before, after = _band(rows, columns, options)
+    row, column = (torch.arange(count, device=mask.device) for count in (rows, columns))
+    ahead = column - row[:, None]
+    outside = (ahead > after) | (-ahead > before)
+    if options.sparse_mode >= CAUSAL_FROM_START:
+        return outside
+    return mask[..., :rows, :columns].bool() | outside
+
+
+def _zeroes_empty_rows(rows: int, columns: int, options: Options) -> bool:
+    """CANN also does so unasked, where the sparse mode alone leaves a row empty."""
+    before, after = _band(rows, columns, options)
+    return options.inner_precise == ZERO_EMPTY_ROWS or after < 0 or before < rows - columns
 
 
 class _Part(NamedTuple):
@@ -128,7 +141,7 @@ def _parts(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Itera
         if options.mask is not None:
             forbidden = _forbidden(options.mask, q.shape[2], k.shape[2], options)
             scores = scores.masked_fill(forbidden, torch.finfo(scores.dtype).min)
-            if options.inner_precise == ZERO_EMPTY_ROWS:
+            if _zeroes_empty_rows(q.shape[2], k.shape[2], options):
                 attends = ~forbidden.all(-1, keepdim=True)
         largest = scores.amax(-1, keepdim=True) if k.shape[2] else scores.sum(-1, keepdim=True)
         powers = (scores - largest.detach()).exp()
@@ -315,6 +328,10 @@ def npu_fusion_attention(
     )
     sizes = _score_sizes(query, key, options)
     _check_masks(sizes, options)
+    if packed and atten_mask is not None and sparse_mode < CAUSAL_FROM_START:
+        # CANN refuses a larger mask, or reads it as one over all tokens.
+        _, rows, columns = map(max, zip(*sizes, strict=True))
+        options = options._replace(mask=atten_mask[:rows, :columns])
     count = head_num * sum(batch * rows * columns for batch, rows, columns in sizes)
     if keep_prob < 1:
         options = options._replace(dropout_mask=npu._dropout_mask(query.detach(), count, keep_prob))

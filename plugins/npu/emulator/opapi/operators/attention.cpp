@@ -4,18 +4,13 @@
 
 #include "opapi/dropout.h"
 #include "opapi/kernel.h"
+#include "opapi/operators/attention_rules.h"
 
 namespace emulator {
 namespace {
 
-// The mask that the sparse modes take, whatever the sequences' lengths.
-constexpr int64_t kCompressedMask = 2048;
-// The softmax statistics repeat each number this often.
-constexpr int64_t kCopies = 8;
 // The innerPrecise that makes a row with nothing to attend to zero, and not the mean of the values.
 constexpr int64_t kZeroEmptyRows = 2;
-
-enum SparseMode { kDefault, kWholeMask, kCausalFromStart, kCausalFromEnd, kBand };
 
 struct Options {
   std::optional<Tensor> bias, dropout, mask;
@@ -33,13 +28,10 @@ struct Options {
 // A view with axes batch, head, position, feature.
 Tensor heads(In x, Text layout, int64_t count) {
   const bool merged = layout == "BSH" || layout == "SBH";
-  require(x.dim() == (merged || layout == "TND" ? 3 : 4), kRefused, x.sizes().vec(),
-          " is not in layout ", layout);
   const Tensor split = merged ? x.unflatten(2, {count, -1}) : x;
   if (layout == "BNSD") return split;
   if (layout == "BSH" || layout == "BSND") return split.transpose(1, 2);
   if (layout == "SBH") return split.permute({1, 2, 0, 3});
-  require(layout == "TND", kRefused, "there is no layout ", layout);
   return split.transpose(0, 1).unsqueeze(0);
 }
 
@@ -48,11 +40,8 @@ class Part {
  public:
   Part(const Options& options, In query, In key, size_t index) : options_(options), index_(index) {
     const Tensor q = heads(query, options.layout, options.heads);
-    require(q.size(1) == options.heads, kRefused, "the query does not have ", options.heads,
-            " heads");
     key_heads_ = key.size(-1) / q.size(3);
     key_heads_ = heads(key, options.layout, key_heads_).size(1);
-    require(options.heads % key_heads_ == 0, kRefused, "the key's heads do not divide the query's");
   }
 
   Tensor ofQueries(In x) const {
@@ -68,7 +57,6 @@ class Part {
 
   // Unless they follow the input, each sequence of a TND batch has its own block, head by head.
   Tensor ofStats(In x) const {
-    require(x.size(-1) == kCopies, kRefused, "the softmax statistics must end in an axis of 8");
     if (options_.layout != "TND") return x;
     if (options_.stats_as_input) return ofQueries(x);
     return x.slice(0, start(options_.query_ends, index_), options_.query_ends[index_])
@@ -79,35 +67,30 @@ class Part {
   std::pair<Tensor, Tensor> scores(In q, In k) const {
     Tensor scores = q.matmul(k.mT());
     scores *= options_.scale;
-    require(options_.bias_type == 0 || options_.bias_type == 1, kUnsupported, "pseType ",
-            options_.bias_type, " is not emulated");
-    if (const auto& bias = options_.bias) {
-      require(
-          bias->dim() == 4 && bias->size(1) == scores.size(1) && bias->size(3) == scores.size(3),
-          kRefused, "a bias of shape ", bias->sizes().vec(), " does not suit scores of shape ",
-          scores.sizes().vec());
-      scores.add_(*bias, options_.bias_type ? options_.scale : 1);
-    }
+    if (options_.bias) scores.add_(*options_.bias, options_.bias_type ? options_.scale : 1);
     if (!options_.mask) return {scores, {}};
     const Tensor forbidden = mask(scores.sizes());
     return {scores.masked_fill_(forbidden, std::numeric_limits<float>::lowest()), forbidden};
   }
 
   Tensor withoutEmptyRows(In weights, In forbidden) const {
-    if (!forbidden.defined() || options_.precision != kZeroEmptyRows) return weights;
+    if (!forbidden.defined()) return weights;
+    // CANN turns this on by itself where the sparse mode alone leaves a row empty.
+    const bool foreseen =
+        options_.mode != kWholeMask && outsideBand(weights.sizes()).all(-1).any().item<bool>();
+    if (options_.precision != kZeroEmptyRows && !foreseen) return weights;
     return weights.masked_fill(forbidden.all(-1, true), 0);
   }
 
   Tensor dropped(In weights) const {
     if (options_.keep == 1) return weights;
-    require(options_.dropout.has_value(), kRefused, "keepProb below 1 needs a dropout mask");
     int64_t skipped = 0;
     for (size_t i = 0; i < index_; ++i) {
       skipped += options_.heads * (options_.query_ends[i] - start(options_.query_ends, i)) *
                  (options_.key_ends[i] - start(options_.key_ends, i));
     }
     const Tensor kept = keptBy(*options_.dropout, skipped + weights.numel()).slice(0, skipped);
-    return weights * kept.view_as(weights) * (options_.keep > 0 ? 1 / options_.keep : 0);
+    return weights * kept.view_as(weights) * (1 / options_.keep);
   }
 
  private:
@@ -117,33 +100,24 @@ class Part {
     return ends.empty() ? x : x.slice(2, start(ends, index_), ends.at(index_));
   }
 
-  Tensor mask(Ints shape) const {
-    const Tensor given = options_.mask->to(at::kBool);
+  Tensor outsideBand(Ints shape) const {
     const int64_t rows = shape[2], columns = shape[3], mode = options_.mode;
-    require(kDefault <= mode && mode <= kBand, kUnsupported, "sparse mode ", mode,
-            " is not emulated");
     const Tensor ahead = at::arange(columns, at::kLong) - at::arange(rows, at::kLong).unsqueeze(1) -
                          (mode >= kCausalFromEnd ? columns - rows : 0);
-    const Tensor outside = (ahead > options_.after) | (-ahead > options_.before);
-    if (mode >= kCausalFromStart) {
-      require(given.numel() == kCompressedMask * kCompressedMask &&
-                  given.size(-1) == kCompressedMask &&
-                  given.view({kCompressedMask, -1})
-                      .slice(0, 0, 2)
-                      .slice(1, 0, 2)
-                      .equal(at::ones({2, 2}, at::kBool).triu(1)),
-              kRefused, "sparse mode ", mode,
-              " takes a 2048 by 2048 mask that is true above the diagonal");
-      return mode == kBand ? outside : ahead > 0;
+    if (mode == kCausalFromStart || mode == kCausalFromEnd) return ahead > 0;
+    return (ahead > options_.after) | (-ahead > options_.before);
+  }
+
+  Tensor mask(Ints shape) const {
+    const Tensor given = options_.mask->to(at::kBool);
+    if (options_.mode >= kCausalFromStart) {
+      require(given.slice(0, 0, 2).slice(1, 0, 2).equal(at::ones({2, 2}, at::kBool).triu(1)),
+              kRefused, "sparse mode ", options_.mode,
+              " takes a mask that is true above the diagonal");
+      return outsideBand(shape);
     }
-    const Tensor used =
-        options_.layout == "TND" ? given.slice(-2, 0, rows).slice(-1, 0, columns) : given;
-    const bool leading =
-        used.dim() == 2 || (used.dim() == 4 && (used.size(1) == 1 || used.size(0) == shape[0]));
-    require(leading && used.size(-2) == rows && used.size(-1) == columns, kRefused,
-            "a mask of shape ", given.sizes().vec(), " does not suit scores of shape ",
-            shape.vec());
-    return mode == kDefault ? used | outside : used;
+    const Tensor used = given.slice(-2, 0, shape[2]).slice(-1, 0, shape[3]);
+    return options_.mode == kDefault ? used | outsideBand(shape) : used;
   }
 
   const Options& options_;
@@ -151,16 +125,17 @@ class Part {
   int64_t key_heads_;
 };
 
-size_t partCount(const Options& options) {
-  require((options.layout == "TND") == !options.query_ends.empty() &&
-              options.query_ends.size() == options.key_ends.size(),
-          kRefused, "layout TND, and no other, takes the ends of the queries and of the keys");
-  require(options.mask || options.mode == kDefault, kRefused, "sparse mode ", options.mode,
-          " needs a mask");
-  return std::max<size_t>(options.query_ends.size(), 1);
+size_t partCount(const Options& options) { return std::max<size_t>(options.query_ends.size(), 1); }
+
+// CANN may pad heads of an odd size, or narrower values, and then copies each result out whole. So
+// tokens outside every sequence do not keep what the output held.
+void spoilGaps(const Options& options, In key, In value, std::initializer_list<Tensor> outputs) {
+  if (options.layout != "TND" || (key.size(2) % 16 == 0 && key.size(2) == value.size(2))) return;
+  for (In output : outputs) output.fill_(std::numeric_limits<float>::quiet_NaN());
 }
 
 void forward(const Options& options, In query, In key, In value, In row_max, In row_sum, In out) {
+  spoilGaps(options, key, value, {out});
   for (size_t i = 0; i < partCount(options); ++i) {
     const Part part(options, query, key, i);
     const auto [scores, forbidden] = part.scores(part.ofQueries(query), part.shared(key));
@@ -176,15 +151,18 @@ void forward(const Options& options, In query, In key, In value, In row_max, In 
 // It relies on the saved statistics and output, as a card does. The bias gets no gradient.
 void backward(const Options& options, In query, In key, In value, In grad, Opt row_max, Opt row_sum,
               Opt out, In grad_query, In grad_key, In grad_value) {
-  require(row_max && row_sum && out, kRefused, "the gradient needs what the forward pass saved");
+  spoilGaps(options, key, value, {grad_query, grad_key, grad_value});
   for (size_t i = 0; i < partCount(options); ++i) {
     const Part part(options, query, key, i);
     const Tensor q = part.ofQueries(query), k = part.shared(key), dy = part.ofQueries(grad);
     const auto [scores, forbidden] = part.scores(q, k);
-    const auto saved = [&](Opt stats) { return part.ofStats(stats->contiguous()).slice(-1, 0, 1); };
+    if (scores.numel() == 0 && options.layout == "TND") continue;
+    const auto saved = [&](Opt stats) {
+      return part.ofStats(stats.value().contiguous()).slice(-1, 0, 1);
+    };
     const Tensor weights =
         part.withoutEmptyRows(scores.sub_(saved(row_max)).exp_().div_(saved(row_sum)), forbidden);
-    const Tensor along = (dy * part.ofQueries(*out)).sum(-1, true);
+    const Tensor along = (dy * part.ofQueries(out.value())).sum(-1, true);
     const Tensor grad_scores =
         weights * (part.dropped(dy.matmul(part.shared(value).mT())) - along) * options.scale;
     assign(part.ofQueries(grad_query), grad_scores.matmul(k));
@@ -195,10 +173,13 @@ void backward(const Options& options, In query, In key, In value, In grad, Opt r
 
 constexpr Dtypes MASK = BOOL | U8;
 // The padding mask is not emulated, so it takes no dtype.
-constexpr Limits kForward =
-    takes({FLOATS, FLOATS, FLOATS, FLOATS, U8, 0, MASK, F32, F32, FLOATS}).rank(3, 4);
+constexpr Limits kForward = takes({FLOATS, FLOATS, FLOATS, FLOATS, U8, 0, MASK, F32, F32, FLOATS})
+                                .rank(3, 4)
+                                .check(suitsFlashAttention);
 constexpr Limits kBackward =
-    takes({FLOATS, FLOATS, FLOATS, FLOATS, FLOATS, U8, 0, MASK, F32, F32, FLOATS}).rank(3, 4);
+    takes({FLOATS, FLOATS, FLOATS, FLOATS, FLOATS, U8, 0, MASK, F32, F32, FLOATS})
+        .rank(3, 4)
+        .check(suitsFlashAttention);
 
 }  // namespace
 
