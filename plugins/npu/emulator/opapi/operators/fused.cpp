@@ -8,34 +8,29 @@
 #include <ATen/ops/stack.h>
 
 #include "opapi/operators/common.h"
+#include "opapi/operators/fused_rules.h"
 
 namespace emulator {
 namespace {
 
 // The half that is activated, and the half that it multiplies.
 std::pair<Tensor, Tensor> halves(In x, int64_t dim, bool activate_left) {
-  require(x.size(dim) % 2 == 0, kRefused, "axis ", dim, " of ", x.sizes().vec(), " is odd");
   const Tensors both = x.chunk(2, dim);
   return {both[!activate_left], both[activate_left]};
 }
 
 // Turns each pair by a quarter. Mode 0 pairs the two halves, and mode 1 neighbours.
 Tensor rotated(In x, int64_t mode) {
-  require(mode == 0 || mode == 1, kUnsupported, "rotary mode ", mode, " is not emulated");
   const int64_t axis = mode ? -1 : -2;
   const Tensors pair = x.unflatten(-1, mode ? Shape{-1, 2} : Shape{2, -1}).unbind(axis);
   return at::stack({-pair[1], pair[0]}, axis).flatten(-2);
 }
-
-void requireUnpadded(bool padded) { require(!padded, kUnsupported, "an A2 has no padded mode"); }
 
 // For each choice of an expert, its row among the permuted tokens; zeros if that was dropped.
 Tensor rowsAt(In permuted, In places) {
   return at::constant_pad_nd(permuted, {0, 0, 0, places.numel() - permuted.size(0)})
       .index_select(0, places);
 }
-
-enum GroupType { kUngrouped = -1, kByRows = 0, kByDepth = 2 };
 
 // The results are one tensor if the split item is 2 or 3, and otherwise one for each group.
 void groupedMatmul(List out, List x, List weight, List bias, Ints ends, int64_t split,
@@ -75,24 +70,28 @@ void groupedInto(List out, List x, List weight, List bias, Opt list, int64_t spl
 }
 
 // Quantised products are not emulated: their scales and offsets take no dtype.
-constexpr Limits kGrouped = takes({FLOATS, FLOATS, FLOATS, 0, 0, 0, 0, 0, I64, 0, 0, 0, FLOATS, 0});
+constexpr Limits kGrouped = takes({FLOATS, FLOATS, FLOATS, 0, 0, 0, 0, 0, I64, 0, 0, 0, FLOATS, 0})
+                                .check(suitsGroupedMatmul);
 
 }  // namespace
 
-ACLNN(SwiGlu, takes({FLOATS}).dense({0, 1}).generated(), [](In x, int64_t dim, Out) {
-  const auto [gate, value] = halves(x, dim, true);
-  return at::silu(gate) * value;
-});
-ACLNN(SwiGluGrad, takes({FLOATS}).dense({0, 2}).generated(), [](In grad, In x, int64_t dim, Out) {
-  const auto [gate, value] = halves(x, dim, true);
-  return at::cat({at::silu_backward(grad * value, gate), grad * at::silu(gate)}, dim);
-});
-ACLNN(GeGluV3, takes({FLOATS}), [](In x, int64_t dim, int64_t mode, bool left, Out, Out) {
-  const auto [gate, value] = halves(x, dim, left);
-  const Tensor gelu = at::gelu(gate, approximation(mode));
-  return std::tuple(gelu * value, gelu);
-});
-ACLNN(GeGluV3Backward, takes({FLOATS}),
+ACLNN(SwiGlu, takes({FLOATS}).dense({0, 1}).generated().check(halvesForGate),
+      [](In x, int64_t dim, Out) {
+        const auto [gate, value] = halves(x, dim, true);
+        return at::silu(gate) * value;
+      });
+ACLNN(SwiGluGrad, takes({FLOATS}).dense({0, 2}).generated().check(halvesForGate),
+      [](In grad, In x, int64_t dim, Out) {
+        const auto [gate, value] = halves(x, dim, true);
+        return at::cat({at::silu_backward(grad * value, gate), grad * at::silu(gate)}, dim);
+      });
+ACLNN(GeGluV3, takes({FLOATS}).check(halvesForGate),
+      [](In x, int64_t dim, int64_t mode, bool left, Out, Out) {
+        const auto [gate, value] = halves(x, dim, left);
+        const Tensor gelu = at::gelu(gate, approximation(mode));
+        return std::tuple(gelu * value, gelu);
+      });
+ACLNN(GeGluV3Backward, takes({FLOATS}).check(halvesForGate),
       [](In grad, In x, In gelu, int64_t dim, int64_t mode, bool left, Out) {
         const auto [gate, value] = halves(x, dim, left);
         const Tensor of_gate = at::gelu_backward(grad * value, gate, approximation(mode)),
@@ -100,9 +99,9 @@ ACLNN(GeGluV3Backward, takes({FLOATS}),
         return at::cat({left ? of_gate : of_value, left ? of_value : of_gate}, dim);
       });
 
-ACLNN(RotaryPositionEmbedding, takes({FLOATS}).generated(),
+ACLNN(RotaryPositionEmbedding, takes({FLOATS}).generated().check(suitsRotary),
       [](In x, In cos, In sin, int64_t mode, Out) { return x * cos + rotated(x, mode) * sin; });
-ACLNN(RotaryPositionEmbeddingGrad, takes({FLOATS}).generated(),
+ACLNN(RotaryPositionEmbeddingGrad, takes({FLOATS}).generated().check(suitsRotary),
       [](In grad, In cos, In sin, Opt x, int64_t mode, Out, OptOut, OptOut) {
         const Tensor of_x = grad * cos - rotated(grad * sin, mode);
         if (!x) return std::tuple(of_x, Tensor(), Tensor());
@@ -111,29 +110,25 @@ ACLNN(RotaryPositionEmbeddingGrad, takes({FLOATS}).generated(),
       });
 
 // The second result says where each choice went, not where each row came from.
-ACLNN(MoeTokenPermute, moves({FLOATS, INDEX, FLOATS, I32}).generated(),
-      [](In tokens, In experts, int64_t kept, bool padded, Out, Out) {
-        requireUnpadded(padded);
+ACLNN(MoeTokenPermute, moves({FLOATS, INDEX, FLOATS, I32}).generated().check(suitsRouting),
+      [](In tokens, In experts, int64_t kept, bool, Out, Out) {
         const Tensor order = experts.flatten().argsort(true, 0, false);
         const Tensor sources = order.floor_divide(experts.numel() / tokens.size(0));
         return std::tuple(tokens.index_select(0, kept ? sources.slice(0, 0, kept) : sources),
                           order.argsort());
       });
-ACLNN(MoeTokenPermuteGrad, takes({FLOATS, I32, FLOATS}).generated(),
-      [](In grad, In places, int64_t choices, bool padded, Out) {
-        requireUnpadded(padded);
+ACLNN(MoeTokenPermuteGrad, takes({FLOATS, I32, FLOATS}).generated().check(suitsRouting),
+      [](In grad, In places, int64_t choices, bool, Out) {
         return rowsAt(grad, places).unflatten(0, {-1, choices}).sum(1);
       });
-ACLNN(MoeTokenUnpermute, takes({FLOATS, I32, FLOATS}).generated(),
-      [](In permuted, In places, Opt weights, bool padded, OptInts, Out) {
-        requireUnpadded(padded);
+ACLNN(MoeTokenUnpermute, takes({FLOATS, I32, FLOATS}).generated().check(suitsRouting),
+      [](In permuted, In places, Opt weights, bool, OptInts, Out) {
         const Tensor rows = rowsAt(permuted, places);
         return weights ? (rows.unflatten(0, weights->sizes()) * weights->unsqueeze(-1)).sum(1)
                        : rows;
       });
-ACLNN(MoeTokenUnpermuteGrad, takes({FLOATS, FLOATS, I32, FLOATS}).generated(),
-      [](Opt permuted, In grad, In places, Opt weights, bool padded, OptInts, Out out, OptOut) {
-        requireUnpadded(padded);
+ACLNN(MoeTokenUnpermuteGrad, takes({FLOATS, FLOATS, I32, FLOATS}).generated().check(suitsRouting),
+      [](Opt permuted, In grad, In places, Opt weights, bool, OptInts, Out out, OptOut) {
         const Tensor each =
             weights ? (grad.unsqueeze(1) * weights->unsqueeze(-1)).flatten(0, 1) : grad;
         const Tensor of_rows = each.index_select(0, places.argsort()).slice(0, 0, out.size(0));

@@ -1,0 +1,149 @@
+#include "opapi/operators/fused_rules.h"
+
+#include <algorithm>
+
+#include "nnopbase/rules.h"
+#include "runtime/error.h"
+
+namespace emulator {
+namespace {
+
+int64_t firstNumberOfKind(const Call& call, Kind kind) {
+  const auto parameters = call.op->parameters;
+  return call.arguments[std::ranges::find(parameters, kind, &Parameter::kind) - parameters.begin()]
+      .word.integer;
+}
+
+void requireFirstDtypeThroughout(const Call& call, Status status) {
+  for (const Layout& tensor : call.tensors) {
+    require(tensor.dtype == call.tensors[0].dtype || tensor.numel() == 0, status,
+            "the tensors differ in dtype");
+  }
+}
+
+// Packed tokens come without a batch.
+Shape rotaryShape(const Layout& tensor) {
+  Shape shape = tensor.shape;
+  if (shape.size() == 3) shape.insert(shape.begin(), 1);
+  return shape;
+}
+
+// The first release leaves out factors that are shared by batch and heads, where it would be slow.
+bool isSlowRotary(const Shape& x, const Shape& factor, DataType dtype) {
+  constexpr int64_t kVectorCores = 48, kBlockBytes = 32;
+  if (settings.cann >= kCann90 || factor[0] == x[0] || factor[1] == x[1] || factor[2] == 1) {
+    return false;
+  }
+  const int64_t repeats = x[0] * x[1];
+  if (x[3] / 2 * itemSize(dtype) % kBlockBytes == 0) return repeats > 8 * x[2];
+  return x[3] < 80 && 2 * repeats > (x[2] + kVectorCores - 1) / kVectorCores;
+}
+
+// CANN goes by the exact strides, even along an axis of one element.
+bool liesTransposed(const Layout& matrices) {
+  Shape shape = matrices.shape, strides = matrices.strides;
+  const size_t last = shape.size() - 1;
+  std::swap(shape[last], shape[last - 1]), std::swap(strides[last], strides[last - 1]);
+  int64_t expected = 1;
+  for (size_t i = shape.size(); i-- > 0; expected *= shape[i]) {
+    if (strides[i] != expected) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+void halvesForGate(const Call& call) {
+  const bool generated = call.op->limits.isGenerated();
+  const bool backward = call.op->parameters[1].holdsTensors();
+  const Status status = generated ? byTiling(call) : kRefused;
+  requireFirstDtypeThroughout(call, status);
+  const Layout& x = call.tensor(backward);
+  // Not a refusal, since CANN makes none.
+  require(x.contiguous() || !generated || settings.cann >= kCann90, kUnsupported,
+          "the input must be contiguous: a card would read it as if it were");
+  int64_t dim = firstNumberOfKind(call, Kind::kInt64);
+  if (dim < 0) dim += x.rank();
+  require(dim >= 0 && dim < x.rank() && x.shape[dim] % 2 == 0, status, x.shape,
+          " cannot be halved along axis ", dim);
+  Shape half = x.shape;
+  half[dim] /= 2;
+  for (const Layout& tensor : call.tensors) {
+    const bool whole = &tensor == &x || (backward && &tensor == &call.tensors.back());
+    require(tensor.shape == (whole ? x.shape : half), status, tensor.shape,
+            " does not suit an input of shape ", x.shape);
+  }
+}
+
+void suitsRotary(const Call& call) {
+  constexpr int64_t kLargestHead = 896;
+  const Status status = byTiling(call);
+  const int64_t mode = firstNumberOfKind(call, Kind::kInt64);
+  require(mode == 0 || mode == 1, kUnsupported, "rotary mode ", mode, " is not emulated");
+  requireFirstDtypeThroughout(call, status);
+  const Shape x = rotaryShape(call.tensor(0)), factor = rotaryShape(call.tensor(1));
+  require(x.size() == 4 && factor.size() == 4 && call.tensor(1).shape == call.tensor(2).shape &&
+              factor[3] == x[3] && x[3] % 2 == 0 && x[3] <= kLargestHead,
+          status, "it takes four dimensions, the last of one even size up to ", kLargestHead);
+
+  // Whether the factors have x's size on the axes marked 1, and one element on the others.
+  const auto keeps = [&](bool first, bool second, bool third) {
+    return factor == Shape{first ? x[0] : 1, second ? x[1] : 1, third ? x[2] : 1, x[3]};
+  };
+  const bool backward = call.op->parameters[3].holdsTensors();
+  bool fits = keeps(1, 0, 0) || keeps(0, 1, 0) || keeps(0, 0, 1);
+  if (mode == 0) {
+    // Not a refusal, since CANN makes none.
+    require(fits || backward || !keeps(0, 0, 0), kUnsupported, "a card would not rotate ", x,
+            " by a single row of factors");
+    fits |= keeps(1, 1, 1) || keeps(1, 1, 0) || (keeps(1, 0, 1) && (!backward || x[0] < x[2]));
+    fits &= backward || !isSlowRotary(x, factor, call.tensor(0).dtype);
+  }
+  require(fits, status, "factors of shape ", factor, " do not suit an input of shape ", x);
+}
+
+void suitsRouting(const Call& call) {
+  constexpr int64_t kMostChoices = 512;
+  require(!firstNumberOfKind(call, Kind::kBool), byTiling(call), "an A2 has no padded mode");
+  // A token's experts, or their weights.
+  const std::string_view name = call.op->name;
+  const size_t choices = name == "aclnnMoeTokenPermute"         ? 1
+                         : name == "aclnnMoeTokenUnpermuteGrad" ? 3
+                                                                : 0;
+  if (!choices || !call.arguments[choices].present) return;
+  const Shape &shape = call.tensor(choices).shape, &tokens = call.tensor(choices / 2).shape;
+  require(!tokens.empty() && (shape.size() == 1 || shape.size() == 2) && shape[0] == tokens[0] &&
+              (shape.size() == 1 || shape[1] <= kMostChoices),
+          byTiling(call), "each token must have a row of at most ", kMostChoices, " choices");
+}
+
+void suitsGroupedMatmul(const Call& call) {
+  constexpr int64_t kLongestRow = 65535, kMostGroups = 1024, kLongestList = 128;
+  const auto &xs = call.arguments[0].tensors, &weights = call.arguments[1].tensors;
+  require(!xs.empty() && !weights.empty() && std::ssize(weights) <= kLongestList, kRefused,
+          "it takes 1 to ", kLongestList, " weights");
+  const Layout &x = call.tensor(0), &weight = call.tensor(1);
+  require(x.dtype == weight.dtype && x.rank() >= 2 && weight.rank() >= 2, kRefused,
+          "the factors must be matrices of one dtype");
+  const int64_t type = call.arguments[13].word.integer;
+  for (const int index : call.arguments[2].tensors) {
+    if (index == Argument::kAbsent || call.tensors[index].numel() == 0) continue;
+    const DataType dtype = x.dtype == kBFloat16 ? kFloat : x.dtype;
+    require(type != kByDepth && call.tensors[index].dtype == dtype, kRefused, "a bias must be ",
+            nameOf(dtype), ", and groups by depth take none");
+  }
+  const bool x_turned = liesTransposed(x) && (type == kByDepth || x.numel() != 1);
+  const bool weight_turned = liesTransposed(weight) && (type != kByDepth || weight.numel() != 1);
+  require(x_turned == (type == kByDepth) && !(x_turned && weight_turned), kRefused,
+          "x must lie transposed for groups by depth, and only then, and never with the weight");
+  require(x.shape.end()[-1 - x_turned] <= kLongestRow &&
+              (weight_turned || weight.shape.back() <= kLongestRow),
+          kRefused, "a row in memory has more than ", kLongestRow, " elements");
+  if (type == kUngrouped) return;
+  require(weight.rank() == (type == kByRows && weights.size() == 1 ? 3 : 2), kRefused,
+          "groups by rows take one stack of weights or several matrices, and by depth a matrix");
+  require(call.arguments[8].present ? call.tensor(8).numel() <= kMostGroups : xs.size() > 1,
+          kRefused, "it takes a list of at most ", kMostGroups, " groups");
+}
+
+}  // namespace emulator
