@@ -8,6 +8,7 @@
 #include <ATen/ops/var_mean.h>
 
 #include "opapi/kernel.h"
+#include "opapi/operators/agreement.h"
 
 namespace emulator {
 namespace {
@@ -43,23 +44,97 @@ std::tuple<Tensor, Tensor> rmsNorm(In x, In gamma, double eps) {
   return {x * rstd * gamma, rstd};
 }
 
+template <size_t input, size_t weight>
+void normWeightSuits(const Call& call) {
+  if (agree::given(call, weight) && call.tensor(weight).dtype != kFloat) {
+    agree::inDtype<input, weight>(call);
+  }
+}
+
+void layerNormRule(const Call& call) {
+  normWeightSuits<0, 2>(call);
+  normWeightSuits<0, 3>(call);
+  agree::inDtype<2, 3>(call);
+  agree::withShape(call, {2, 3}, call.arguments[1].integers);
+  agree::inShape<0, 5>(call);
+}
+
+void layerNormBackwardRule(const Call& call) {
+  agree::inDtype<0, 1>(call);
+  normWeightSuits<1, 5>(call);
+  agree::withShape(call, {5, 6}, call.arguments[2].integers);
+  agree::inShape<0, 1, 8>(call);
+  agree::inShape<3, 4>(call);
+}
+
+void groupNormRule(const Call& call) {
+  const auto number = [&](size_t i) { return call.arguments[i].word.integer; };
+  require(call.arguments[7].word.real > 0, kRefused, "eps must be positive");
+  agree::inDtype<0, 1, 2, 8, 9, 10>(call);
+  agree::inFormat<0, 8>(call);
+  agree::withShape(call, {1, 2}, {number(4)});
+  agree::withShape(call, {9, 10}, {number(3), number(6)});
+}
+
+void groupNormBackwardRule(const Call& call) {
+  constexpr int64_t kMostChannels = 240000, kMostInGroup = 8000;
+  const int64_t channels = call.arguments[6].word.integer, groups = call.arguments[8].word.integer;
+  require(groups > 0 && channels <= kMostChannels && channels / groups <= kMostInGroup, kRefused,
+          "there are too many channels: ", channels, " in ", groups, " groups");
+  agree::inDtype<0, 1, 2, 3, 4, 10, 11, 12>(call);
+}
+
+void batchNormRule(const Call& call) {
+  const Layout& x = call.tensor(0);
+  if (x.numel() == 0) return;
+  if (x.rank() == 5) namedFormat(call);
+  agree::inFormat<0, 8>(call);
+  agree::inDtype<0, 8>(call);
+  agree::withShape(call, {1, 2, 3, 4}, {x.shape[1]});
+  if (!call.arguments[5].word.integer) return;
+  require(call.arguments[9].present && call.arguments[10].present, kNullPointer,
+          "training needs somewhere to save its statistics");
+  agree::withShape(call, {9, 10}, {x.shape[1]});
+}
+
+// A running statistic that needs no conversion is updated where it lies, and then copied there.
+bool updatesRunningStatisticsInPlace(const Call& call) {
+  const auto direct = [&](size_t i) {
+    return agree::given(call, i) && call.tensor(i).dtype == kFloat && call.tensor(i).contiguous();
+  };
+  return call.arguments[5].word.integer && (direct(3) || direct(4));
+}
+
+void batchNormBackwardRule(const Call& call) {
+  if (call.tensor(1).numel() == 0) return;
+  agree::inDtype<0, 1, 10>(call);
+  agree::inFormat<0, 1, 10>(call);
+  agree::inShape<0, 1, 10>(call);
+  agree::withShape(call, {2, 3, 4}, {call.tensor(1).shape.at(1)});
+}
+
+template <size_t eps>
+void rmsEpsIsNotNegative(const Call& call) {
+  require(call.arguments[eps].word.real >= 0, byTiling(call), "eps must not be negative");
+}
+
 }  // namespace
 
-ACLNN(LayerNorm, takes({FLOATS}), layerNorm);
+ACLNN(LayerNorm, takes({FLOATS}).check(layerNormRule), layerNorm);
 ACLNN(FastLayerNorm, takes({FLOATS}).since(kCann90), layerNorm);
-ACLNN(LayerNormBackward, takes({FLOATS}),
+ACLNN(LayerNormBackward, takes({FLOATS}).check(layerNormBackwardRule),
       [](In grad, In x, Ints shape, In mean, In rstd, Opt weight, Opt, Flags<3> mask, OptOut,
          OptOut, OptOut) {
         return at::native_layer_norm_backward(grad, x, shape, mean.contiguous(), rstd.contiguous(),
                                               orOnes(weight, shape, x), x.new_zeros(shape), mask);
       });
-ACLNN(GroupNorm, takes({FLOATS}),
+ACLNN(GroupNorm, takes({FLOATS}).rank(2, 8).check(groupNormRule),
       [](In x, Opt weight, Opt bias, int64_t n, int64_t c, int64_t area, int64_t groups, double eps,
          Out, Out, Out) {
         return at::native_group_norm(x.contiguous(), orOnes(weight, c, x),
                                      bias ? bias->contiguous() : bias, n, c, area, groups, eps);
       });
-ACLNN(GroupNormBackward, takes({FLOATS}),
+ACLNN(GroupNormBackward, takes({FLOATS}).check(groupNormBackwardRule),
       [](In grad, In x, In mean, In rstd, Opt weight, int64_t n, int64_t c, int64_t area,
          int64_t groups, Flags<3> mask, OptOut, OptOut, OptOut) {
         return at::native_group_norm_backward(grad.contiguous(), x.contiguous(), mean.contiguous(),
@@ -69,7 +144,8 @@ ACLNN(GroupNormBackward, takes({FLOATS}),
 
 // What a card saves as "invstd", and reads back for the gradient, is the batch's biased variance.
 // In evaluation it saves nothing.
-ACLNN(BatchNorm, takes({FLOATS}),
+ACLNN(BatchNorm,
+      takes({FLOATS}).rank(2, 8).check(batchNormRule).once(updatesRunningStatisticsInPlace),
       [](In x, Opt weight, Opt bias, OptInOut running_mean, OptInOut running_var, bool training,
          double momentum, double eps, Out, OptOut, OptOut) {
         const auto [y, mean, invstd] = at::native_batch_norm(x, weight, bias, running_mean,
@@ -77,7 +153,7 @@ ACLNN(BatchNorm, takes({FLOATS}),
         if (!training) return std::tuple(y, Tensor(), Tensor());
         return std::tuple(y, mean, (invstd.to(at::kDouble).pow(-2) - eps).clamp_min(0));
       });
-ACLNN(BatchNormBackward, takes({FLOATS}),
+ACLNN(BatchNormBackward, takes({FLOATS}).rank(2, 8).check(batchNormBackwardRule),
       [](In grad, In x, Opt weight, Opt running_mean, Opt running_var, Opt mean, Opt variance,
          bool training, double eps, Flags<3> mask, OptOut, OptOut, OptOut) {
         const Tensor invstd = training ? (variance.value() + eps).rsqrt() : Tensor();
@@ -128,14 +204,31 @@ ACLNN(BatchNormElemtBackward,
                perChannel(weight ? invstd * *weight : invstd, x);
       });
 
-ACLNN(RmsNorm, takes({FLOATS, FLOATS, FLOATS, F32}).generated(),
+ACLNN(RmsNorm,
+      takes({FLOATS, FLOATS, FLOATS, F32})
+          .rank(1, 8)
+          .generated()
+          .check(agree::inDtype<0, 3>)
+          .check(normWeightSuits<0, 1>)
+          .check(rmsEpsIsNotNegative<2>),
       [](In x, In gamma, double eps, Out, Out) { return rmsNorm(x, gamma, eps); });
-ACLNN(AddRmsNorm, takes({FLOATS, FLOATS, FLOATS, FLOATS, F32, FLOATS}).generated(kCann85),
+ACLNN(AddRmsNorm,
+      takes({FLOATS, FLOATS, FLOATS, FLOATS, F32, FLOATS})
+          .rank(1, 8)
+          .generated(kCann85)
+          .check(agree::inDtype<0, 1, 2, 4, 6>)
+          .check(agree::inShape<0, 1, 4, 6>)
+          .check(rmsEpsIsNotNegative<3>),
       [](In a, In b, In gamma, double eps, Out, Out, Out) {
         const Tensor x = a + b;
         return std::tuple_cat(rmsNorm(x, gamma, eps), std::tuple(x));
       });
-ACLNN(RmsNormGrad, takes({FLOATS, FLOATS, F32, FLOATS, FLOATS, F32}).generated(),
+ACLNN(RmsNormGrad,
+      takes({FLOATS, FLOATS, F32, FLOATS, FLOATS, F32})
+          .rank(1, 8)
+          .generated()
+          .check(agree::inDtype<0, 1, 4>)
+          .check(normWeightSuits<1, 3>),
       [](In grad, In x, In saved, In gamma, Out, Out) {
         Shape shape = x.sizes().vec();
         std::fill(shape.end() - gamma.dim(), shape.end(), 1);

@@ -4,8 +4,8 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/leaky_relu.h>
-#include <ATen/ops/randint.h>
 #include <ATen/ops/randperm.h>
+#include <ATen/ops/searchsorted.h>
 
 #include "opapi/dropout.h"
 #include "opapi/kernel.h"
@@ -35,15 +35,81 @@ void offsetIsAligned(const Call& call) {
 // Values are drawn in logical order, whatever the strides.
 Tensor fresh(In like) { return like.new_empty(like.sizes()); }
 
+// The card's generator has nothing wider than float32, for its bounds or its values.
+Tensor freshFloats(In like) { return like.new_empty(like.sizes(), at::kFloat); }
+
 Tensor uniform(In like, double low, double high, at::Generator source) {
-  if (like.is_floating_point()) return fresh(like).uniform_(low, high, source);
-  return like.new_empty(like.sizes(), at::kDouble).uniform_(low, high, source).to(like.dtype());
+  const bool halves = at::isReducedFloatingType(like.scalar_type());
+  return (halves ? fresh(like) : freshFloats(like))
+      .uniform_(float(low), float(high), source)
+      .to(like.dtype());
 }
 
+Tensor normalLike(In like, float mean, float deviation, at::Generator source) {
+  return freshFloats(like).normal_(mean, deviation, source).to(like.dtype());
+}
+
+// Integers are uniform floats, cut toward zero. For bool they are rounded instead.
+Tensor wholeNumbers(In like, int64_t low, int64_t high, at::Generator source) {
+  const Tensor drawn = freshFloats(like).uniform_(float(low), float(high), source);
+  return (like.scalar_type() == at::kBool ? drawn.round() : drawn).to(at::kLong).to(like.dtype());
+}
+
+// For many weights, phase one builds the sampler from other operators, in the weights' own dtype.
+// With replacement, all rows then share one list of draws.
+Tensor drawCategories(In weights, int64_t count, bool replace, at::Generator source) {
+  constexpr int64_t kMostForAiCpu = 5000;
+  if (weights.numel() <= kMostForAiCpu) {
+    return weights.to(at::kDouble).multinomial(count, replace, source);
+  }
+  if (!replace || count == 1) {
+    const Tensor race = weights / freshFloats(weights).exponential_(1, source).to(weights.dtype());
+    return count == 1 ? race.argmax(-1, true) : std::get<1>(race.topk(count));
+  }
+  Shape shape = weights.sizes().vec();
+  shape.back() = count;
+  const Tensor draws = at::empty({count}, at::kFloat).uniform_(0, 1, source).to(weights.dtype());
+  return at::searchsorted((weights / weights.sum(-1, true)).cumsum(-1), draws.expand(shape), false,
+                          true);
+}
+
+void realBoundsAreOrdered(const Call& call) {
+  require(!(call.arguments[1].word.real > call.arguments[2].word.real), kRefused,
+          "from is above to");
+}
+
+void wholeBoundsAreOrdered(const Call& call) {
+  require(call.arguments[1].word.integer < call.arguments[2].word.integer, kRefused,
+          "from is not below to");
+}
+
+void categoriesSuffice(const Call& call) {
+  const int64_t count = call.arguments[1].word.integer, categories = call.tensor(0).shape.back();
+  require(
+      count > 0 && categories <= 1 << 24 && (call.arguments[2].word.integer || count <= categories),
+      kRefused, "cannot draw ", count, " of ", categories, " categories");
+}
+
+int64_t dropoutMaskBytes(int64_t count) {
+  return (count + kMaskBlock - 1) / kMaskBlock * kMaskBlock / 8;
+}
+
+void dropoutMaskFits(const Call& call) {
+  const int64_t bytes = dropoutMaskBytes(product(call.arguments[0].integers));
+  require(call.tensors.back().numel() == bytes, kRefused, "the mask must have ", bytes, " bytes");
+}
+
+void dropoutMaskCovers(const Call& call) {
+  const int64_t bytes = dropoutMaskBytes(call.tensor(0).numel());
+  require(call.tensor(1).numel() >= bytes, kRefused, "the mask must have ", bytes, " bytes");
+}
+
+// Each of these holds a task of the card's generator, or runs on the AI CPU.
+constexpr Limits drawing(std::initializer_list<Dtypes> sets) { return moves(sets).once(); }
+
 Tensor makeMask(Ints shape, double dropped, at::Generator source) {
-  const int64_t blocks = (c10::multiply_integers(shape) + kMaskBlock - 1) / kMaskBlock;
   const Tensor bits =
-      at::empty({blocks * kMaskBlock / 8, 8}, at::kByte).bernoulli_(1 - dropped, source);
+      at::empty({dropoutMaskBytes(product(shape)), 8}, at::kByte).bernoulli_(1 - dropped, source);
   return bits.bitwise_left_shift(at::arange(8, at::kByte)).sum(1, false, at::kByte);
 }
 
@@ -61,57 +127,55 @@ Tensor keptBy(In mask, Ints shape) {
   return bits.view(-1).narrow(0, 0, count).view(shape).to(at::kBool);
 }
 
-ACLNN(InplaceUniform, moves({REALS}),
+ACLNN(InplaceUniform, drawing({REALS}).check(realBoundsAreOrdered),
       [](InOut x, double low, double high, uint64_t seed, uint64_t offset) {
         return uniform(x, low, high, generator(seed, offset));
       });
-ACLNN(InplaceUniformTensor, moves({REALS, I64 | U64}).dense({1, 2}),
+ACLNN(InplaceUniformTensor, drawing({REALS, I64 | U64}).dense({1, 2}).check(realBoundsAreOrdered),
       [](InOut x, double low, double high, In seed, In offset, uint64_t within) {
         return uniform(x, low, high, generator(seed, offset, within));
       });
-ACLNN(InplaceNormal, takes({FLOATS | F64}),
+ACLNN(InplaceNormal, drawing({FLOATS | F64}),
       [](InOut x, float mean, float deviation, int64_t seed, int64_t offset) {
-        return fresh(x).normal_(mean, deviation, generator(seed, offset));
+        return normalLike(x, mean, deviation, generator(seed, offset));
       });
-ACLNN(InplaceNormalTensor, takes({REALS | BOOL, I64}),
+ACLNN(InplaceNormalTensor, drawing({REALS | BOOL, I64}),
       [](InOut x, float mean, float deviation, In seed, In offset, int64_t within) {
-        return fresh(x).normal_(mean, deviation, generator(seed, offset, within));
+        return normalLike(x, mean, deviation, generator(seed, offset, within));
       });
-ACLNN(InplaceRandom, moves({STANDARD}),
+ACLNN(InplaceRandom, drawing({STANDARD}).check(wholeBoundsAreOrdered),
       [](InOut x, int64_t low, int64_t high, int64_t seed, int64_t offset) {
-        return at::randint(low, high, x.sizes(), generator(seed, offset), at::kLong)
-            .to(x.scalar_type());
+        return wholeNumbers(x, low, high, generator(seed, offset));
       });
-ACLNN(InplaceRandomTensor, moves({STANDARD, I64}).dense({1, 2}),
+ACLNN(InplaceRandomTensor, drawing({STANDARD, I64}).dense({1, 2}).check(wholeBoundsAreOrdered),
       [](InOut x, int64_t low, int64_t high, In seed, In offset, int64_t within) {
-        return at::randint(low, high, x.sizes(), generator(seed, offset, within), at::kLong)
-            .to(x.scalar_type());
+        return wholeNumbers(x, low, high, generator(seed, offset, within));
       });
 ACLNN(SimThreadExponential, takes({FLOATS}).generated(),
       [](InOut x, int64_t, double rate, int64_t seed, int64_t offset) {
         return fresh(x).exponential_(rate, generator(seed, offset));
       });
-ACLNN_TWINS(Bernoulli, moves({REALS | BOOL}).check(offsetIsAligned),
+ACLNN_TWINS(Bernoulli, drawing({REALS | BOOL}).check(offsetIsAligned),
             [](In x, Scalar p, int64_t seed, int64_t offset, Out) {
               return fresh(x).bernoulli_(p.toDouble(), generator(seed, offset));
             });
 ACLNN_TWINS(BernoulliTensor,
-            moves({FLOATS | F64, F32 | F16 | F64, FLOATS | F64})
+            drawing({FLOATS | F64, F32 | F16 | F64, FLOATS | F64})
                 .inPlace(INTS | F32 | F16 | F64 | BOOL)
                 .check(offsetIsAligned),
             [](In x, In p, int64_t seed, int64_t offset, Out) {
               return fresh(x).bernoulli_(p, generator(seed, offset));
             });
-ACLNN(Randperm, moves({REALS}), [](int64_t count, int64_t seed, int64_t offset, Out) {
+ACLNN(Randperm, drawing({REALS}).rank(1, 1), [](int64_t count, int64_t seed, int64_t offset, Out) {
   return at::randperm(count, generator(seed, offset), at::kLong);
 });
-ACLNN(Multinomial, takes({FLOATS | F64, I64}),
+ACLNN(Multinomial, drawing({FLOATS | F64, I64}).rank(1, 2).check(categoriesSuffice),
       [](In p, int64_t count, bool replace, int64_t seed, int64_t offset, Out) {
-        return p.multinomial(count, replace, generator(seed, offset));
+        return drawCategories(p, count, replace, generator(seed, offset));
       });
-ACLNN(MultinomialTensor, takes({FLOATS | F64, I64}),
+ACLNN(MultinomialTensor, drawing({FLOATS | F64, I64}).rank(1, 2).check(categoriesSuffice),
       [](In p, int64_t count, bool replace, In seed, In offset, int64_t within, Out) {
-        return p.multinomial(count, replace, generator(seed, offset, within));
+        return drawCategories(p, count, replace, generator(seed, offset, within));
       });
 ACLNN_TWINS(RReluWithNoise, takes({FLOATS}),
             [](In x, InOut noise, Scalar low, Scalar high, bool training, int64_t seed,
@@ -122,24 +186,24 @@ ACLNN_TWINS(RReluWithNoise, takes({FLOATS}),
                                  .masked_fill(x > 0, 1));
             });
 
-ACLNN(DropoutGenMask, moves({U8}).rank(0, 1),
+ACLNN(DropoutGenMask, drawing({U8}).rank(0, 1).check(dropoutMaskFits),
       [](Ints shape, double dropped, int64_t seed, int64_t offset, Out) {
         return makeMask(shape, dropped, generator(seed, offset));
       });
-ACLNN(DropoutGenMaskV2, moves({U8}).rank(0, 1),
+ACLNN(DropoutGenMaskV2, drawing({U8}).rank(0, 1).check(dropoutMaskFits),
       [](Ints shape, double dropped, int64_t seed, int64_t offset, Dtype, Out) {
         return makeMask(shape, dropped, generator(seed, offset));
       });
-ACLNN(DropoutGenMaskV2Tensor, moves({I64, I64, U8}),
+ACLNN(DropoutGenMaskV2Tensor, drawing({I64, I64, U8}).check(dropoutMaskFits),
       [](Ints shape, double dropped, In seed, In offset, int64_t within, Dtype, Out) {
         return makeMask(shape, dropped, generator(seed, offset, within));
       });
-ACLNN(DropoutDoMask, takes({FLOATS, U8, FLOATS}),
+ACLNN(DropoutDoMask, takes({FLOATS, U8, FLOATS}).check(dropoutMaskCovers),
       [](In x, In mask, double dropped, Out) { return applyMask(x, mask, dropped); });
 ACLNN(DropoutBackward, takes({FLOATS, U8, FLOATS}), [](In grad, In mask, double scale, Out) {
   return grad * keptBy(mask, grad.sizes()) * scale;
 });
-ACLNN(Dropout, takes({FLOATS, FLOATS, U8}),
+ACLNN(Dropout, takes({FLOATS, FLOATS, U8}).once(),
       [](In x, double p, bool training, int64_t seed, int64_t offset, Out, Out) {
         const double dropped = training ? p : 0;
         const Tensor mask = makeMask(x.sizes(), dropped, generator(seed, offset));

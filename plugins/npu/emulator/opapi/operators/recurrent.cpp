@@ -6,6 +6,7 @@
 #include <ATen/ops/zeros_like.h>
 
 #include "opapi/kernel.h"
+#include "opapi/operators/agreement.h"
 
 namespace emulator {
 namespace {
@@ -60,7 +61,8 @@ Tensor timeFirst(In x, bool batch_first) { return batch_first ? x.transpose(0, 1
 
 }  // namespace
 
-ACLNN(ThnnFusedLstmCell, takes({F32 | F16}).since(kCann90),
+ACLNN(ThnnFusedLstmCell,
+      takes({F32 | F16}).since(kCann90).check(agree::inDtype<0, 1, 2, 3, 4, 5, 6, 7>),
       [](In from_input, In from_hidden, In before, Opt input_bias, Opt hidden_bias, Out, Out, Out) {
         const Tensor sums = from_input + from_hidden;
         const Gates gates =
@@ -69,11 +71,16 @@ ACLNN(ThnnFusedLstmCell, takes({F32 | F16}).since(kCann90),
         return std::tuple(gates.output * cell.tanh(), cell,
                           at::cat({gates.input, gates.forget, gates.candidate, gates.output}, -1));
       });
-ACLNN(ThnnFusedLstmCellBackward, takes({F32 | F16}).since(kCann90),
-      [](Opt of_hidden, Opt of_cell, In before, In cell, In gates, bool biased, Out, Out, OptOut) {
-        const Tensor zero = at::zeros_like(cell);
-        const auto [of_sums, of_before] = Gates::split(gates).backward(
-            of_hidden.value_or(zero), of_cell.value_or(zero), before, cell.tanh());
+// Both gradients are called optional, and neither may be null.
+ACLNN(ThnnFusedLstmCellBackward,
+      takes({F32 | F16})
+          .rank(2, 2)
+          .since(kCann90)
+          .check(agree::inDtype<0, 1, 2, 3, 4, 6, 7, 8>)
+          .check(agree::inShape<0, 1, 2, 3, 7>),
+      [](In of_hidden, In of_cell, In before, In cell, In gates, bool biased, Out, Out, Out) {
+        const auto [of_sums, of_before] =
+            Gates::split(gates).backward(of_hidden, of_cell, before, cell.tanh());
         return std::tuple(of_sums, of_before, biased ? of_sums.sum(0) : Tensor());
       });
 
