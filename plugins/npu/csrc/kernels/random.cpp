@@ -27,7 +27,18 @@ const auto MultinomialInGraph =
 const auto DropoutGenMaskInGraph =
     aclnn<Ints, Double, Aux, Aux, Offset, Dtype, Out>("DropoutGenMaskV2Tensor", kU8, 1);
 
+// The card draws in float32, from float32 parameters. So float64 gets a standard draw, and then
+// its own scale and shift.
+void scale_and_shift(Plan& plan, const Tensor& self, double scale, double shift) {
+  plan.call(Muls, {self, scale, self});
+  plan.call(Adds, {self, shift, 1, self});
+}
+
 void uniform(Plan& plan, const Tensor& self, double from, double to) {
+  if (self.is(kF64) && (from != 0 || to != 1)) {
+    uniform(plan, self, 0, 1);
+    return scale_and_shift(plan, self, to - from, from);
+  }
   if (!plan.is_captured()) return plan.call(InplaceUniform, {self, from, to});
   auto [seed, offset] = plan.generator_in_graph();
   seed.dtype = offset.dtype = DH_UINT64;
@@ -35,18 +46,44 @@ void uniform(Plan& plan, const Tensor& self, double from, double to) {
 }
 
 void normal(Plan& plan, const Tensor& self, double mean, double deviation) {
+  if (self.is(kF64) && (mean != 0 || deviation != 1)) {
+    normal(plan, self, 0, 1);
+    return scale_and_shift(plan, self, deviation, mean);
+  }
   if (!plan.is_captured()) return plan.call(InplaceNormal, {self, mean, deviation});
   auto [seed, offset] = plan.generator_in_graph();
   plan.call(NormalInGraph, {self, mean, deviation, seed, offset});
 }
 
-void integers(Plan& plan, const Tensor& self, int64_t from, int64_t to) {
-  if (!plan.is_captured()) return plan.call(InplaceRandom, {self, from, to});
+void integers_below(Plan& plan, const Tensor& self, int64_t to) {
+  if (!plan.is_captured()) return plan.call(InplaceRandom, {self, 0, to});
   auto [seed, offset] = plan.generator_in_graph();
-  plan.call(RandomInGraph, {self, from, to, seed, offset});
+  plan.call(RandomInGraph, {self, 0, to, seed, offset});
 }
 
-void multinomial(Plan& plan, const Tensor& self, int64_t count, bool replace) {
+// CANN draws a float32 and cuts it toward zero, or for bool rounds it. That is fair only for a
+// short range that starts at 0. At the longest, a value is at most a sixteenth likelier than
+// another.
+void integers(Plan& plan, const Tensor& self, int64_t from, int64_t to) {
+  constexpr uint64_t kLongestRange = 1 << 20;
+  decline_if(from >= to || uint64_t(to) - uint64_t(from) > kLongestRange,
+             "CANN draws integers through float32, which is too coarse for this range");
+  if (from == 0 && !self.is(kBool)) return integers_below(plan, self, to);
+  decline_if(!self.is(kReals), "CANN draws no integers of this dtype");
+  Tensor drawn = plan.staged(self.is(kI32) ? DH_INT32 : DH_INT64, self);
+  integers_below(plan, drawn, to - from);
+  if (from != 0) plan.call(Adds, {drawn, from, 1, drawn});
+  plan.copy(self, drawn);
+}
+
+// For more than a few weights CANN computes in their own dtype, which in half precision overflows.
+// With replacement it then gives all rows the same draws, and may step past the last category.
+void multinomial(Plan& plan, Tensor self, int64_t count, bool replace) {
+  constexpr int64_t kFewWeights = 5000;
+  if (self.numel() > kFewWeights) {
+    decline_if(replace && count > 1, "CANN's draws from so many weights are not independent");
+    if (self.is(kF16 | kBf16)) self = plan.as(DH_FLOAT32, self);
+  }
   if (!plan.is_captured()) return plan.call(Multinomial, {self, count, replace, plan.out()});
   auto [seed, offset] = plan.generator_in_graph();
   plan.call(MultinomialInGraph, {self, count, replace, seed, offset, plan.out()});
