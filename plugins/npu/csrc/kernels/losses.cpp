@@ -33,10 +33,48 @@ void nll_loss(Plan& plan, const Tensor& self, const Tensor& target, const Tensor
 }
 
 void nll_loss_backward(Plan& plan, Value grad_output, const Tensor& self, Value target,
-                       const Tensor& weight, Value reduction, Value ignore_index,
+                       const Tensor& weight, Value reduction, int64_t ignore_index,
                        Value total_weight) {
+  decline_if(ignore_index != int32_t(ignore_index), "CANN narrows the classes to int32");
   plan.call_listed(plan.kernel.aclnn, {grad_output, self, target, class_weights(plan, self, weight),
                                        reduction, ignore_index, total_weight, plan.out()});
+}
+
+// torch promotes the operands, where CANN takes only floats.
+Tensor loss_operand(Plan& plan, const Tensor& tensor) {
+  return tensor.is(kCoreFloats) ? tensor : plan.as(plan.out().dtype, tensor);
+}
+
+void mse_loss(Plan& plan, const Tensor& self, const Tensor& target, Value reduction) {
+  plan.call_listed(plan.kernel.aclnn,
+                   {loss_operand(plan, self), loss_operand(plan, target), reduction, plan.out()});
+}
+
+void smooth_l1_loss(Plan& plan, Tensor self, Tensor target, Value reduction, Value beta) {
+  // CANN 8.5 broadcasts an operand as if it were contiguous.
+  if (self.sizes != target.sizes) {
+    self = plan.contiguous(self);
+    target = plan.contiguous(target);
+  }
+  plan.call_listed(plan.kernel.aclnn, {loss_operand(plan, self), loss_operand(plan, target),
+                                       reduction, beta, plan.out()});
+}
+
+// The binary cross entropy wants its target and weight in the input's shape, and so its format.
+Tensor shaped_like_input(const Tensor& tensor, const Tensor& input) {
+  return tensor ? tensor.expanded(input.sizes) : tensor;
+}
+
+void binary_cross_entropy(Plan& plan, const Tensor& self, Value target, const Tensor& weight,
+                          Value reduction) {
+  plan.call_listed(plan.kernel.aclnn,
+                   {self, target, shaped_like_input(weight, self), reduction, plan.out()});
+}
+
+void binary_cross_entropy_backward(Plan& plan, Value grad_output, const Tensor& self,
+                                   const Tensor& target, const Tensor& weight, Value reduction) {
+  plan.call_listed(plan.kernel.aclnn, {grad_output, self, shaped_like_input(target, self),
+                                       shaped_like_input(weight, self), reduction, plan.out()});
 }
 
 // CANN pads the last dimension of alpha to a multiple of 8.
@@ -78,11 +116,11 @@ const Kernels kernels{
     {"aten::nll_loss2d_backward", kNllBackward, kStrided, nll_loss_backward,
      aclnn<In, In, Aux, In, Int, Int, In, Out>("NLLLoss2dBackward", kCoreFloats)},
 
-    {"aten::mse_loss", "self target reduction", kStrided,
+    {"aten::mse_loss", "self target reduction", kStrided, mse_loss,
      aclnn<In, In, Int, Out>("MseLoss", kCoreFloats)},
     {"aten::mse_loss_backward", "grad_output self target reduction", kStrided,
      aclnn<In, In, In, Int, Out>("MseLossBackward", kCoreFloats)},
-    {"aten::smooth_l1_loss", "self target reduction beta", kStrided,
+    {"aten::smooth_l1_loss", "self target reduction beta", kStrided, smooth_l1_loss,
      aclnn<In, In, Int, Float, Out>("SmoothL1Loss", kCoreFloats)},
     {"aten::smooth_l1_loss_backward", "grad_output self target reduction beta", kStrided,
      aclnn<In, In, In, Int, Float, Out>("SmoothL1LossBackward", kCoreFloats)},
@@ -90,9 +128,10 @@ const Kernels kernels{
      aclnn<In, In, Int, Out>("SoftMarginLoss", kCoreFloats)},
     {"aten::soft_margin_loss_backward", "grad_output self target reduction", kStrided,
      aclnn<In, In, In, Int, Out>("SoftMarginLossBackward", kCoreFloats)},
-    {"aten::binary_cross_entropy", "self target weight reduction", kStrided,
+    {"aten::binary_cross_entropy", "self target weight reduction", kStrided, binary_cross_entropy,
      aclnn<In, In, In, Int, Out>("BinaryCrossEntropy", kCoreFloats)},
     {"aten::binary_cross_entropy_backward", "grad_output self target weight reduction", kStrided,
+     binary_cross_entropy_backward,
      aclnn<In, In, In, In, Int, Out>("BinaryCrossEntropyBackward", kCoreFloats)},
     {"aten::binary_cross_entropy_with_logits", "self target weight pos_weight reduction", kStrided,
      aclnn<In, In, In, In, Int, Out>("BinaryCrossEntropyWithLogits", kCoreFloats)},

@@ -113,7 +113,8 @@ void layer_norm_backward(Plan& plan, Value grad_output, const Tensor& input, Val
 
 // Group norm takes one dtype throughout, so mixed precision runs in float32.
 void group_norm(Plan& plan, const Tensor& input, Value weight, Value bias, Value batch,
-                Value channels, Value plane, Value groups, Value eps) {
+                Value channels, Value plane, Value groups, double eps) {
+  decline_if(!(eps > 0), "CANN's group norm needs a positive eps");
   dh_dtype dtype = plan.out(1).dtype;
   Tensor out = plan.staged(dtype, plan.out());
   plan.call(GroupNorm,
@@ -124,8 +125,11 @@ void group_norm(Plan& plan, const Tensor& input, Value weight, Value bias, Value
 
 void group_norm_backward(Plan& plan, const Tensor& grad_output, const Tensor& input,
                          const Tensor& mean, Value rstd, const Tensor& weight, Value batch,
-                         int64_t channels, Value plane, Value groups, Value mask) {
+                         int64_t channels, Value plane, int64_t groups, Value mask) {
+  constexpr int64_t kMostChannels = 240000, kMostInGroup = 8000;
   if (input.numel() == 0) return zero_parameter_gradients(plan);
+  decline_if(channels > kMostChannels || channels / groups > kMostInGroup,
+             "CANN's group norm has no gradient for so many channels");
   dh_dtype dtype = mean.dtype;
   Tensor grad_input = plan.staged(dtype, plan.out());
   Tensor scale = weight ? plan.as(dtype, weight) : plan.full(dtype, {channels}, 1);
@@ -145,6 +149,7 @@ Tensor rms_weight(Plan& plan, const Tensor& input, const Dims& shape, const Tens
 }
 
 void rms_norm(Plan& plan, const Tensor& input, const Dims& shape, const Tensor& weight, Value eps) {
+  decline_if(eps.real() < 0, "CANN's RMS norm takes no negative eps");
   plan.call(RmsNorm, {input, rms_weight(plan, input, shape, weight), eps.real(FLT_EPSILON),
                       plan.out(), plan.out(1)});
 }

@@ -8,9 +8,12 @@ const auto LstmCell = aclnn<In, In, In, In, In, Out, Out, Out>("ThnnFusedLstmCel
 const auto LstmCellBackward =
     aclnn<In, In, In, In, In, Flag, Out, Out, Out>("ThnnFusedLstmCellBackward", kF16 | kF32);
 
-void cell_backward(Plan& plan, Value of_hidden, Value of_cell, const Tensor& before, Value after,
+void cell_backward(Plan& plan, Tensor of_hidden, Tensor of_cell, const Tensor& before, Value after,
                    const Tensor& gates, bool has_bias) {
   decline_if(before.numel() == 0, "the batch is empty");
+  // CANN calls both gradients optional, and yet needs both.
+  if (!of_hidden) of_hidden = plan.full(before.dtype, before.sizes, 0);
+  if (!of_cell) of_cell = plan.full(before.dtype, before.sizes, 0);
   Tensor of_bias = has_bias ? plan.out(2) : plan.scratch(gates.dtype, {gates.sizes[1]});
   plan.call(LstmCellBackward,
             {of_hidden, of_cell, before, after, gates, has_bias, plan.out(), plan.out(1), of_bias});
