@@ -88,7 +88,7 @@ ACLNN_TWINS(ScatterValue, takes({STANDARD, INDEX, STANDARD}),
             [](In x, int64_t dim, In index, Scalar value, int64_t reduce, Out) {
               return scatter(x, dim, index, wrap(value).to(x.dtype()).expand_as(index), reduce);
             });
-ACLNN(ScatterAdd, takes({STANDARD, INDEX, STANDARD}).dense({2, 3}),
+ACLNN(ScatterAdd, takes({STANDARD, INDEX, STANDARD}),
       [](In x, int64_t dim, In index, In source, Out) {
         return scatter(x, dim, index, source, 1);
       });
