@@ -1,5 +1,5 @@
 // Gathering and scattering by indices and masks.
-#include "kernel.h"
+#include "indexing.h"
 
 namespace npu {
 namespace {
@@ -7,6 +7,8 @@ namespace {
 const auto Index = aclnn<In, AuxList, Out>("Index", kReals);
 const auto IndexPutImpl = aclnn<Ref, AuxList, In, Flag, Flag>("IndexPutImpl", kReals);
 const auto IndexAdd = aclnn<In, Int, Aux, In, Scalar, Out>("IndexAdd", kReals);
+const auto IndexCopy = aclnn<In, Int, Aux, In, Out>("IndexCopy", kAll);
+const auto InplacePut = aclnn<Ref, Aux, In, Flag>("InplacePut", kAll);
 const auto InplaceIndexFill =
     aclnn<Ref, Int, Aux, Scalar>("InplaceIndexFill", kCoreFloats | kIndices | kBool);
 const auto Scatter = aclnn<In, Int, Aux, In, Int, Out>("Scatter", kAll);
@@ -21,13 +23,20 @@ bool is_mask(const Tensor& index) { return index && index.is(kBool | kU8); }
 std::vector<Tensor> index_list(Plan& plan, const Tensor& self, Value indices) {
   std::vector<Tensor> list;
   size_t needed = 0;
+  Dtypes dtypes = 0;
   for (int position = 0; position < indices.size(); ++position) {
     Tensor index = indices[position].tensor();
     decline_if(is_mask(index), "a mask has to become indices first");
     list.push_back(index ? index : plan.scratch(self.dtype, {0}));
-    if (index) needed = list.size();
+    if (!index) continue;
+    needed = list.size();
+    dtypes |= only(index.dtype);
   }
   list.resize(needed);
+  // CANN's kernels have one dtype for the whole list.
+  for (Tensor& index : list) {
+    if (dtypes == kIndices && index.numel() != 0) index = plan.as(DH_INT64, index);
+  }
   return list;
 }
 
@@ -83,12 +92,34 @@ void index_put(Plan& plan, const Tensor& self, Value indices, Value values, bool
   plan.call(IndexPutImpl, {self, list, values, accumulate, unsafe});
 }
 
-void index_add(Plan& plan, const Tensor& self, Value dim, const Tensor& index, const Tensor& source,
-               Value alpha) {
+// For the operators that overwrite their first input, whatever their output is.
+Tensor copied_to_output(Plan& plan, const Tensor& self) {
   Tensor out = plan.out().at_least_1d();
   plan.copy(out, self.at_least_1d());
+  return out;
+}
+
+void index_add(Plan& plan, const Tensor& self, Value dim, const Tensor& index, const Tensor& source,
+               Value alpha) {
+  Tensor out = copied_to_output(plan, self);
   if (source.numel() == 0) return;
   plan.call(IndexAdd, {out, dim, index.at_least_1d(), source.at_least_1d(), alpha, out});
+}
+
+void index_copy(Plan& plan, const Tensor& self, Value dim, const Tensor& index,
+                const Tensor& source) {
+  Tensor out = copied_to_output(plan, self);
+  if (index.numel() == 0) return;
+  plan.call(IndexCopy, {out, dim, index, source, out});
+}
+
+// CANN cannot accumulate in bfloat16.
+void put(Plan& plan, const Tensor& self, const Tensor& index, const Tensor& source,
+         bool accumulate) {
+  dh_dtype dtype = accumulate && self.is(kBf16) ? DH_FLOAT32 : self.dtype;
+  Tensor target = plan.as(dtype, self);
+  plan.call(InplacePut, {target, index, plan.as(dtype, source), accumulate});
+  plan.copy(self, target);
 }
 
 void index_fill(Plan& plan, const Tensor& self, Value dim, const Tensor& index, Value value) {
@@ -96,17 +127,23 @@ void index_fill(Plan& plan, const Tensor& self, Value dim, const Tensor& index, 
   plan.call(InplaceIndexFill, {self.at_least_1d(), dim, index.at_least_1d(), value});
 }
 
-// An operator whose third argument is an index leaves `self` as it is when that is empty.
-template <void (*kScatter)(Plan&)>
-void unless_empty(Plan& plan, const Tensor& self, Value, const Tensor& index) {
-  index.numel() == 0 ? plan.copy(plan.out(), self) : kScatter(plan);
-}
-
-void scatter(Plan& plan) {
+void scatter(Plan& plan, Tensor self, Value dim, Tensor index, Value given) {
+  Tensor out = plan.out();
+  if (index.numel() == 0) return plan.copy(out, self);
+  Tensor source = given.is_tensor() ? given.tensor() : Tensor{};
+  // CANN wants equal ranks, where torch lets no dimensions stand for one.
+  if (self.rank() != index.rank() || (source && source.rank() != self.rank())) {
+    for (Tensor* tensor : {&self, &index, &source, &out}) *tensor = tensor->at_least_1d();
+  }
+  // An index with a last stride of 0 would select a kernel that overwrites `self`.
+  if (index.rank() > 1 && index.strides[-1] == 0)
+    index = plan.contiguous(index).reshaped(index.sizes);
+  Arg values = source ? Arg(source) : Arg(given);
+  if (plan.kernel.aclnn == ScatterAdd)
+    return plan.call(ScatterAdd, {self, dim, index, values, out});
   std::string_view reduce = plan.argument_count() > 4 ? plan.argument(4).text() : "";
   int mode = reduce.empty() ? 0 : reduce == "add" ? 1 : 2;
-  plan.call_listed(plan.kernel.aclnn, {plan.argument(0), plan.argument(1), plan.argument(2),
-                                       plan.argument(3), mode, plan.out()});
+  plan.call_listed(plan.kernel.aclnn, {self, dim, index, values, mode, out});
 }
 
 void search(Plan& plan, const Tensor& sorted, Value values, bool right, const Tensor& sorter) {
@@ -149,8 +186,7 @@ const Kernels kernels{
     {"aten::index.Tensor", "self indices", kStrided, index},
     {"aten::index_select", "self dim index", kStrided,
      aclnn<In, Int, Aux, Out>("IndexSelect", kAll | kWideUnsigned)},
-    {"aten::gather", "self dim index sparse_grad", kStrided,
-     aclnn<In, Int, Aux, Out>("Gather", kReals | kWideUnsigned)},
+    {"aten::gather", "self dim index sparse_grad", kStrided, Gather},
     {"aten::take", "self index", kStrided, aclnn<In, Aux, Out>("Take", kAll | kWideUnsigned)},
     {"aten::repeat_interleave.Tensor", "repeats output_size", kOwnOutputs, repeat_indices,
      aclnn<In, Int, Out>("RepeatInterleaveTensor", kIndices, 1)},
@@ -165,18 +201,15 @@ const Kernels kernels{
     {"aten::_index_put_impl_", "self indices values accumulate unsafe",
      kStrided | DH_TAKES_HOST_SCALARS, index_put},
     {"aten::index_add", "self dim index source alpha", kInPlace, index_add},
-    {"aten::index_copy", "self dim index source", kInPlace, unless_empty<in_schema_order>,
-     aclnn<In, Int, Aux, In, Out>("IndexCopy", kAll)},
+    {"aten::index_copy", "self dim index source", kInPlace, index_copy},
     {"aten::index_fill_.int_Scalar", "self dim index value", kStrided, index_fill},
-    {"aten::put_", "self index source accumulate", kStrided,
-     aclnn<Ref, Aux, In, Flag>("InplacePut", kAll)},
-    {"aten::scatter.src", "self dim index src", kInPlace, unless_empty<scatter>, Scatter},
-    {"aten::scatter.reduce", "self dim index src reduce", kInPlace, unless_empty<scatter>, Scatter},
-    {"aten::scatter.value", "self dim index value", kInPlace, unless_empty<scatter>, ScatterValue},
-    {"aten::scatter.value_reduce", "self dim index value reduce", kInPlace, unless_empty<scatter>,
-     ScatterValue},
-    {"aten::scatter_add", "self dim index src", kContiguous | DH_TAKES_IN_PLACE,
-     unless_empty<in_schema_order>, ScatterAdd},
+    {"aten::put_", "self index source accumulate", kStrided, put},
+    {"aten::scatter.src", "self dim index src", kInPlace, scatter, Scatter},
+    {"aten::scatter.reduce", "self dim index src reduce", kInPlace, scatter, Scatter},
+    {"aten::scatter.value", "self dim index value", kInPlace, scatter, ScatterValue},
+    {"aten::scatter.value_reduce", "self dim index value reduce", kInPlace, scatter, ScatterValue},
+    {"aten::scatter_add", "self dim index src", kContiguous | DH_TAKES_IN_PLACE, scatter,
+     ScatterAdd},
 
     {"aten::masked_fill_.Scalar", "self mask value", kPointwise, masked_fill},
     {"aten::masked_fill_.Tensor", "self mask value", kPointwiseWithNumbers, masked_fill},
