@@ -108,7 +108,7 @@ void putsWithoutAddingBfloat16(const Call& call) {
 }
 
 bool putsOnAiCpu(const Call& call) {
-  const Dtypes replacing = FLOATS | BOOL | I64 | I8 | (settings.cann < kCann91 ? 0 : I32 | I16);
+  const Dtypes replacing = FLOATS | BOOL | I64 | I8 | (settings.cann < kCann90 ? 0 : I32 | I16);
   const Dtypes adding = F16 | F32 | I32 | BOOL;
   return !(only(call.tensors[0].dtype) & (call.arguments[3].word.integer ? adding : replacing));
 }
