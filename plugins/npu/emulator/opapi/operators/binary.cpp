@@ -39,7 +39,9 @@
 #include <ATen/ops/where.h>
 #include <ATen/ops/xlogy.h>
 
-#include "opapi/kernel.h"
+#include <cfloat>
+
+#include "opapi/operand_rules.h"
 
 namespace emulator {
 namespace {
@@ -65,90 +67,191 @@ void ofScalar(Scalar a, In b, Out out) {
   function(out, wrap(a), b);
 }
 
-void divide(In a, In b, int32_t mode, Out out) {
-  require(0 <= mode && mode <= 2, kRefused, "there is no rounding mode ", mode);
-  at::div_out(out, a, b, mode ? std::optional<Text>(mode == 1 ? "trunc" : "floor") : std::nullopt);
+// Phase one makes a tensor of a number, often in a dtype that torch would not choose.
+Tensor numberIn(Dtype dtype, Scalar number) { return wrap(number).to(dtype); }
+
+// The number as a kernel on `x` gets it, where phase one rounds it to a 16-bit float.
+at::Scalar roundedFor(In x, Scalar number) {
+  const bool rounds = c10::isReducedFloatingType(x.scalar_type()) && !number.isComplex();
+  return rounds ? numberIn(x.scalar_type(), number).item() : number;
 }
 
-// ATen wants the operands of lerp in one dtype, where CANN promotes them.
-Tensor interpolate(In a, In b, In weight) {
-  const Dtype dtype = at::result_type(a, b);
-  return a.to(dtype).lerp(b.to(dtype), weight.to(dtype));
+// Phase one picks its shortcuts by looking at a number in float32.
+at::Scalar snappedTo(float shortcut, Scalar number) {
+  return number.isFloatingPoint() && float(number.toDouble()) == shortcut ? shortcut : number;
 }
+
+// The number promotes as a tensor of its own dtype would, which is float64 or int64.
+template <Binary function>
+void withStrongScalar(In a, Scalar b, Out out) {
+  const Dtype dtype = c10::promoteTypes(a.scalar_type(), b.type());
+  function(out, a.to(dtype), numberIn(dtype, b));
+}
+
+bool numberIsDouble(const Call& call) { return call.arguments[1].numbers[0].dtype == kDouble; }
+
+template <Binary function>
+void lessThanNumber(In a, Scalar b, Out out) {
+  (b.isFloatingPoint() ? withScalar<function> : withStrongScalar<function>)(a, b, out);
+}
+
+// A number is rounded to the tensor's dtype only if that moves it by at most float32's epsilon.
+template <Binary function>
+void greaterThanNumber(In a, Scalar b, Out out) {
+  const bool near = a.is_floating_point() && std::abs(numberIn(a.scalar_type(), b).item<double>() -
+                                                      b.toDouble()) <= FLT_EPSILON;
+  (near ? withScalar<function> : withStrongScalar<function>)(a, b, out);
+}
+
+void addScaled(In a, In b, Scalar alpha, Out out) {
+  const bool as_float = out.scalar_type() == at::kInt && alpha.isIntegral(false);
+  at::add_out(out, a, b, as_float ? int64_t(alpha.toFloat()) : snappedTo(1, alpha));
+}
+
+void subtractScaled(In a, In b, Scalar alpha, Out out) {
+  at::sub_out(out, a, b, snappedTo(1, alpha));
+}
+
+void multiplyByNumber(In a, Scalar b, Out out) {
+  at::mul_out(out, a, wrap(a.scalar_type() == at::kHalf ? roundedFor(a, b) : b));
+}
+
+void divideByNumber(In a, Scalar b, Out out) {
+  const bool kept = a.scalar_type() == at::kBFloat16 && b.isFloatingPoint();
+  at::div_out(out, a, wrap(kept ? b : roundedFor(a, b)));
+}
+
+constexpr int32_t kTruncates = 1, kFloors = 2;
+
+void knownRounding(const Call& call) {
+  const int64_t mode = call.arguments[2].word.integer;
+  require(0 <= mode && mode <= kFloors, kRefused, "there is no rounding mode ", mode);
+  require(mode == 0 || !(only(call.tensors[0].dtype) & COMPLEX), kRefused,
+          "a complex quotient cannot be rounded");
+}
+
+// Unless it floors, it divides integers and float64 in float32. From 9.1 it spares int32.
+void divide(In a, In b, int32_t mode, Out out) {
+  if (mode == kFloors) return void(at::div_out(out, a, b, "floor"));
+  const Dtype dtype = at::result_type(a, b);
+  const bool spared =
+      c10::isReducedFloatingType(dtype) || c10::isComplexType(dtype) ||
+      (settings.cann >= kCann91 && a.scalar_type() == at::kInt && b.scalar_type() == at::kInt);
+  const Dtype working = spared ? dtype : at::kFloat;
+  out.copy_(at::div(a.to(working), b.to(working),
+                    mode == kTruncates ? std::optional<Text>("trunc") : std::nullopt));
+}
+
+void divideRoundingByNumber(In a, Scalar b, int32_t mode, Out out) {
+  if (mode == kFloors) return withStrongScalar<at::floor_divide_out>(a, b, out);
+  divide(a, wrap(b), mode, out);
+}
+
+Tensor raiseToNumber(In a, Scalar b, Out) {
+  return a.pow(snappedTo(2, settings.cann >= kCann91 ? snappedTo(1, b) : b));
+}
+
+void shiftedHasResultShape(const Call& call) {
+  require(settings.cann >= kCann90 || call.tensors[0].shape == call.tensors[2].shape, kRefused,
+          "this release does not broadcast the input");
+}
+
+void notBothBool(const Call& call) {
+  require(call.tensors[0].dtype != kBool || call.tensors[1].dtype != kBool, kRefused,
+          "both operands are bool");
+}
+
+// What the AI cores lack.
+constexpr Dtypes kNoCoreSum = I16 | F64 | C128, kNoCoreEquality = I16 | F64 | COMPLEX,
+                 kNoCoreOrder = I16 | WIDE_UINTS | F64, kNoCorePower = I16 | I64 | F64 | COMPLEX;
 
 }  // namespace
 
-ACLNN_TWINS(Add, arithmetic({STANDARD}),
-            [](In a, In b, Scalar alpha, Out out) { at::add_out(out, a, b, alpha); });
-ACLNN_TWINS(Adds, arithmetic({STANDARD}).inPlace(REALS | BOOL),
-            [](In a, Scalar b, Scalar alpha, Out out) { at::add_out(out, a, wrap(b), alpha); });
-ACLNN_TWINS(Sub, arithmetic({STANDARD}),
-            [](In a, In b, Scalar alpha, Out out) { at::sub_out(out, a, b, alpha); });
-ACLNN_TWINS(Subs, arithmetic({STANDARD}),
-            [](In a, Scalar b, Scalar alpha, Out out) { at::sub_out(out, a, wrap(b), alpha); });
-ACLNN(Rsub, arithmetic({REALS | COMPLEX}),
-      [](In a, In b, Scalar alpha, Out out) { at::sub_out(out, b, a, alpha); });
-ACLNN(Rsubs, arithmetic({REALS | COMPLEX}),
-      [](In a, Scalar b, Scalar alpha, Out out) { at::sub_out(out, wrap(b), a, alpha); });
+ACLNN_TWINS(Add, arithmetic({STANDARD}).aiCpu(kNoCoreSum), addScaled);
+ACLNN_TWINS(Adds, arithmetic({STANDARD}).inPlace(REALS | BOOL).aiCpu(kNoCoreSum),
+            [](In a, Scalar b, Scalar alpha, Out out) { addScaled(a, wrap(b), alpha, out); });
+ACLNN_TWINS(Sub, arithmetic({STANDARD}).aiCpu(kNoCoreSum), subtractScaled);
+ACLNN_TWINS(Subs, arithmetic({STANDARD}).aiCpu(kNoCoreSum),
+            [](In a, Scalar b, Scalar alpha, Out out) { subtractScaled(a, wrap(b), alpha, out); });
+ACLNN(Rsub, arithmetic({REALS | COMPLEX}).aiCpu(kNoCoreSum),
+      [](In a, In b, Scalar alpha, Out out) { subtractScaled(b, a, alpha, out); });
+ACLNN(Rsubs, arithmetic({REALS | COMPLEX}).aiCpu(kNoCoreSum),
+      [](In a, Scalar b, Scalar alpha, Out out) { subtractScaled(wrap(b), a, alpha, out); });
 ACLNN_TWINS(AddRelu, pointwise({FLOATS | INTS}),
             [](In a, In b, Scalar alpha, Out) { return a.add(b, alpha).relu(); });
 ACLNN_TWINS(DivMod,
             arithmetic({STANDARD})
-                .inPlace(INTS | COMPLEX | F32 | F16 | F64 | BOOL, INTS | F32 | F16 | F64 | BOOL),
+                .inPlace(INTS | COMPLEX | F32 | F16 | F64 | BOOL, INTS | F32 | F16 | F64 | BOOL)
+                .check(knownRounding),
             divide);
-ACLNN_TWINS(DivMods, arithmetic({STANDARD, INTS | COMPLEX | F32 | F16 | F64 | BOOL}),
-            [](In a, Scalar b, int32_t mode, Out out) { divide(a, wrap(b), mode, out); });
-ACLNN_TWINS(Mul, arithmetic({STANDARD}), binary<at::mul_out>);
-ACLNN_TWINS(Muls, arithmetic({STANDARD}), withScalar<at::mul_out>);
-ACLNN_TWINS(Div, arithmetic({STANDARD}), binary<at::div_out>);
-ACLNN_TWINS(Divs, arithmetic({STANDARD}), withScalar<at::div_out>);
-ACLNN_TWINS(FloorDivide, arithmetic({REALS | BOOL, REALS | BOOL, REALS | COMPLEX}),
+ACLNN_TWINS(DivMods,
+            arithmetic({STANDARD, INTS | COMPLEX | F32 | F16 | F64 | BOOL}).check(knownRounding),
+            divideRoundingByNumber);
+ACLNN_TWINS(Mul, arithmetic({STANDARD}).aiCpu(kNoCoreSum), binary<at::mul_out>);
+ACLNN_TWINS(Muls, arithmetic({STANDARD}).aiCpu(kNoCoreSum), multiplyByNumber);
+ACLNN_TWINS(Div, arithmetic({STANDARD}).aiCpu(F64 | COMPLEX), binary<at::div_out>);
+ACLNN_TWINS(Divs, arithmetic({STANDARD}).aiCpu(F64 | COMPLEX), divideByNumber);
+ACLNN_TWINS(FloorDivide, arithmetic({REALS | BOOL, REALS | BOOL, REALS | COMPLEX}).aiCpu(I16 | F64),
             binary<at::floor_divide_out>);
-ACLNN_TWINS(FloorDivides, arithmetic({REALS | BOOL}), withScalar<at::floor_divide_out>);
-ACLNN_TWINS(EqTensor, pointwise({STANDARD}), binary<at::eq_out>);
-ACLNN_TWINS(EqScalar, pointwise({STANDARD}), withScalar<at::eq_out>);
-ACLNN_TWINS(NeTensor, pointwise({STANDARD | U64, STANDARD | U64, STANDARD | WIDE_UINTS}),
-            binary<at::ne_out>);
-ACLNN_TWINS(NeScalar, pointwise({STANDARD}), withScalar<at::ne_out>);
+ACLNN_TWINS(FloorDivides, arithmetic({REALS | BOOL}).once(numberIsDouble),
+            withStrongScalar<at::floor_divide_out>);
+ACLNN_TWINS(EqTensor, pointwise({STANDARD}).aiCpu(kNoCoreEquality), binary<at::eq_out>);
+ACLNN_TWINS(EqScalar, pointwise({STANDARD}).aiCpu(kNoCoreEquality), withScalar<at::eq_out>);
+ACLNN_TWINS(
+    NeTensor,
+    pointwise({STANDARD | U64, STANDARD | U64, STANDARD | WIDE_UINTS}).aiCpu(kNoCoreEquality),
+    binary<at::ne_out>);
+ACLNN_TWINS(NeScalar, pointwise({STANDARD}).aiCpu(kNoCoreEquality), withScalar<at::ne_out>);
 ACLNN_TWINS(LtTensor,
-            pointwise({REALS | WIDE_UINTS | BOOL, REALS | WIDE_UINTS | BOOL,
-                       STANDARD | WIDE_UINTS}),
+            pointwise({REALS | WIDE_UINTS | BOOL, REALS | WIDE_UINTS | BOOL, STANDARD | WIDE_UINTS})
+                .aiCpu(kNoCoreOrder),
             binary<at::lt_out>);
-ACLNN_TWINS(LtScalar, pointwise({REALS | WIDE_UINTS | BOOL, STANDARD | WIDE_UINTS}),
-            withScalar<at::lt_out>);
-ACLNN_TWINS(LeTensor, pointwise({REALS | U16 | BOOL, REALS | U16 | BOOL, STANDARD | WIDE_UINTS}),
-            binary<at::le_out>);
-ACLNN_TWINS(LeScalar, pointwise({REALS | U16 | BOOL, STANDARD | WIDE_UINTS}),
-            withScalar<at::le_out>);
+ACLNN_TWINS(LtScalar,
+            pointwise({REALS | WIDE_UINTS | BOOL, STANDARD | WIDE_UINTS}).check(promotesWithNumber),
+            lessThanNumber<at::lt_out>);
+ACLNN_TWINS(
+    LeTensor,
+    pointwise({REALS | U16 | BOOL, REALS | U16 | BOOL, STANDARD | WIDE_UINTS}).aiCpu(kNoCoreOrder),
+    binary<at::le_out>);
+ACLNN_TWINS(LeScalar,
+            pointwise({REALS | U16 | BOOL, STANDARD | WIDE_UINTS}).check(promotesWithNumber),
+            lessThanNumber<at::le_out>);
 ACLNN_TWINS(GtTensor,
-            pointwise({REALS | WIDE_UINTS | BOOL, REALS | WIDE_UINTS | BOOL,
-                       STANDARD | WIDE_UINTS}),
+            pointwise({REALS | WIDE_UINTS | BOOL, REALS | WIDE_UINTS | BOOL, STANDARD | WIDE_UINTS})
+                .aiCpu(kNoCoreOrder),
             binary<at::gt_out>);
-ACLNN_TWINS(GtScalar, pointwise({REALS | WIDE_UINTS | BOOL, STANDARD | WIDE_UINTS}),
-            withScalar<at::gt_out>);
+ACLNN_TWINS(GtScalar,
+            pointwise({REALS | WIDE_UINTS | BOOL, STANDARD | WIDE_UINTS}).check(promotesWithNumber),
+            greaterThanNumber<at::gt_out>);
 ACLNN_TWINS(GeTensor,
-            pointwise({REALS | WIDE_UINTS | BOOL, REALS | WIDE_UINTS | BOOL,
-                       STANDARD | WIDE_UINTS}),
+            pointwise({REALS | WIDE_UINTS | BOOL, REALS | WIDE_UINTS | BOOL, STANDARD | WIDE_UINTS})
+                .aiCpu(kNoCoreOrder),
             binary<at::ge_out>);
-ACLNN_TWINS(GeScalar, pointwise({REALS | WIDE_UINTS | BOOL, STANDARD | WIDE_UINTS}),
-            withScalar<at::ge_out>);
-ACLNN_TWINS(FmodTensor, pointwise({FLOATS | INDEX | BYTES | F64}), binary<at::fmod_out>);
-ACLNN_TWINS(FmodScalar, pointwise({FLOATS | INDEX | BYTES | F64}), withScalar<at::fmod_out>);
-ACLNN_TWINS(BitwiseAndTensor,
-            pointwise({INTS | U16 | BOOL, INTS | U16 | BOOL, INTS | WIDE_UINTS | BOOL}),
-            binary<at::bitwise_and_out>);
+ACLNN_TWINS(GeScalar,
+            pointwise({REALS | WIDE_UINTS | BOOL, STANDARD | WIDE_UINTS}).check(promotesWithNumber),
+            greaterThanNumber<at::ge_out>);
+ACLNN_TWINS(FmodTensor, pointwise({FLOATS | INDEX | BYTES | F64}).aiCpu(I64 | F64),
+            binary<at::fmod_out>);
+ACLNN_TWINS(FmodScalar,
+            pointwise({FLOATS | INDEX | BYTES | F64}).aiCpu(INTS | F64).once(numberIsDouble),
+            withStrongScalar<at::fmod_out>);
+ACLNN_TWINS(
+    BitwiseAndTensor,
+    pointwise({INTS | U16 | BOOL, INTS | U16 | BOOL, INTS | WIDE_UINTS | BOOL}).aiCpu(BYTES),
+    binary<at::bitwise_and_out>);
 ACLNN_TWINS(BitwiseAndScalar, pointwise({INTS | U16 | BOOL, REALS | U16 | BOOL}),
             withScalar<at::bitwise_and_out>);
-ACLNN_TWINS(BitwiseOrTensor, pointwise({INTS | WIDE_UINTS | BOOL}), binary<at::bitwise_or_out>);
+ACLNN_TWINS(BitwiseOrTensor, pointwise({INTS | WIDE_UINTS | BOOL}).aiCpu(BYTES),
+            binary<at::bitwise_or_out>);
 ACLNN_TWINS(BitwiseOrScalar, pointwise({INTS | U16 | BOOL, REALS | U16 | BOOL}),
             withScalar<at::bitwise_or_out>);
-ACLNN_TWINS(BitwiseXorTensor, pointwise({INTS | BOOL, INTS | BOOL, REALS | BOOL}),
+ACLNN_TWINS(BitwiseXorTensor, pointwise({INTS | BOOL, INTS | BOOL, REALS | BOOL}).aiCpu(BYTES),
             binary<at::bitwise_xor_out>);
 ACLNN_TWINS(BitwiseXorScalar, pointwise({INTS | BOOL, REALS | BOOL}),
             withScalar<at::bitwise_xor_out>);
 ACLNN_TWINS(Atan2, pointwise({REALS | BOOL, REALS | BOOL, FLOATS | F64}), binary<at::atan2_out>);
-ACLNN(Maximum, arithmetic({REALS | BOOL}), binary<at::maximum_out>);
-ACLNN(Minimum, arithmetic({REALS | BOOL}), binary<at::minimum_out>);
+ACLNN(Maximum, arithmetic({REALS | BOOL}).aiCpu(U8 | I16 | F64), binary<at::maximum_out>);
+ACLNN(Minimum, arithmetic({REALS | BOOL}).aiCpu(U8 | I16 | F64), binary<at::minimum_out>);
 ACLNN(Gcd, pointwise({INDEX | I16, INDEX | I16, INDEX | WIDE_UINTS | I16}), binary<at::gcd_out>);
 ACLNN(LogAddExp, pointwise({REALS | WIDE_UINTS | BOOL, REALS | WIDE_UINTS | BOOL, FLOATS}),
       binary<at::logaddexp_out>);
@@ -159,16 +262,20 @@ ACLNN_TWINS(LogicalOr, pointwise({STANDARD}), binary<at::logical_or_out>);
 ACLNN(LogicalXor, pointwise({STANDARD}), binary<at::logical_xor_out>);
 ACLNN_TWINS(PowTensorTensor,
             pointwise({STANDARD, STANDARD, STANDARD | WIDE_UINTS})
-                .inPlace(REALS | COMPLEX, REALS | COMPLEX),
+                .inPlace(REALS | COMPLEX, REALS | COMPLEX)
+                .check(notBothBool)
+                .aiCpu(kNoCorePower),
             binary<at::pow_out>);
 ACLNN_TWINS(RemainderTensorTensor,
             pointwise({FLOATS | F64 | INDEX, FLOATS | F64 | INDEX, REALS | COMPLEX})
                 .inPlace(FLOATS | INDEX | F64, FLOATS | INDEX | F64),
             binary<at::remainder_out>);
-ACLNN_TWINS(XLogYTensor, pointwise({REALS | BOOL, REALS | BOOL, FLOATS | F64}),
+ACLNN_TWINS(XLogYTensor, pointwise({FLOATS | INTS | BOOL, FLOATS | INTS | BOOL, FLOATS | F64}),
             binary<at::xlogy_out>);
-ACLNN(LeftShift, pointwise({INTS | WIDE_UINTS}).since(kCann90), binary<at::bitwise_left_shift_out>);
-ACLNN(RightShift, pointwise({INTS | WIDE_UINTS}), binary<at::bitwise_right_shift_out>);
+ACLNN(LeftShift, pointwise({INTS | WIDE_UINTS}).since(kCann90).once(),
+      binary<at::bitwise_left_shift_out>);
+ACLNN(RightShift, pointwise({INTS | WIDE_UINTS}).check(shiftedHasResultShape).once(),
+      binary<at::bitwise_right_shift_out>);
 ACLNN_TWINS(ClampMinTensor, pointwise({REALS, REALS | BOOL, REALS}), binary<at::clamp_min_out>);
 ACLNN_TWINS(ClampMaxTensor, pointwise({REALS, REALS | BOOL, REALS}), binary<at::clamp_max_out>);
 ACLNN(Heaviside, pointwise({FLOATS}), binary<at::heaviside_out>);
@@ -177,23 +284,29 @@ ACLNN(Complex, pointwise({F32 | F16 | F64, F32 | F16 | F64, COMPLEX | C32}),
 ACLNN(Polar, pointwise({F32, F32, C64}), binary<at::polar_out>);
 ACLNN_TWINS(RemainderTensorScalar, pointwise({FLOATS | INDEX | F64, REALS | COMPLEX}),
             withScalar<at::remainder_out>);
-ACLNN_TWINS(XLogYScalarOther, pointwise({REALS | BOOL, FLOATS | F64}), withScalar<at::xlogy_out>);
-ACLNN(LeftShifts, pointwise({INTS | WIDE_UINTS}).since(kCann90),
+ACLNN_TWINS(XLogYScalarOther, pointwise({FLOATS | INTS | BOOL, FLOATS | F64}),
+            withScalar<at::xlogy_out>);
+ACLNN(LeftShifts, pointwise({INTS | WIDE_UINTS}).since(kCann90).once(),
       withScalar<at::bitwise_left_shift_out>);
 ACLNN(RemainderScalarTensor, pointwise({FLOATS | INDEX | F64}), ofScalar<at::remainder_out>);
 ACLNN(XLogYScalarSelf, pointwise({REALS | BOOL, FLOATS | F64}), ofScalar<at::xlogy_out>);
-ACLNN(PowScalarTensor, pointwise({REALS | COMPLEX, REALS | COMPLEX | WIDE_UINTS}),
+ACLNN(PowScalarTensor,
+      pointwise({REALS | COMPLEX, REALS | COMPLEX | WIDE_UINTS}).aiCpu(kNoCorePower),
       ofScalar<at::pow_out>);
 ACLNN_TWINS(PowTensorScalar, pointwise({STANDARD, STANDARD | WIDE_UINTS}).inPlace(REALS | COMPLEX),
-            [](In a, Scalar b, Out) { return a.pow(b); });
-ACLNN_TWINS(Addcmul, arithmetic({FLOATS | INDEX | BYTES | F64}),
-            [](In x, In a, In b, Scalar value, Out out) { at::addcmul_out(out, x, a, b, value); });
-ACLNN_TWINS(Addcdiv, arithmetic({FLOATS | F64 | I64}),
-            [](In x, In a, In b, Scalar value, Out out) { at::addcdiv_out(out, x, a, b, value); });
-ACLNN_TWINS(Lerp, pointwise({FLOATS}),
-            [](In a, In b, In weight, Out) { return interpolate(a, b, weight); });
-ACLNN_TWINS(Lerps, elementwise({FLOATS, FLOATS, FLOATS | F64}),
-            [](In a, In b, Scalar weight, Out) { return interpolate(a, b, wrap(weight)); });
+            raiseToNumber);
+ACLNN_TWINS(Addcmul, arithmetic({FLOATS | INDEX | BYTES | F64}).aiCpu(BYTES | I64 | F64),
+            [](In x, In a, In b, Scalar value, Out out) {
+              at::addcmul_out(out, x, a, b, roundedFor(out, value));
+            });
+ACLNN_TWINS(Addcdiv, arithmetic({FLOATS | F64 | I64}).aiCpu(I64 | F64),
+            [](In x, In a, In b, Scalar value, Out out) {
+              at::addcdiv_out(out, x, a, b, roundedFor(out, value));
+            });
+ACLNN_TWINS(Lerp, pointwise({FLOATS}).check(leadingDtypesMatch<4>),
+            [](In a, In b, In weight, Out) { return a.lerp(b, weight); });
+ACLNN_TWINS(Lerps, pointwise({FLOATS, FLOATS, FLOATS | F64}).check(leadingDtypesMatch<2>),
+            [](In a, In b, Scalar weight, Out) { return a.lerp(b, roundedFor(a, weight)); });
 ACLNN(Clamp, pointwise({REALS}),
       [](In x, OptScalar low, OptScalar high, Out) { return x.clamp(low, high); });
 ACLNN(ClampTensor, pointwise({REALS, REALS | BOOL, REALS | BOOL, REALS}),
@@ -214,7 +327,9 @@ ACLNN(IsInScalarTensor, moves({REALS, BOOL}),
       [](Scalar x, In tests, bool unique, bool invert, Out) {
         return at::isin(x, tests, unique, invert);
       });
-ACLNN(Equal, moves({REALS | WIDE_UINTS | BOOL, REALS | WIDE_UINTS | BOOL, BOOL}),
+ACLNN(Equal,
+      moves({REALS | WIDE_UINTS | BOOL, REALS | WIDE_UINTS | BOOL, BOOL})
+          .aiCpu(I16 | I64 | WIDE_UINTS | F64),
       [](In a, In b, Out out) { out.fill_(a.equal(b)); });
 
 }  // namespace emulator
