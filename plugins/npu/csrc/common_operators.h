@@ -8,7 +8,8 @@ namespace npu {
 constexpr Dtypes kOrdered = kReals | only(DH_UINT16);
 
 inline const auto InplaceCopy = aclnn<Ref, Aux>("InplaceCopy", kAll | kWideUnsigned);
-inline const auto InplaceFillScalar = aclnn<Ref, Scalar>("InplaceFillScalar", kAll | kWideUnsigned);
+// The wide unsigned types promote with none of the numbers that we pass.
+inline const auto InplaceFillScalar = aclnn<Ref, Scalar>("InplaceFillScalar", kAll);
 inline const auto InplaceMaskedFillScalar =
     aclnn<Ref, Aux, Scalar>("InplaceMaskedFillScalar", kCoreFloats | kI8 | kIndices | kBool);
 

@@ -153,6 +153,8 @@ void repack_by_copies(Plan& plan, const Tensor& self) {
   const auto [block, sizes, base_strides, packed_strides, storage_sizes] =
       blocking(*packed.packing);
   packed.packing = nullptr;
+  // CANN does not fill uint32.
+  if (base.dtype == DH_UINT32) base.dtype = packed.dtype = DH_INT32;
 
   int64_t storage_size = 1;
   for (int64_t size : storage_sizes) storage_size *= size;

@@ -24,8 +24,29 @@ Tensor as_bits(Value value) {
   return tensor;
 }
 
+// CANN reads a complex number as 0 for a real dtype, and a tiny number or NaN as false.
+Arg filler(const Tensor& tensor, Value number) {
+  if (tensor.is(kBool)) return !number.equals(0);
+  if (number.raw().kind == DH_COMPLEX && !tensor.is(kComplex)) return number.raw().complex_parts[0];
+  return number;
+}
+
+Tensor as_signed(Tensor tensor) {
+  if (!tensor.is(kWideUnsigned)) return tensor;
+  int size = facts(tensor.dtype).size;
+  tensor.dtype = size == 2 ? DH_INT16 : size == 4 ? DH_INT32 : DH_INT64;
+  return tensor;
+}
+
+// An integer wraps to the same bits in the signed dtype, which CANN can fill.
+void fill(Plan& plan, const Tensor& self, Value number) {
+  bool whole =
+      number.raw().kind == DH_INTEGER || number.raw().kind == DH_BOOLEAN || number.equals(0);
+  plan.fill(whole ? as_signed(self) : self, filler(self, number));
+}
+
 void copy(Plan& plan, Value self, Value source) {
-  if (source.is_number()) return plan.fill(self.tensor(), source);
+  if (source.is_number()) return fill(plan, self.tensor(), source);
   Tensor to = self.tensor(), from = source.tensor();
   if (to.dtype == from.dtype) return plan.copy(as_bits(self), as_bits(source));
   if (to.sizes == from.sizes) return plan.call(Cast, {from, to});
@@ -34,7 +55,8 @@ void copy(Plan& plan, Value self, Value source) {
 
 void zero(Plan& plan, Value self) {
   Tensor tensor = as_bits(self);
-  tensor.is(InplaceZero->dtypes) ? plan.call(InplaceZero, {tensor}) : plan.fill(tensor, 0);
+  tensor.is(InplaceZero->dtypes) ? plan.call(InplaceZero, {tensor})
+                                 : plan.fill(as_signed(tensor), 0);
 }
 
 void fill_from_tensor(Plan& plan, Value self, Value value) {
@@ -85,6 +107,10 @@ void sequence(Plan& plan, Value start, Value end, Value step) {
   plan.call_listed(plan.kernel.aclnn, {start, end, step, out.reshaped({out.numel()})});
 }
 
+void pad_with_number(Plan& plan, const Tensor& self, Value padding, Value number) {
+  plan.call_listed(plan.kernel.aclnn, {self, padding, filler(self, number), plan.out()});
+}
+
 // CANN's reflection and replication only add elements. Where torch's crop, the result is a part
 // of what the other sides alone would give.
 struct Cropping {
@@ -125,10 +151,12 @@ void pad_backward(Plan& plan, const Tensor& grad_output, Value self, const Dims&
 
 Kernels padding(const char* op, const char* backward_op, const char* name,
                 const char* backward_name, int max_rank) {
+  // In two dimensions, the gradient takes bfloat16 only with a padding of up to 7.
+  Dtypes gradients = (kFloats | kComplex) & ~(max_rank == 4 ? kBf16 : 0);
   return {{op, "self padding", kStrided, pad,
            aclnn<In, Ints, Out>(name, kNumbers | kComplex, max_rank)},
           {backward_op, "grad_output self padding", kStrided, pad_backward,
-           aclnn<In, In, Ints, Out>(backward_name, kFloats | kComplex, max_rank)}};
+           aclnn<In, In, Ints, Out>(backward_name, gradients, max_rank)}};
 }
 
 const auto Eye = aclnn<Int, Int, Out>("Eye", kCoreFloats | kIntegers | kBool, 2);
@@ -151,7 +179,7 @@ const Kernels paddings[] = {
 const Kernels kernels{
     {"aten::copy_", "self src non_blocking", kPointwiseWithNumbers, copy},
     {"aten::zero_", "self", kStrided, zero},
-    {"aten::fill_.Scalar", "self value", kStrided, InplaceFillScalar},
+    {"aten::fill_.Scalar", "self value", kStrided, fill, InplaceFillScalar},
     {"aten::fill_.Tensor", "self value", kPointwiseWithNumbers, fill_from_tensor},
 
     {"aten::arange.start_out", "start end step", kContiguous, sequence,
@@ -167,10 +195,10 @@ const Kernels kernels{
     {"aten::repeat", "self repeats", kStrided, repeat},
     {"aten::flip", "self dims", kStrided, flip},
     {"aten::roll", "self shifts dims", kStrided,
-     aclnn<In, Ints, Ints, Out>("Roll", kCoreFloats | kIntegers | kBool)},
+     aclnn<In, Ints, Ints, Out>("Roll", kCoreFloats | kIntegers | kBool).since({9, 1}, kI16)},
     {"aten::tril", "self diagonal", kStrided, aclnn<In, Int, Out>("Tril", kReals | kWideUnsigned)},
     {"aten::triu", "self diagonal", kStrided, Triu},
-    {"aten::constant_pad_nd", "self pad value", kStrided,
+    {"aten::constant_pad_nd", "self pad value", kStrided, pad_with_number,
      aclnn<In, Ints, Scalar, Out>("ConstantPadNd", kMovable)},
     {"aten::im2col", "self kernel_size dilation padding stride", kStrided,
      aclnn<In, Ints, Ints, Ints, Ints, Out>("Im2col", kCoreFloats, 4)},
