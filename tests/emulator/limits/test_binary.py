@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from emulator import client
 from emulator.client import NCHW, CannError, Plan, Tensor, in_fresh_process, launch
+from witness import evidence
 
 
 def two(dtype="float32"):
@@ -65,6 +66,7 @@ def test_the_oldest_release_shifts_only_an_input_of_the_results_shape():
     ("name", "dtype", "value", "numbers", "expected"),
     [
         ("Muls", "float16", 0.25, [65536.0], np.inf),
+        ("Muls", "int64", 3, [0.5], 1),
         ("Divs", "float16", 1024, [100_000], 0),
         ("DivMods", "int64", 2**24 + 1, [1, 1], 2**24),
         ("FloorDivides", "float32", 0.7, [0.7], 0),
@@ -77,3 +79,19 @@ def test_a_number_is_converted_as_phase_one_does(name, dtype, value, numbers, ex
     out = Tensor([1], dtype)
     launch(f"aclnn{name}", Tensor.of([value], dtype), *numbers, out)
     assert out.read() == expected
+
+
+@evidence.needs_wheel
+def test_torch_npus_windows_need_a_dtype():
+    """Without one it starts from a range of int64, whose cosine an A2 does not take in place."""
+    code = """if True:
+        import pytest, torch, torch_npu
+        for name in ("hann", "hamming", "blackman", "bartlett"):
+            window = getattr(torch, f"{name}_window")
+            on_card = window(8, dtype=torch.float32, device="npu")
+            torch.testing.assert_close(on_card.cpu(), window(8))
+            if name != "bartlett":
+                with pytest.raises(RuntimeError, match="aclnnInplaceCos.*161002"):
+                    window(8, device="npu").cpu()
+    """
+    evidence.emulate("-c", code, TASK_QUEUE_ENABLE="0")

@@ -113,6 +113,10 @@ void subtractScaled(In a, In b, Scalar alpha, Out out) {
 }
 
 void multiplyByNumber(In a, Scalar b, Out out) {
+  // Where torch refuses a real product in an output of integers, CANN drops the fraction.
+  if (b.isFloatingPoint() && c10::isIntegralType(out.scalar_type(), false)) {
+    return void(out.copy_(a.to(at::kDouble) * b));
+  }
   at::mul_out(out, a, wrap(a.scalar_type() == at::kHalf ? roundedFor(a, b) : b));
 }
 
