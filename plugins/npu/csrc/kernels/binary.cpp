@@ -206,6 +206,7 @@ void power(Plan& plan, Value self, Value exponent) {
 
 // CANN 8.5 does not broadcast the input.
 void shift_right(Plan& plan, Value self, Value other) {
+  if (cann_release() >= Release{9, 0}) return in_schema_order(plan);
   Tensor out = plan.out();
   Tensor input = self.is_number() ? plan.full(out.dtype, {}, self) : self.tensor();
   plan.call(RightShift, {input.expanded(out.sizes), other, out});
