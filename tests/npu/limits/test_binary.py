@@ -117,3 +117,12 @@ def test_what_older_releases_lack_stays_on_the_card():
 def test_xlogy_is_not_offered_float64():
     xlogy = [operator for operator in library.operators() if "XLogY" in operator.name]
     assert xlogy and not any("float64" in operator.dtypes for operator in xlogy)
+
+
+def test_uint32_is_packed_with_padding():
+    import torch_npu
+
+    x = torch.arange(6).reshape(1, 3, 2).to(torch.uint32)
+    packed = torch_npu.npu_format_cast(x.to("npu"), 3)
+    assert torch_npu.get_npu_format(packed) == 3
+    assert packed.cpu().tolist() == x.tolist()
