@@ -34,6 +34,7 @@
 #include <ATen/ops/threshold_backward.h>
 #include <ATen/ops/where.h>
 
+#include "opapi/operators/alike.h"
 #include "opapi/operators/common.h"
 
 namespace emulator {
@@ -44,13 +45,90 @@ constexpr double kFastGeluSlope = 1.702;
 
 Tensor swishGradient(In grad, In x, Scalar beta) { return at::silu_backward(grad, x * beta); }
 
+double realArgument(const Call& call, size_t argument) {
+  return std::visit([](auto number) -> double { return std::real(number); },
+                    call.arguments[argument].numbers[0].value());
+}
+
+// Inputs of two dtypes are promoted, and the result is not cast.
+void givesPromotedGradient(const Call& call) {
+  const DataType grad = call.tensors[0].dtype;
+  alike::requireDtype(call.tensors[2], grad == call.tensors[1].dtype ? grad : kFloat);
+}
+
+void namesGeluApproximation(const Call& call) {
+  const std::string& name = call.arguments[2].string;
+  require(name == "none" || name == "tanh", kRefused, "there is no approximation '", name, "'");
+}
+
+template <size_t argument>
+void shrinksByNonNegative(const Call& call) {
+  require(!(float(realArgument(call, argument)) < 0), kRefused, "lambda is negative");
+}
+
+// With a negative slope, the result does not tell on which side of 0 the input was.
+template <size_t slope, size_t is_result>
+void resultTellsSide(const Call& call) {
+  require(!(call.arguments[is_result].word.integer && realArgument(call, slope) < 0), kRefused,
+          "a negative slope needs the input, not the result");
+}
+
+void ordersHardtanhBounds(const Call& call) {
+  const DataType low_type = call.arguments[1].numbers[0].dtype;
+  require(low_type != kBool && call.arguments[2].numbers[0].dtype != kBool, kRefused,
+          "a bound is a bool");
+  const double low = realArgument(call, 1), high = realArgument(call, 2);
+  require(!(low > high), kRefused, "the lower bound is above the upper");
+}
+
+// The buffer may be anything.
+void matchesLogSigmoidInput(const Call& call) {
+  Call without_buffer{call.op, {}, {call.tensor(0), call.tensor(1), call.tensor(3)}};
+  sameShape(without_buffer);
+  alike::dtypes(without_buffer);
+}
+
+int64_t activationAxis(const Layout& input, int64_t dim) {
+  const int64_t rank = std::max<int64_t>(input.rank(), 1);
+  require(-rank <= dim && dim < rank, kRefused, input.shape, " has no axis ", dim);
+  return (dim + rank) % rank;
+}
+
+// The axis is the last argument but one.
+void hasSoftmaxAxis(const Call& call) {
+  const Layout& input = call.tensors[0];
+  if (input.numel() > 0) activationAxis(input, call.arguments.end()[-2].word.integer);
+}
+
+template <size_t whole, size_t half>
+void halvesGluAxis(const Call& call) {
+  const Layout& input = call.tensor(whole);
+  require(input.rank() > 0, kRefused, "the input has no axis to halve");
+  Shape shape = input.shape;
+  int64_t& size = shape[activationAxis(input, call.arguments[whole + 1].word.integer)];
+  require(size % 2 == 0, kRefused, "an axis of ", size, " has no halves");
+  size /= 2;
+  require(call.tensor(half).shape == shape, kRefused, call.tensor(half).shape, " is not half of ",
+          input.shape);
+}
+
+void hasSlopeForEachChannel(const Call& call) {
+  const Layout& input = call.tensors[0];
+  const int64_t channels = input.rank() > 1 ? input.shape[1] : 1, slopes = call.tensors[1].numel();
+  require(slopes == 1 || slopes == channels, kRefused, "there are ", slopes, " slopes for ",
+          channels, " channels");
+  require(call.tensors[2].shape == input.shape, kRefused, "the output has shape ",
+          call.tensors[2].shape, ", not ", input.shape);
+}
+
 }  // namespace
 
-ACLNN_TWINS(Relu, pointwise({FLOATS | INDEX | I8}).inPlace(FLOATS | INDEX | BYTES),
+ACLNN_TWINS(Relu,
+            pointwise({FLOATS | INDEX | I8}).inPlace(FLOATS | INDEX | BYTES).check(alike::dtypes),
             [](In x, Out out) { at::clamp_min_out(out, x, 0); });
 ACLNN_TWINS(Threshold, pointwise({FLOATS | INTS}),
             [](In x, Scalar limit, Scalar value, Out) { return at::threshold(x, limit, value); });
-ACLNN(ThresholdBackward, pointwise({FLOATS | BYTES | I32}),
+ACLNN(ThresholdBackward, pointwise({FLOATS | BYTES | I32}).check(alike::dtypes),
       [](In grad, In x, Scalar limit, Out out) {
         at::threshold_backward_out(out, grad, x, limit);
       });
@@ -59,33 +137,37 @@ ACLNN(ThresholdBackward, pointwise({FLOATS | BYTES | I32}),
 ACLNN(Gelu, elementwise({FLOATS}), [](In x, Out) { return at::gelu(x, "tanh"); });
 ACLNN(GeluBackward, elementwise({FLOATS}),
       [](In grad, In x, Out) { return at::gelu_backward(grad, x, "tanh"); });
-ACLNN(GeluV2, elementwise({FLOATS}),
+ACLNN(GeluV2, elementwise({FLOATS}).check(alike::dtypes),
       [](In x, int64_t mode, Out) { return at::gelu(x, approximation(mode)); });
-ACLNN(GeluBackwardV2, elementwise({FLOATS}),
+ACLNN(GeluBackwardV2,
+      elementwise({FLOATS}).check(givesPromotedGradient).check(namesGeluApproximation),
       [](In grad, In x, Text mode, Out) { return at::gelu_backward(grad, x, mode); });
 ACLNN(FastGelu, elementwise({FLOATS}),
       [](In x, Out) { return x * (x * kFastGeluSlope).sigmoid(); });
 ACLNN(FastGeluBackward, elementwise({FLOATS}),
       [](In grad, In x, Out) { return swishGradient(grad, x, kFastGeluSlope); });
-ACLNN(Silu, elementwise({FLOATS}), [](In x, Out out) { at::silu_out(out, x); });
-ACLNN(SiluBackward, elementwise({FLOATS}),
+ACLNN(Silu, elementwise({FLOATS}).check(alike::dtypes),
+      [](In x, Out out) { at::silu_out(out, x); });
+ACLNN(SiluBackward, alike::tensors(FLOATS),
       [](In grad, In x, Out) { return at::silu_backward(grad, x); });
 ACLNN(Swish, elementwise({FLOATS}),
       [](In x, OptScalar beta, Out) { return x * (x * beta.value_or(1)).sigmoid(); });
 ACLNN(SwishBackward, elementwise({FLOATS}),
       [](In grad, In x, OptScalar beta, Out) { return swishGradient(grad, x, beta.value_or(1)); });
-ACLNN_TWINS(Mish, elementwise({FLOATS}), [](In x, Out) { return at::mish(x); });
+ACLNN_TWINS(Mish, elementwise({FLOATS}).check(alike::dtypes),
+            [](In x, Out) { return at::mish(x); });
 ACLNN(MishBackward, elementwise({FLOATS}),
       [](In grad, In x, Out) { return at::mish_backward(grad, x); });
 ACLNN(SigmoidBackward, elementwise({FLOATS | COMPLEX | F64}),
       [](In grad, In y, Out) { return at::sigmoid_backward(grad, y); });
-ACLNN(TanhBackward, elementwise({FLOATS | F64}),
+ACLNN(TanhBackward, elementwise({FLOATS | F64}).check(alike::dtypes),
       [](In grad, In y, Out) { return at::tanh_backward(grad, y); });
 ACLNN_TWINS(Elu, elementwise({FLOATS}).inPlace(FLOATS | F64),
             [](In x, Scalar alpha, Scalar scale, Scalar input_scale, Out) {
               return at::elu(x, alpha, scale, input_scale);
             });
-ACLNN(EluBackward, elementwise({FLOATS}),
+ACLNN(EluBackward,
+      takes({FLOATS}).check(sameShape).check(alike::inputDtypes).check(resultTellsSide<1, 4>),
       [](In grad, Scalar alpha, Scalar scale, Scalar input_scale, bool is_result, In x, Out) {
         return at::elu_backward(grad, alpha, scale, input_scale, is_result, x);
       });
@@ -97,46 +179,51 @@ ACLNN(SeluBackward, elementwise({FLOATS | I8 | I32}), [](In grad, In y, Out) {
 });
 ACLNN_TWINS(LeakyRelu, elementwise({FLOATS}).inPlace(FLOATS | F64),
             [](In x, Scalar slope, Out) { return at::leaky_relu(x, slope); });
-ACLNN(LeakyReluBackward, elementwise({FLOATS | F64}),
+ACLNN(LeakyReluBackward, elementwise({FLOATS | F64}).check(resultTellsSide<2, 3>),
       [](In grad, In x, Scalar slope, bool is_result, Out) {
         return at::leaky_relu_backward(grad, x, slope, is_result);
       });
-ACLNN_TWINS(Hardtanh, pointwise({REALS}),
+ACLNN_TWINS(Hardtanh, pointwise({REALS}).check(alike::dtypes).check(ordersHardtanhBounds),
             [](In x, Scalar low, Scalar high, Out) { return at::hardtanh(x, low, high); });
-ACLNN(HardtanhBackward, pointwise({FLOATS}), [](In grad, In x, Scalar low, Scalar high, Out) {
-  return at::hardtanh_backward(grad, x, low, high);
-});
-ACLNN_TWINS(Hardsigmoid, elementwise({FLOATS | I32}), [](In x, Out) { return at::hardsigmoid(x); });
-ACLNN(HardsigmoidBackward, elementwise({FLOATS}),
+ACLNN(HardtanhBackward, alike::tensors(FLOATS).exact(),
+      [](In grad, In x, Scalar low, Scalar high, Out) {
+        return at::hardtanh_backward(grad, x, low, high);
+      });
+ACLNN_TWINS(Hardsigmoid, elementwise({FLOATS | I32}).check(alike::dtypes).check(alike::formats),
+            [](In x, Out) { return at::hardsigmoid(x); });
+ACLNN(HardsigmoidBackward, takes({FLOATS}).check(sameShape),
       [](In grad, In x, Out) { return at::hardsigmoid_backward(grad, x); });
 ACLNN_TWINS(Hardswish, elementwise({FLOATS}), [](In x, Out) { return at::hardswish(x); });
 // The two differ at -3 and 3, where torch changed its mind in 2.8.
 ACLNN(HardswishBackward, elementwise({FLOATS}), [](In grad, In x, Out) {
   return at::where(x.abs() == 3, grad * (x / 3 + 0.5), at::hardswish_backward(grad, x));
 });
-ACLNN(HardswishBackwardV2, elementwise({FLOATS}),
+ACLNN(HardswishBackwardV2, alike::tensors(FLOATS),
       [](In grad, In x, Out) { return at::hardswish_backward(grad, x); });
 ACLNN(Hardshrink, pointwise({FLOATS}), [](In x, Scalar limit, Out) { return x.hardshrink(limit); });
 ACLNN(HardshrinkBackward, pointwise({FLOATS}),
       [](In grad, In x, Scalar limit, Out) { return at::hardshrink_backward(grad, x, limit); });
-ACLNN(Softshrink, pointwise({FLOATS}),
+ACLNN(Softshrink, pointwise({FLOATS}).check(shrinksByNonNegative<1>),
       [](In x, Scalar limit, Out) { return at::softshrink(x, limit); });
-ACLNN(SoftshrinkBackward, pointwise({FLOATS}),
+ACLNN(SoftshrinkBackward,
+      pointwise({FLOATS}).check(givesPromotedGradient).check(shrinksByNonNegative<2>),
       [](In grad, In x, Scalar limit, Out) { return at::softshrink_backward(grad, x, limit); });
 ACLNN(Softplus, elementwise({FLOATS}),
       [](In x, Scalar beta, Scalar limit, Out) { return at::softplus(x, beta, limit); });
-ACLNN(SoftplusBackward, elementwise({FLOATS | F64, REALS | BOOL, FLOATS | F64}),
+ACLNN(SoftplusBackward, takes({FLOATS | F64, REALS | BOOL, FLOATS | F64}).check(sameShape),
       [](In grad, In x, Scalar beta, Scalar limit, Out) {
         return at::softplus_backward(grad, x, beta, limit);
       });
-ACLNN(LogSigmoid, elementwise({FLOATS}), [](In x, Out) { return at::log_sigmoid(x); });
+ACLNN(LogSigmoid, elementwise({FLOATS}).check(alike::dtypes),
+      [](In x, Out) { return at::log_sigmoid(x); });
 // A card leaves the buffer alone.
 ACLNN(LogSigmoidForward, takes({FLOATS}),
       [](In x, Out, OptOut) { return std::tuple(at::log_sigmoid(x), Tensor()); });
-ACLNN(LogSigmoidBackward, takes({FLOATS}),
+ACLNN(LogSigmoidBackward, takes({FLOATS}).check(matchesLogSigmoidInput),
       [](In grad, In x, Opt, Out) { return grad * (-x).sigmoid(); });
-ACLNN(Glu, takes({FLOATS | F64}), [](In x, int64_t dim, Out) { return at::glu(x, dim); });
-ACLNN(GluBackward, takes({FLOATS | F64}),
+ACLNN(Glu, takes({FLOATS | F64}).check(halvesGluAxis<0, 2>),
+      [](In x, int64_t dim, Out) { return at::glu(x, dim); });
+ACLNN(GluBackward, takes({FLOATS | F64}).check(alike::dtypes).check(halvesGluAxis<1, 0>),
       [](In grad, In x, int64_t dim, Out) { return at::glu_backward(grad, x, dim); });
 
 // The weight is one number, one for each channel, or already shaped to broadcast.
@@ -148,7 +235,7 @@ static Tensor slopes(In weight, In x) {
   return weight.reshape(shape);
 }
 
-ACLNN(Prelu, takes({FLOATS}),
+ACLNN(Prelu, takes({FLOATS}).check(hasSlopeForEachChannel),
       [](In x, In weight, Out) { return at::where(x > 0, x, x * slopes(weight, x)); });
 ACLNN(PreluBackward, takes({FLOATS}), [](In grad, In x, In weight, Out, Out grad_weight) {
   const Tensor slope = slopes(weight, x), each = (grad * x).masked_fill(x > 0, 0);
@@ -156,15 +243,19 @@ ACLNN(PreluBackward, takes({FLOATS}), [](In grad, In x, In weight, Out, Out grad
                     each.sum_to_size(slope.sizes()).reshape_as(grad_weight));
 });
 
-ACLNN(Softmax, takes({FLOATS | F64}).check(sameShape),
+ACLNN(Softmax, takes({FLOATS | F64}).check(sameShape).check(hasSoftmaxAxis),
       [](In x, int64_t dim, Out) { return x.softmax(dim); });
-ACLNN(LogSoftmax, takes({FLOATS | F64}).check(sameShape),
+ACLNN(LogSoftmax, takes({FLOATS | F64}).check(sameShape).check(hasSoftmaxAxis),
       [](In x, int64_t dim, Out) { return x.log_softmax(dim); });
-ACLNN(SoftmaxBackward, takes({FLOATS}).check(sameShape), [](In grad, In y, int64_t dim, Out) {
-  return at::_softmax_backward_data(grad, y, dim, y.scalar_type());
-});
-ACLNN(LogSoftmaxBackward, takes({FLOATS}).check(sameShape), [](In grad, In y, int64_t dim, Out) {
-  return at::_log_softmax_backward_data(grad, y, dim, y.scalar_type());
-});
+ACLNN(SoftmaxBackward,
+      takes({FLOATS}).check(sameShape).check(alike::inputDtypes).check(hasSoftmaxAxis),
+      [](In grad, In y, int64_t dim, Out) {
+        return at::_softmax_backward_data(grad, y, dim, y.scalar_type());
+      });
+ACLNN(LogSoftmaxBackward,
+      takes({FLOATS}).check(sameShape).check(alike::inputDtypes).check(hasSoftmaxAxis),
+      [](In grad, In y, int64_t dim, Out) {
+        return at::_log_softmax_backward_data(grad, y, dim, y.scalar_type());
+      });
 
 }  // namespace emulator

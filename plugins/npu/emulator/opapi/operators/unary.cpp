@@ -46,7 +46,7 @@
 #include <ATen/ops/tanh.h>
 #include <ATen/ops/trunc.h>
 
-#include "opapi/kernel.h"
+#include "opapi/operators/alike.h"
 
 namespace emulator {
 namespace {
@@ -59,9 +59,22 @@ void unary(In x, Out out) {
 // A negative eps stands for none.
 std::optional<double> clamping(double eps) { return eps < 0 ? std::nullopt : std::optional(eps); }
 
+void givesMagnitudeDtype(const Call& call) {
+  const DataType input = call.tensors[0].dtype;
+  alike::requireDtype(call.tensors[1], input == kComplex64 ? kFloat : input);
+}
+
+void givesFloatForIntegers(const Call& call) {
+  const DataType input = call.tensors[0].dtype;
+  alike::requireDtype(call.tensors.back(), only(input) & (INTS | BOOL) ? kFloat : input);
+}
+
 }  // namespace
 
-ACLNN(Abs, pointwise({REALS | BOOL | C64, REALS | BOOL}), unary<at::abs_out>);
+ACLNN(
+    Abs,
+    pointwise({REALS | BOOL | C64, REALS | BOOL}).check(givesMagnitudeDtype).check(alike::formats),
+    unary<at::abs_out>);
 ACLNN_TWINS(Acos,
             pointwise({INTS | F32 | F16 | F64 | BOOL, F32 | F16 | F64}).inPlace(F32 | F16 | F64),
             unary<at::acos_out>);
@@ -77,11 +90,12 @@ ACLNN_TWINS(Atan, pointwise({REALS | BOOL, FLOATS | F64}).inPlace(FLOATS | F64),
 ACLNN_TWINS(Atanh,
             pointwise({INTS | F32 | F16 | F64 | BOOL, F32 | F16 | F64}).inPlace(F32 | F16 | F64),
             unary<at::atanh_out>);
-ACLNN_TWINS(Ceil, pointwise({FLOATS | F64}), unary<at::ceil_out>);
+ACLNN_TWINS(Ceil, pointwise({FLOATS | F64}).check(alike::dtypes), unary<at::ceil_out>);
 ACLNN_TWINS(Cos, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS | COMPLEX | F64),
             unary<at::cos_out>);
 ACLNN_TWINS(Cosh, pointwise({F32 | F16 | F64}), unary<at::cosh_out>);
-ACLNN(Digamma, pointwise({F16 | F32 | F64}), unary<at::digamma_out>);
+ACLNN(Digamma, pointwise({F16 | F32 | F64}).check(alike::dtypes).check(alike::formats),
+      unary<at::digamma_out>);
 ACLNN_TWINS(Erf,
             pointwise({F32 | F16 | F64 | I64 | BOOL, F32 | F16 | F64}).inPlace(F32 | F16 | F64),
             unary<at::erf_out>);
@@ -98,12 +112,16 @@ ACLNN_TWINS(Exp2, pointwise({REALS | BOOL, FLOATS | F64}).inPlace(FLOATS | F64),
             unary<at::exp2_out>);
 ACLNN_TWINS(Expm1, pointwise({FLOATS | I64 | BOOL, FLOATS | F64}).inPlace(FLOATS),
             unary<at::expm1_out>);
-ACLNN_TWINS(Floor, pointwise({REALS | WIDE_UINTS}), unary<at::floor_out>);
-ACLNN_TWINS(Frac, pointwise({FLOATS | INTS}), unary<at::frac_out>);
-ACLNN(Lgamma, pointwise({F32 | F16 | F64}), unary<at::lgamma_out>);
+ACLNN_TWINS(Floor, pointwise({REALS | WIDE_UINTS}).check(alike::dtypes), unary<at::floor_out>);
+ACLNN_TWINS(Frac, pointwise({FLOATS | INTS}).check(alike::dtypes), unary<at::frac_out>);
+ACLNN(Lgamma, pointwise({F32 | F16 | F64}).check(alike::dtypes).check(alike::formats),
+      unary<at::lgamma_out>);
 ACLNN_TWINS(Log, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS | COMPLEX | F64),
             unary<at::log_out>);
-ACLNN_TWINS(Log10, pointwise({STANDARD, FLOATS | COMPLEX}).inPlace(FLOATS | COMPLEX | F64),
+ACLNN_TWINS(Log10,
+            pointwise({STANDARD, FLOATS | COMPLEX})
+                .inPlace(FLOATS | COMPLEX | F64)
+                .check(givesFloatForIntegers),
             unary<at::log10_out>);
 ACLNN_TWINS(Log1p, pointwise({REALS | BOOL, FLOATS | F64}).inPlace(FLOATS | F64),
             unary<at::log1p_out>);
@@ -111,13 +129,16 @@ ACLNN_TWINS(Log2, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS |
             unary<at::log2_out>);
 ACLNN_TWINS(Neg, pointwise({FLOATS | INDEX | COMPLEX | F64 | I8}), unary<at::neg_out>);
 ACLNN_TWINS(Reciprocal,
-            pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS | COMPLEX | F64),
+            pointwise({STANDARD, FLOATS | COMPLEX | F64})
+                .inPlace(FLOATS | COMPLEX | F64)
+                .check(alike::formats),
             unary<at::reciprocal_out>);
-ACLNN_TWINS(Round, pointwise({FLOATS | INDEX | F64}), unary<at::round_out>);
+ACLNN_TWINS(Round, pointwise({FLOATS | INDEX | F64}).check(alike::dtypes), unary<at::round_out>);
 ACLNN_TWINS(Rsqrt, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS | COMPLEX | F64),
             unary<at::rsqrt_out>);
 ACLNN_TWINS(Sigmoid, pointwise({FLOATS}).inPlace(FLOATS | COMPLEX | F64), unary<at::sigmoid_out>);
-ACLNN(Sign, pointwise({FLOATS | INDEX | COMPLEX | F64 | BOOL}), unary<at::sgn_out>);
+ACLNN(Sign, pointwise({FLOATS | INDEX | COMPLEX | F64 | BOOL}).check(alike::dtypes),
+      unary<at::sgn_out>);
 ACLNN(Signbit, pointwise({REALS | WIDE_UINTS | BOOL, BOOL}), unary<at::signbit_out>);
 ACLNN_TWINS(Sin, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS), unary<at::sin_out>);
 ACLNN_TWINS(Sinc, pointwise({REALS | BOOL, FLOATS | F64}).inPlace(FLOATS | F64),
@@ -128,11 +149,12 @@ ACLNN_TWINS(Sqrt, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS |
             unary<at::sqrt_out>);
 ACLNN_TWINS(Tan, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS | COMPLEX | F64),
             unary<at::tan_out>);
-ACLNN_TWINS(Tanh, pointwise({FLOATS | INTS | BOOL, FLOATS}).inPlace(FLOATS), unary<at::tanh_out>);
-ACLNN_TWINS(Trunc, pointwise({FLOATS}), unary<at::trunc_out>);
+ACLNN_TWINS(Tanh, pointwise({FLOATS | INTS | BOOL, FLOATS}).inPlace(FLOATS).check(alike::formats),
+            unary<at::tanh_out>);
+ACLNN_TWINS(Trunc, pointwise({FLOATS}).check(alike::dtypes), unary<at::trunc_out>);
 ACLNN(IsNegInf, pointwise({FLOATS, BOOL}), unary<at::isneginf_out>);
 ACLNN(IsPosInf, pointwise({FLOATS, BOOL}), unary<at::isposinf_out>);
-ACLNN(BitwiseNot, pointwise({INTS | BOOL}), unary<at::bitwise_not_out>);
+ACLNN(BitwiseNot, pointwise({INTS | BOOL}).check(alike::dtypes), unary<at::bitwise_not_out>);
 ACLNN_TWINS(LogicalNot, pointwise({REALS | BOOL}), unary<at::logical_not_out>);
 ACLNN(IsFinite, pointwise({REALS | BOOL, BOOL}), [](In x, Out) { return at::isfinite(x); });
 ACLNN(IsInf, pointwise({REALS | BOOL, BOOL}).generated(), [](In x, Out) { return at::isinf(x); });
@@ -140,17 +162,18 @@ ACLNN(Real, pointwise({COMPLEX | F32 | F16 | C32, F32 | F16 | F64}),
       [](In x, Out) { return x.is_complex() ? at::real(x) : x; });
 ACLNN(AngleV2, pointwise({FLOATS | INTS | BOOL | C64, FLOATS}).since(kCann90).generated(),
       [](In x, Out) { return x.angle(); });
-ACLNN_TWINS(RoundDecimals, elementwise({FLOATS | INDEX | F64}), [](In x, int64_t decimals, Out) {
-  return x.is_floating_point() ? x.round(decimals)
-                               : x.to(at::kDouble).round(decimals).to(x.dtype());
-});
-ACLNN_TWINS(NanToNum, pointwise({FLOATS | INTS | BOOL}),
+ACLNN_TWINS(RoundDecimals, elementwise({FLOATS | INDEX | F64}).check(alike::dtypes),
+            [](In x, int64_t decimals, Out) {
+              return x.is_floating_point() ? x.round(decimals)
+                                           : x.to(at::kDouble).round(decimals).to(x.dtype());
+            });
+ACLNN_TWINS(NanToNum, pointwise({FLOATS | INTS | BOOL}).check(alike::dtypes),
             [](In x, float nan, float positive, float negative, Out) {
               return x.nan_to_num(nan, positive, negative);
             });
-ACLNN(Logit, elementwise({FLOATS}).generated(),
+ACLNN(Logit, alike::tensors(FLOATS).generated(),
       [](In x, double eps, Out) { return x.logit(clamping(eps)); });
-ACLNN(LogitGrad, elementwise({FLOATS}).generated(),
+ACLNN(LogitGrad, alike::tensors(FLOATS).generated(),
       [](In x, In grad, double eps, Out) { return at::logit_backward(grad, x, clamping(eps)); });
 
 }  // namespace emulator
