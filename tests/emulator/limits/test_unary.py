@@ -1,7 +1,7 @@
-"""What an A2 refuses of unary functions and activations."""
+"""What an A2 refuses of unary functions and activations, and which of them it does not repeat."""
 
 import pytest
-from emulator.client import NCHW, CannError, Plan, Tensor
+from emulator.client import NCHW, CannError, Plan, Tensor, call
 
 # A tensor is written as a tuple of Tensor's arguments.
 X, HALF, ONE, GRID = ([2],), ([2], "float16"), ([1],), ([2, 3],)
@@ -56,6 +56,15 @@ REFUSED = [
     ("LogSoftmaxBackward", (X, X, 1, X), "no axis"),
 ]
 
+NOT_REPEATED = [
+    ("Lgamma", (X, X)),
+    ("Log", (INT, X)),
+    ("Sqrt", (LONG, X)),
+    ("Sign", (LONG, LONG)),
+    ("BitwiseNot", (INT, INT)),
+    ("HardtanhBackward", (X, X, 0, 6, X)),
+]
+
 
 def planned(name, arguments):
     made = [Tensor(*each) if isinstance(each, tuple) else each for each in arguments]
@@ -66,3 +75,10 @@ def planned(name, arguments):
 def test_phase_one_refuses(name, arguments, message):
     with pytest.raises(CannError, match=f"^161002.*{message}"):
         planned(name, arguments)
+
+
+@pytest.mark.parametrize(("name", "arguments"), NOT_REPEATED)
+def test_the_executor_does_not_repeat(name, arguments):
+    plan = planned(name, arguments)
+    with pytest.raises(CannError, match=r"^561000"):
+        call("aclSetAclOpExecutorRepeatable", plan)

@@ -81,6 +81,9 @@ void ordersHardtanhBounds(const Call& call) {
   require(!(low > high), kRefused, "the lower bound is above the upper");
 }
 
+// Phase one hands the kernel the output itself, and then copies that onto its own address.
+bool writesGradientDirectly(const Call& call) { return call.tensors.back().contiguous(); }
+
 // The buffer may be anything.
 void matchesLogSigmoidInput(const Call& call) {
   Call without_buffer{call.op, {}, {call.tensor(0), call.tensor(1), call.tensor(3)}};
@@ -158,7 +161,7 @@ ACLNN_TWINS(Mish, elementwise({FLOATS}).check(alike::dtypes),
             [](In x, Out) { return at::mish(x); });
 ACLNN(MishBackward, elementwise({FLOATS}),
       [](In grad, In x, Out) { return at::mish_backward(grad, x); });
-ACLNN(SigmoidBackward, elementwise({FLOATS | COMPLEX | F64}),
+ACLNN(SigmoidBackward, elementwise({FLOATS | COMPLEX | F64}).aiCpu(F64 | COMPLEX),
       [](In grad, In y, Out) { return at::sigmoid_backward(grad, y); });
 ACLNN(TanhBackward, elementwise({FLOATS | F64}).check(alike::dtypes),
       [](In grad, In y, Out) { return at::tanh_backward(grad, y); });
@@ -183,9 +186,11 @@ ACLNN(LeakyReluBackward, elementwise({FLOATS | F64}).check(resultTellsSide<2, 3>
       [](In grad, In x, Scalar slope, bool is_result, Out) {
         return at::leaky_relu_backward(grad, x, slope, is_result);
       });
-ACLNN_TWINS(Hardtanh, pointwise({REALS}).check(alike::dtypes).check(ordersHardtanhBounds),
-            [](In x, Scalar low, Scalar high, Out) { return at::hardtanh(x, low, high); });
-ACLNN(HardtanhBackward, alike::tensors(FLOATS).exact(),
+ACLNN_TWINS(
+    Hardtanh,
+    pointwise({REALS}).check(alike::dtypes).check(ordersHardtanhBounds).aiCpu(F64 | BYTES | I16),
+    [](In x, Scalar low, Scalar high, Out) { return at::hardtanh(x, low, high); });
+ACLNN(HardtanhBackward, alike::tensors(FLOATS).exact().once(writesGradientDirectly),
       [](In grad, In x, Scalar low, Scalar high, Out) {
         return at::hardtanh_backward(grad, x, low, high);
       });

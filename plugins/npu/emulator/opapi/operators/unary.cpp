@@ -71,10 +71,12 @@ void givesFloatForIntegers(const Call& call) {
 
 }  // namespace
 
-ACLNN(
-    Abs,
-    pointwise({REALS | BOOL | C64, REALS | BOOL}).check(givesMagnitudeDtype).check(alike::formats),
-    unary<at::abs_out>);
+ACLNN(Abs,
+      pointwise({REALS | BOOL | C64, REALS | BOOL})
+          .check(givesMagnitudeDtype)
+          .check(alike::formats)
+          .aiCpu(F64 | I8 | I16),
+      unary<at::abs_out>);
 ACLNN_TWINS(Acos,
             pointwise({INTS | F32 | F16 | F64 | BOOL, F32 | F16 | F64}).inPlace(F32 | F16 | F64),
             unary<at::acos_out>);
@@ -91,10 +93,13 @@ ACLNN_TWINS(Atanh,
             pointwise({INTS | F32 | F16 | F64 | BOOL, F32 | F16 | F64}).inPlace(F32 | F16 | F64),
             unary<at::atanh_out>);
 ACLNN_TWINS(Ceil, pointwise({FLOATS | F64}).check(alike::dtypes), unary<at::ceil_out>);
-ACLNN_TWINS(Cos, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS | COMPLEX | F64),
+ACLNN_TWINS(Cos,
+            pointwise({STANDARD, FLOATS | COMPLEX | F64})
+                .inPlace(FLOATS | COMPLEX | F64)
+                .aiCpu(F64 | COMPLEX),
             unary<at::cos_out>);
 ACLNN_TWINS(Cosh, pointwise({F32 | F16 | F64}), unary<at::cosh_out>);
-ACLNN(Digamma, pointwise({F16 | F32 | F64}).check(alike::dtypes).check(alike::formats),
+ACLNN(Digamma, pointwise({F16 | F32 | F64}).check(alike::dtypes).check(alike::formats).once(),
       unary<at::digamma_out>);
 ACLNN_TWINS(Erf,
             pointwise({F32 | F16 | F64 | I64 | BOOL, F32 | F16 | F64}).inPlace(F32 | F16 | F64),
@@ -106,7 +111,8 @@ ACLNN_TWINS(Erfinv, pointwise({FLOATS | INTS | BOOL, FLOATS}).inPlace(FLOATS),
             unary<at::erfinv_out>);
 ACLNN_TWINS(Exp,
             pointwise({FLOATS | COMPLEX | F64 | I64 | BOOL, FLOATS | COMPLEX | F64})
-                .inPlace(FLOATS | COMPLEX | F64),
+                .inPlace(FLOATS | COMPLEX | F64)
+                .aiCpu(F64 | COMPLEX),
             unary<at::exp_out>);
 ACLNN_TWINS(Exp2, pointwise({REALS | BOOL, FLOATS | F64}).inPlace(FLOATS | F64),
             unary<at::exp2_out>);
@@ -114,47 +120,74 @@ ACLNN_TWINS(Expm1, pointwise({FLOATS | I64 | BOOL, FLOATS | F64}).inPlace(FLOATS
             unary<at::expm1_out>);
 ACLNN_TWINS(Floor, pointwise({REALS | WIDE_UINTS}).check(alike::dtypes), unary<at::floor_out>);
 ACLNN_TWINS(Frac, pointwise({FLOATS | INTS}).check(alike::dtypes), unary<at::frac_out>);
-ACLNN(Lgamma, pointwise({F32 | F16 | F64}).check(alike::dtypes).check(alike::formats),
+ACLNN(Lgamma, pointwise({F32 | F16 | F64}).check(alike::dtypes).check(alike::formats).once(),
       unary<at::lgamma_out>);
-ACLNN_TWINS(Log, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS | COMPLEX | F64),
-            unary<at::log_out>);
+ACLNN_TWINS(
+    Log,
+    pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS | COMPLEX | F64).aiCpu(~FLOATS),
+    unary<at::log_out>);
 ACLNN_TWINS(Log10,
             pointwise({STANDARD, FLOATS | COMPLEX})
                 .inPlace(FLOATS | COMPLEX | F64)
-                .check(givesFloatForIntegers),
+                .check(givesFloatForIntegers)
+                .aiCpu(~FLOATS),
             unary<at::log10_out>);
 ACLNN_TWINS(Log1p, pointwise({REALS | BOOL, FLOATS | F64}).inPlace(FLOATS | F64),
             unary<at::log1p_out>);
-ACLNN_TWINS(Log2, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS | COMPLEX | F64),
-            unary<at::log2_out>);
-ACLNN_TWINS(Neg, pointwise({FLOATS | INDEX | COMPLEX | F64 | I8}), unary<at::neg_out>);
+ACLNN_TWINS(
+    Log2,
+    pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS | COMPLEX | F64).aiCpu(~FLOATS),
+    unary<at::log2_out>);
+ACLNN_TWINS(Neg, pointwise({FLOATS | INDEX | COMPLEX | F64 | I8}).aiCpu(F64 | COMPLEX),
+            unary<at::neg_out>);
 ACLNN_TWINS(Reciprocal,
             pointwise({STANDARD, FLOATS | COMPLEX | F64})
                 .inPlace(FLOATS | COMPLEX | F64)
-                .check(alike::formats),
+                .check(alike::formats)
+                .aiCpu(F64 | COMPLEX),
             unary<at::reciprocal_out>);
-ACLNN_TWINS(Round, pointwise({FLOATS | INDEX | F64}).check(alike::dtypes), unary<at::round_out>);
-ACLNN_TWINS(Rsqrt, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS | COMPLEX | F64),
+ACLNN_TWINS(Round, pointwise({FLOATS | INDEX | F64}).check(alike::dtypes).aiCpu(F64 | I64),
+            unary<at::round_out>);
+ACLNN_TWINS(Rsqrt,
+            pointwise({STANDARD, FLOATS | COMPLEX | F64})
+                .inPlace(FLOATS | COMPLEX | F64)
+                .aiCpu(F64 | COMPLEX),
             unary<at::rsqrt_out>);
-ACLNN_TWINS(Sigmoid, pointwise({FLOATS}).inPlace(FLOATS | COMPLEX | F64), unary<at::sigmoid_out>);
-ACLNN(Sign, pointwise({FLOATS | INDEX | COMPLEX | F64 | BOOL}).check(alike::dtypes),
+ACLNN_TWINS(Sigmoid, pointwise({FLOATS}).inPlace(FLOATS | COMPLEX | F64).aiCpu(F64 | COMPLEX),
+            unary<at::sigmoid_out>);
+ACLNN(Sign,
+      pointwise({FLOATS | INDEX | COMPLEX | F64 | BOOL})
+          .check(alike::dtypes)
+          .aiCpu(F64 | COMPLEX | I64),
       unary<at::sgn_out>);
-ACLNN(Signbit, pointwise({REALS | WIDE_UINTS | BOOL, BOOL}), unary<at::signbit_out>);
-ACLNN_TWINS(Sin, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS), unary<at::sin_out>);
+ACLNN(Signbit, pointwise({REALS | WIDE_UINTS | BOOL, BOOL}).aiCpu(F64 | I16 | WIDE_UINTS),
+      unary<at::signbit_out>);
+ACLNN_TWINS(Sin, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS).aiCpu(F64 | COMPLEX),
+            unary<at::sin_out>);
 ACLNN_TWINS(Sinc, pointwise({REALS | BOOL, FLOATS | F64}).inPlace(FLOATS | F64),
             unary<at::sinc_out>);
-ACLNN_TWINS(Sinh, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS | COMPLEX | F64),
+ACLNN_TWINS(Sinh,
+            pointwise({STANDARD, FLOATS | COMPLEX | F64})
+                .inPlace(FLOATS | COMPLEX | F64)
+                .aiCpu(F64 | COMPLEX),
             unary<at::sinh_out>);
-ACLNN_TWINS(Sqrt, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS | COMPLEX | F64),
+ACLNN_TWINS(Sqrt,
+            pointwise({STANDARD, FLOATS | COMPLEX | F64})
+                .inPlace(FLOATS | COMPLEX | F64)
+                .aiCpu(F64 | COMPLEX | I64),
             unary<at::sqrt_out>);
-ACLNN_TWINS(Tan, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS | COMPLEX | F64),
+ACLNN_TWINS(Tan,
+            pointwise({STANDARD, FLOATS | COMPLEX | F64})
+                .inPlace(FLOATS | COMPLEX | F64)
+                .aiCpu(F64 | COMPLEX),
             unary<at::tan_out>);
 ACLNN_TWINS(Tanh, pointwise({FLOATS | INTS | BOOL, FLOATS}).inPlace(FLOATS).check(alike::formats),
             unary<at::tanh_out>);
 ACLNN_TWINS(Trunc, pointwise({FLOATS}).check(alike::dtypes), unary<at::trunc_out>);
 ACLNN(IsNegInf, pointwise({FLOATS, BOOL}), unary<at::isneginf_out>);
 ACLNN(IsPosInf, pointwise({FLOATS, BOOL}), unary<at::isposinf_out>);
-ACLNN(BitwiseNot, pointwise({INTS | BOOL}).check(alike::dtypes), unary<at::bitwise_not_out>);
+ACLNN(BitwiseNot, pointwise({INTS | BOOL}).check(alike::dtypes).aiCpu(BYTES | INDEX),
+      unary<at::bitwise_not_out>);
 ACLNN_TWINS(LogicalNot, pointwise({REALS | BOOL}), unary<at::logical_not_out>);
 ACLNN(IsFinite, pointwise({REALS | BOOL, BOOL}), [](In x, Out) { return at::isfinite(x); });
 ACLNN(IsInf, pointwise({REALS | BOOL, BOOL}).generated(), [](In x, Out) { return at::isinf(x); });
@@ -162,7 +195,8 @@ ACLNN(Real, pointwise({COMPLEX | F32 | F16 | C32, F32 | F16 | F64}),
       [](In x, Out) { return x.is_complex() ? at::real(x) : x; });
 ACLNN(AngleV2, pointwise({FLOATS | INTS | BOOL | C64, FLOATS}).since(kCann90).generated(),
       [](In x, Out) { return x.angle(); });
-ACLNN_TWINS(RoundDecimals, elementwise({FLOATS | INDEX | F64}).check(alike::dtypes),
+ACLNN_TWINS(RoundDecimals,
+            elementwise({FLOATS | INDEX | F64}).check(alike::dtypes).aiCpu(F64 | I64),
             [](In x, int64_t decimals, Out) {
               return x.is_floating_point() ? x.round(decimals)
                                            : x.to(at::kDouble).round(decimals).to(x.dtype());
