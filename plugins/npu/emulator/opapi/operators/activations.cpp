@@ -34,6 +34,8 @@
 #include <ATen/ops/threshold_backward.h>
 #include <ATen/ops/where.h>
 
+#include <cfloat>
+
 #include "opapi/operators/alike.h"
 #include "opapi/operators/common.h"
 
@@ -44,6 +46,9 @@ constexpr double kSeluAlpha = 1.6732632423543772, kSeluScale = 1.050700987355480
 constexpr double kFastGeluSlope = 1.702;
 
 Tensor swishGradient(In grad, In x, Scalar beta) { return at::silu_backward(grad, x * beta); }
+
+// A negative lambda counts as 0.
+double hardshrinkLimit(Scalar lambda) { return std::max(lambda.toDouble(), 0.0); }
 
 double realArgument(const Call& call, size_t argument) {
   return std::visit([](auto number) -> double { return std::real(number); },
@@ -129,11 +134,16 @@ void hasSlopeForEachChannel(const Call& call) {
 ACLNN_TWINS(Relu,
             pointwise({FLOATS | INDEX | I8}).inPlace(FLOATS | INDEX | BYTES).check(alike::dtypes),
             [](In x, Out out) { at::clamp_min_out(out, x, 0); });
-ACLNN_TWINS(Threshold, pointwise({FLOATS | INTS}),
-            [](In x, Scalar limit, Scalar value, Out) { return at::threshold(x, limit, value); });
+// The threshold is rounded to the input's dtype, where torch's CPU compares 16-bit floats in
+// float32.
+ACLNN_TWINS(Threshold, pointwise({FLOATS | INTS}), [](In x, Scalar limit, Scalar value, Out) {
+  return at::threshold(x, wrap(limit).to(x.scalar_type()).item(), value);
+});
+// The threshold is a float32, and one within an epsilon of 0 is taken for ReLU's.
 ACLNN(ThresholdBackward, pointwise({FLOATS | BYTES | I32}).check(alike::dtypes),
       [](In grad, In x, Scalar limit, Out out) {
-        at::threshold_backward_out(out, grad, x, limit);
+        const float rounded = limit.toDouble();
+        at::threshold_backward_out(out, grad, x, std::abs(rounded) <= FLT_EPSILON ? 0 : rounded);
       });
 // On a card these two are the tanh approximation, unlike torch's default.
 // Not gelu_out, which leaves a destination that has gaps unwritten.
@@ -167,6 +177,11 @@ ACLNN(TanhBackward, elementwise({FLOATS | F64}).check(alike::dtypes),
       [](In grad, In y, Out) { return at::tanh_backward(grad, y); });
 ACLNN_TWINS(Elu, elementwise({FLOATS}).inPlace(FLOATS | F64),
             [](In x, Scalar alpha, Scalar scale, Scalar input_scale, Out) {
+              // Phase one sends these to Threshold.
+              if (!std::isfinite(float(alpha.toDouble())) ||
+                  !std::isfinite(float(input_scale.toDouble()))) {
+                return at::threshold(x, 0, -alpha) * scale;
+              }
               return at::elu(x, alpha, scale, input_scale);
             });
 ACLNN(EluBackward,
@@ -182,9 +197,10 @@ ACLNN(SeluBackward, elementwise({FLOATS | I8 | I32}), [](In grad, In y, Out) {
 });
 ACLNN_TWINS(LeakyRelu, elementwise({FLOATS}).inPlace(FLOATS | F64),
             [](In x, Scalar slope, Out) { return at::leaky_relu(x, slope); });
+// The slope is a float32, also for float64.
 ACLNN(LeakyReluBackward, elementwise({FLOATS | F64}).check(resultTellsSide<2, 3>),
       [](In grad, In x, Scalar slope, bool is_result, Out) {
-        return at::leaky_relu_backward(grad, x, slope, is_result);
+        return at::leaky_relu_backward(grad, x, float(slope.toDouble()), is_result);
       });
 ACLNN_TWINS(
     Hardtanh,
@@ -205,9 +221,11 @@ ACLNN(HardswishBackward, elementwise({FLOATS}), [](In grad, In x, Out) {
 });
 ACLNN(HardswishBackwardV2, alike::tensors(FLOATS),
       [](In grad, In x, Out) { return at::hardswish_backward(grad, x); });
-ACLNN(Hardshrink, pointwise({FLOATS}), [](In x, Scalar limit, Out) { return x.hardshrink(limit); });
-ACLNN(HardshrinkBackward, pointwise({FLOATS}),
-      [](In grad, In x, Scalar limit, Out) { return at::hardshrink_backward(grad, x, limit); });
+ACLNN(Hardshrink, pointwise({FLOATS}),
+      [](In x, Scalar limit, Out) { return x.hardshrink(hardshrinkLimit(limit)); });
+ACLNN(HardshrinkBackward, pointwise({FLOATS}), [](In grad, In x, Scalar limit, Out) {
+  return at::hardshrink_backward(grad, x, hardshrinkLimit(limit));
+});
 ACLNN(Softshrink, pointwise({FLOATS}).check(shrinksByNonNegative<1>),
       [](In x, Scalar limit, Out) { return at::softshrink(x, limit); });
 ACLNN(SoftshrinkBackward,
@@ -215,9 +233,10 @@ ACLNN(SoftshrinkBackward,
       [](In grad, In x, Scalar limit, Out) { return at::softshrink_backward(grad, x, limit); });
 ACLNN(Softplus, elementwise({FLOATS}),
       [](In x, Scalar beta, Scalar limit, Out) { return at::softplus(x, beta, limit); });
+// It takes float64, but computes in float32.
 ACLNN(SoftplusBackward, takes({FLOATS | F64, REALS | BOOL, FLOATS | F64}).check(sameShape),
       [](In grad, In x, Scalar beta, Scalar limit, Out) {
-        return at::softplus_backward(grad, x, beta, limit);
+        return at::softplus_backward(grad.to(at::kFloat), x.to(at::kFloat), beta, limit);
       });
 ACLNN(LogSigmoid, elementwise({FLOATS}).check(alike::dtypes),
       [](In x, Out) { return at::log_sigmoid(x); });

@@ -37,14 +37,14 @@
 #include <ATen/ops/rsqrt.h>
 #include <ATen/ops/sgn.h>
 #include <ATen/ops/sigmoid.h>
-#include <ATen/ops/signbit.h>
 #include <ATen/ops/sin.h>
-#include <ATen/ops/sinc.h>
 #include <ATen/ops/sinh.h>
 #include <ATen/ops/sqrt.h>
 #include <ATen/ops/tan.h>
 #include <ATen/ops/tanh.h>
 #include <ATen/ops/trunc.h>
+
+#include <numbers>
 
 #include "opapi/operators/alike.h"
 
@@ -160,12 +160,16 @@ ACLNN(Sign,
           .check(alike::dtypes)
           .aiCpu(F64 | COMPLEX | I64),
       unary<at::sgn_out>);
+// On an A2 this is a comparison, which misses the sign of -0 and of a NaN.
 ACLNN(Signbit, pointwise({REALS | WIDE_UINTS | BOOL, BOOL}).aiCpu(F64 | I16 | WIDE_UINTS),
-      unary<at::signbit_out>);
+      [](In x, Out) { return x.to(at::kDouble) < 0; });
 ACLNN_TWINS(Sin, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS).aiCpu(F64 | COMPLEX),
             unary<at::sin_out>);
-ACLNN_TWINS(Sinc, pointwise({REALS | BOOL, FLOATS | F64}).inPlace(FLOATS | F64),
-            unary<at::sinc_out>);
+// Made of several steps, each of which rounds to the input's dtype.
+ACLNN_TWINS(Sinc, pointwise({REALS | BOOL, FLOATS | F64}).inPlace(FLOATS | F64), [](In x, Out) {
+  const Tensor angle = x * std::numbers::pi;
+  return (angle.sin() / angle).masked_fill(x == 0, 1);
+});
 ACLNN_TWINS(Sinh,
             pointwise({STANDARD, FLOATS | COMPLEX | F64})
                 .inPlace(FLOATS | COMPLEX | F64)
