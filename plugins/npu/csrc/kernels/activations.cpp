@@ -1,4 +1,7 @@
 // Activation functions and their gradients.
+#include <cfloat>
+#include <cmath>
+
 #include "kernel.h"
 
 namespace npu {
@@ -11,6 +14,26 @@ const auto Prelu = aclnn<In, In, Out>("Prelu", kCoreFloats);
 // aclnnGelu is always the tanh approximation.
 void gelu(Plan& plan, Value self, std::string_view approximate) {
   plan.call(GeluV2, {self, approximate == "tanh" ? 1 : 0, plan.out()});
+}
+
+// CANN makes the threshold a float32, and takes one within an epsilon of 0 for 0.
+void threshold_backward(Plan& plan, Value, const Tensor& self, double threshold) {
+  float rounded = threshold;
+  decline_if(threshold != 0 && std::abs(rounded) <= FLT_EPSILON, "CANN takes this threshold for 0");
+  decline_if(self.is(kIntegers) && rounded != threshold, "CANN rounds this threshold to float32");
+  in_schema_order(plan);
+}
+
+void elu(Plan& plan, Value, double alpha, Value, double input_scale) {
+  decline_if(!std::isfinite(float(alpha)) || !std::isfinite(float(input_scale)),
+             "CANN has another formula for factors that are not finite");
+  in_schema_order(plan);
+}
+
+// The forward result is the same either way, but for the sign of a zero.
+void hardshrink_backward(Plan& plan, Value, Value, double lambd) {
+  decline_if(lambd < 0, "CANN takes a negative lambda for 0");
+  in_schema_order(plan);
 }
 
 // torch's buffer is exp(-|x|). CANN neither writes nor reads one, but other routes do.
@@ -58,17 +81,19 @@ Kernel gradient(const char* op, const char* arguments, const char* name,
 
 const Kernels kernels{
     plain("aten::relu", "Relu", kCoreFloats | kI8 | kIndices),
+    // CANN would round the threshold to a 16-bit float before it compares.
     {"aten::threshold", "self threshold value", kPointwise,
-     aclnn<In, Scalar, Scalar, Out>("Threshold", kCoreFloats | kIntegers)},
-    {"aten::threshold_backward", "grad_output self threshold", kStrided,
+     aclnn<In, Scalar, Scalar, Out>("Threshold", kF32 | kIntegers)},
+    {"aten::threshold_backward", "grad_output self threshold", kStrided, threshold_backward,
      aclnn<In, In, Scalar, Out>("ThresholdBackward", kCoreFloats | kI8 | kU8 | kI32)},
     {"aten::hardtanh_backward", "grad_output self min_val max_val", kStrided,
      aclnn<In, In, Scalar, Scalar, Out>("HardtanhBackward", kCoreFloats)},
     with_number("aten::leaky_relu", "self negative_slope", "LeakyRelu"),
+    // CANN takes float64 too, but with the slope as a float32.
     {"aten::leaky_relu_backward", "grad_output self negative_slope self_is_result", kStrided,
-     aclnn<In, In, Scalar, Flag, Out>("LeakyReluBackward", kFloats)},
+     aclnn<In, In, Scalar, Flag, Out>("LeakyReluBackward", kCoreFloats)},
     {"aten::_prelu_kernel", "self weight", kStrided | DH_TAKES_BROADCAST, prelu},
-    {"aten::elu", "self alpha scale input_scale", kPointwise,
+    {"aten::elu", "self alpha scale input_scale", kPointwise, elu,
      aclnn<In, Scalar, Scalar, Scalar, Out>("Elu", kCoreFloats)},
     {"aten::elu_backward", "grad_output alpha scale input_scale is_result self_or_result", kStrided,
      aclnn<In, Scalar, Scalar, Scalar, Flag, In, Out>("EluBackward", kCoreFloats)},
@@ -94,10 +119,11 @@ const Kernels kernels{
 
     {"aten::softplus", "self beta threshold", kPointwise,
      aclnn<In, Scalar, Scalar, Out>("Softplus", kCoreFloats)},
+    // CANN takes float64 too, but computes it in float32.
     {"aten::softplus_backward", "grad_output self beta threshold", kStrided,
-     aclnn<In, In, Scalar, Scalar, Out>("SoftplusBackward", kFloats)},
+     aclnn<In, In, Scalar, Scalar, Out>("SoftplusBackward", kCoreFloats)},
     with_number("aten::hardshrink", "self lambd", "Hardshrink"),
-    {"aten::hardshrink_backward", "grad_out self lambd", kStrided,
+    {"aten::hardshrink_backward", "grad_out self lambd", kStrided, hardshrink_backward,
      aclnn<In, In, Scalar, Out>("HardshrinkBackward", kCoreFloats)},
     with_number("aten::softshrink", "self lambd", "Softshrink"),
     {"aten::softshrink_backward", "grad_output self lambd", kStrided,

@@ -10,6 +10,7 @@ constexpr Dtypes kInexact = kFloats | kComplex;
 
 const auto NanToNum = aclnn<In, Float, Float, Float, Out>("NanToNum", kCoreFloats);
 const auto Sign = aclnn<In, Out>("Sign", kFloats | kIndices | kBool | kComplex);
+const auto Signbit = aclnn<In, AuxOut>("Signbit", kIntegers | kBool);
 
 Kernel unary(const char* op, const char* name, Dtypes dtypes) {
   return {op, "self", kPointwise, aclnn<In, Out>(name, dtypes)};
@@ -29,6 +30,12 @@ void test_floats(Plan& plan, const Tensor& self) {
 
 Kernel float_test(const char* op, const char* name, Dtypes dtypes) {
   return {op, "self", kPointwise, test_floats, aclnn<In, AuxOut>(name, dtypes)};
+}
+
+// On an A2 Signbit is `x < 0`, which misses -0 and a NaN's sign. It finds them in the bits.
+void signbit(Plan& plan, Tensor self) {
+  if (self.is(kFloats)) self.dtype = self.is(kF64) ? DH_INT64 : self.is(kF32) ? DH_INT32 : DH_INT16;
+  plan.call(Signbit, {self, plan.out()});
 }
 
 void isnan(Plan& plan, const Tensor& self) { plan.call(NeTensor, {self, self, plan.out()}); }
@@ -74,7 +81,8 @@ const Kernels kernels{
     unary("aten::asinh", "Asinh", kIeeeFloats),
     unary("aten::acosh", "Acosh", kIeeeFloats),
     unary("aten::atanh", "Atanh", kIeeeFloats),
-    unary("aten::sinc", "Sinc", kFloats),
+    // CANN would round pi * x to a 16-bit float, which loses the angle or overflows.
+    unary("aten::sinc", "Sinc", kF32 | kF64),
 
     unary("aten::erf", "Erf", kIeeeFloats),
     unary("aten::erfc", "Erfc", kIeeeFloats),
@@ -95,7 +103,7 @@ const Kernels kernels{
      aclnn<In, Int, Out>("RoundDecimals", kFloats)},
 
     {"aten::logical_not", "self", kPointwise, aclnn<In, AuxOut>("LogicalNot", kReals)},
-    {"aten::signbit", "self", kPointwise, aclnn<In, AuxOut>("Signbit", kReals)},
+    {"aten::signbit", "self", kPointwise, signbit},
     float_test("aten::isposinf", "IsPosInf", kCoreFloats),
     float_test("aten::isneginf", "IsNegInf", kCoreFloats),
     {"aten::isnan", "self", kPointwise, isnan},
