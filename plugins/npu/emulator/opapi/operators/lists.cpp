@@ -130,35 +130,35 @@ ACLNN(ForeachAddListV2, lists({FLOATS | BYTES | I16 | I32}),
       [](List a, List b, Scalar alpha, OutList) {
         return map(a, [&](size_t i) { return a[i].add(b[i], alpha); });
       });
-ACLNN(ForeachAddScalarV2, lists({FLOATS | BYTES | I16 | I32}).dense({0, 1}), eachWithScalar<plus>);
+ACLNN(ForeachAddScalarV2, lists({FLOATS | BYTES | I16 | I32}).dense({1}), eachWithScalar<plus>);
 ACLNN(ForeachAddScalarList, lists({FLOATS | I32}).generated(), withScalars<plus>);
-ACLNN(ForeachSubListV2, lists({FLOATS | I32}).dense({0, 1, 2}),
+ACLNN(ForeachSubListV2, lists({FLOATS | I32}).dense({2}),
       [](List a, List b, Scalar alpha, OutList) {
         return map(a, [&](size_t i) { return a[i].sub(b[i], alpha); });
       });
-ACLNN(ForeachSubScalarV2, lists({FLOATS | I32}).dense({0, 1}), eachWithScalar<minus>);
+ACLNN(ForeachSubScalarV2, lists({FLOATS | I32}).dense({1}), eachWithScalar<minus>);
 ACLNN(ForeachSubScalarList, lists({FLOATS | I32}).generated(), withScalars<minus>);
 ACLNN(ForeachMulList, lists({FLOATS | BYTES | I16 | I32}).generated(), withList<at::mul>);
-ACLNN(ForeachMulScalarV2, lists({FLOATS | I32}).dense({0, 1}), eachWithScalar<at::mul>);
+ACLNN(ForeachMulScalarV2, lists({FLOATS | I32}).dense({1}), eachWithScalar<at::mul>);
 ACLNN(ForeachMulScalarList, lists({FLOATS | I32}).generated(), withScalars<at::mul>);
 ACLNN(ForeachDivList, lists({FLOATS}).generated(), withList<at::div>);
 ACLNN(ForeachDivScalarV2, lists({FLOATS}), eachWithScalar<at::div>);
 ACLNN(ForeachDivScalarList, lists({FLOATS}).generated(), withScalars<at::div>);
 ACLNN(ForeachMaximumList, lists({FLOATS | I32}).generated(), withList<at::clamp_min>);
-ACLNN(ForeachMaximumScalarV2, lists({FLOATS | I32}).dense({0, 1}), eachWithScalar<at::clamp_min>);
+ACLNN(ForeachMaximumScalarV2, lists({FLOATS | I32}).dense({1}), eachWithScalar<at::clamp_min>);
 ACLNN(ForeachMaximumScalarList, lists({FLOATS | I32}).generated(), withScalars<at::clamp_min>);
 ACLNN(ForeachMinimumList, lists({FLOATS | I32}).generated(), withList<at::clamp_max>);
-ACLNN(ForeachMinimumScalarV2, lists({FLOATS | I32}).dense({0, 1}), eachWithScalar<at::clamp_max>);
+ACLNN(ForeachMinimumScalarV2, lists({FLOATS | I32}).dense({1}), eachWithScalar<at::clamp_max>);
 ACLNN(ForeachMinimumScalarList, lists({FLOATS | I32}).generated(), withScalars<at::clamp_max>);
 ACLNN(ForeachPowList, lists({FLOATS | I32}).generated(), withList<at::pow>);
-ACLNN(ForeachPowScalarV2, lists({FLOATS}).dense({0, 1}), eachWithScalar<at::pow>);
+ACLNN(ForeachPowScalarV2, lists({FLOATS}).dense({1}), eachWithScalar<at::pow>);
 ACLNN(ForeachPowScalarList, lists({FLOATS | I32}).generated(), withScalars<at::pow>);
 ACLNN(ForeachPowScalarAndTensor, lists({FLOATS | I32}).generated(),
       [](Scalar base, List x, OutList) {
         return map(x, [&](size_t i) { return at::pow(base, x[i]); });
       });
-ACLNN(ForeachAddcmulScalarV2, lists({FLOATS | I32}).dense({0, 1, 2, 3}), scaled<at::addcmul>);
-ACLNN(ForeachAddcdivScalarV2, lists({FLOATS}).dense({0, 1, 2, 3}), scaled<at::addcdiv>);
+ACLNN(ForeachAddcmulScalarV2, lists({FLOATS | I32}).dense({3}), scaled<at::addcmul>);
+ACLNN(ForeachAddcdivScalarV2, lists({FLOATS}).dense({3}), scaled<at::addcdiv>);
 ACLNN(ForeachAddcmulScalarList, lists({FLOATS | I32}).generated(), scaledEach<at::addcmul>);
 ACLNN(ForeachAddcdivScalarList, lists({FLOATS}).generated(), scaledEach<at::addcdiv>);
 ACLNN(ForeachLerpList, lists({FLOATS}).generated(), [](List a, List b, List weight, OutList) {
@@ -167,10 +167,9 @@ ACLNN(ForeachLerpList, lists({FLOATS}).generated(), [](List a, List b, List weig
 ACLNN(ForeachLerpScalar, lists({FLOATS}).generated(), [](List a, List b, Scalar weight, OutList) {
   return map(a, [&](size_t i) { return a[i].lerp(b[i], weight); });
 });
-ACLNN(ForeachRoundOffNumberV2, lists({FLOATS | I16}).dense({0, 1}),
-      [](List x, Scalar mode, OutList) {
-        return map(x, [&](size_t i) { return rounded(x[i], mode.toLong()); });
-      });
+ACLNN(ForeachRoundOffNumberV2, lists({FLOATS | I16}).dense({1}), [](List x, Scalar mode, OutList) {
+  return map(x, [&](size_t i) { return rounded(x[i], mode.toLong()); });
+});
 ACLNN(ForeachCopy, moves({REALS | U16 | U32 | BOOL}).generated(),
       [](List x, OutList) { return x; });
 ACLNN(ForeachZeroInplace, lists({FLOATS | I16 | I32}).exact().generated(), [](InOutList x) {
