@@ -174,6 +174,12 @@ Tensors scaledEach(List x, List a, List b, In values, OutList) {
   return map(x, [&](size_t i) { return function(x[i], a[i], b[i], values[i].item()); });
 }
 
+// An operator whose definition has no output takes a strided member, but updates only the dense
+// copy that phase one makes of it.
+Tensors denseMembers(List list) {
+  return map(list, [&](size_t i) { return list[i].contiguous(); });
+}
+
 Tensor plus(In a, Scalar b) { return a.add(b); }
 Tensor minus(In a, Scalar b) { return a.sub(b); }
 
@@ -262,7 +268,7 @@ ACLNN(ForeachRoundOffNumberV2, lists({FLOATS}).dense({1}), [](List x, Scalar mod
 ACLNN(ForeachCopy, moves({REALS | U16 | U32 | BOOL}).generated(),
       [](List x, OutList) { return x; });
 ACLNN(ForeachZeroInplace, lists({FLOATS | I16 | I32}).exact().generated(), [](InOutList x) {
-  for (In member : x) member.zero_();
+  for (In member : denseMembers(x)) member.zero_();
 });
 ACLNN(ForeachNorm, takes({FLOATS}).check(oneListDtype).check(oneNormEach).generated(),
       [](List x, Scalar p, OutList out) {
@@ -270,9 +276,9 @@ ACLNN(ForeachNorm, takes({FLOATS}).check(oneListDtype).check(oneNormEach).genera
       });
 
 ACLNN(ForeachNonFiniteCheckAndUnscale,
-      takes({FLOATS, F32}).check(oneListDtype).check(nothingEmptyToUnscale).generated(),
+      takes({FLOATS, F32}).check(oneListDtype).check(nothingEmptyToUnscale).exact().generated(),
       [](InOutList grads, InOut found, In inverse_scale) {
-        at::_amp_foreach_non_finite_check_and_unscale_(grads, found, inverse_scale);
+        at::_amp_foreach_non_finite_check_and_unscale_(denseMembers(grads), found, inverse_scale);
       });
 
 }  // namespace emulator
