@@ -142,6 +142,8 @@ void norms(Plan& plan, Value self, double order, Value dtype) {
 
 void check_and_unscale(Plan& plan, Value gradients, Value found_inf, Value inverse_scale) {
   constexpr size_t kLength = 250;
+  decline_if(found_inf.tensor().numel() != 1 || inverse_scale.tensor().numel() != 1,
+             "CANN would not check that the flag and the scale are one element each");
   List tensors = uniform_list(gradients, gradients);
   for (size_t start = 0; start < tensors.size(); start += kLength) {
     plan.call(CheckAndUnscale, {piece(tensors, start, kLength), found_inf, inverse_scale});
@@ -208,6 +210,7 @@ void sgd(Plan& plan, Value parameters, Value gradients, Value buffers, Value dec
          Value rate, Value dampening, Value nesterov, Value maximize, Value first_step, Value scale,
          Value found_inf) {
   decline_if(!found_inf.is_none(), "CANN's SGD cannot skip a step");
+  decline_if(dampening.real() < 0, "CANN documents no negative dampening");
   plan.call(FusedSgd, {uniform_list(parameters, parameters), uniform_list(gradients, parameters),
                        buffers.size() ? uniform_list(buffers, parameters) : List{}, scale, decay,
                        momentum, rate, dampening, nesterov, maximize, first_step});
