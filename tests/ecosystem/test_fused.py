@@ -149,7 +149,7 @@ def test_a_learned_bias_and_a_rotation_matrix_get_gradients(device, torch_npu):
     case = CASES["attention_with_bias"]
     pse = case.kwargs["pse"].clone().requires_grad_()
     learned = case._replace(kwargs={**case.kwargs, "pse": pse})
-    rotated = CASES["rotary"]._replace(kwargs={"rotate": torch.randn(8, 8)})
+    rotated = CASES["rotary"]._replace(kwargs={"rotate": torch.randn(16, 16)})
     for case in (learned, rotated):
         actual = fused_cases.run(torch_npu, case, device)
         assert actual[-1].any()
@@ -279,7 +279,8 @@ def test_linear_reads_an_nz_weight_as_it_is(device, torch_npu, dtype, with_bias)
     with devicehub.routes() as routes:
         out = F.linear(on_card, nz, bias.to(device) if with_bias else None)
         out.sum().backward()
-    assert "devicehub::repack" not in routes.native
+    # CANN's product would read float32 in blocks of another width, so it gets a temporary.
+    assert ("devicehub::repack" in routes.native) == (dtype == torch.float32)
     assert torch_npu.get_npu_format(nz) == torch_npu.Format.FRACTAL_NZ
     assert_close(out.cpu(), F.linear(x, weight, bias))
     assert_close(on_card.grad.cpu(), weight.sum(0).expand_as(x))
