@@ -57,7 +57,12 @@ def sweep(rehearsal, fault, cold):
         if error is None:
             assert (loss, rehearsal.weights()) == expected[:2], injected.hit
         yield injected.hit, error
-        assert clean_run() == expected, injected.hit
+        after = clean_run()
+        if injected.hit == "aclSetAclOpExecutorRepeatable":
+            # The call may now be in CANN's cache, and can then not be kept again.
+            assert all(map(int.__le__, after[2], expected[2]))
+            expected = (*expected[:2], after[2], expected[3])
+        assert after == expected, injected.hit
 
 
 @pytest.mark.parametrize("cold", [True, False], ids=["new plans", "kept plans"])
