@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+from processes import run_code
 
 pytestmark = pytest.mark.devices("npu")
 
@@ -76,12 +77,20 @@ def test_a_fault_in_a_graph_that_has_been_deleted(device, failing, read):
         READS[read](y)
 
 
-@pytest.mark.filterwarnings("ignore:The profile lacks")
-def test_a_fault_that_the_profiler_meets(device, failing):
-    x, side = torch.ones(4, device=device), torch.npu.Stream()
-    torch.npu.synchronize()
-    with failing("kernel:1"), pytest.raises(torch.AcceleratorError, match="aclnnNeg"):
-        with torch.profiler.profile(), torch.npu.stream(side):
-            y = x.neg()
-        torch.npu.current_stream().wait_stream(side)
-        y.cpu()
+def test_a_fault_that_the_profiler_meets():
+    """In a process of its own: if its last wait raises, torch's profiler runs on, and crashes at exit."""
+    run_code("""
+        import devicehub
+        device = devicehub.use("npu")
+        import os, pytest, torch
+        from devicehub_npu.faults import failing
+
+        x, side = torch.ones(4, device=device), torch.npu.Stream()
+        torch.npu.synchronize()
+        with failing("kernel:1"), pytest.raises(torch.AcceleratorError, match="aclnnNeg"):
+            with torch.profiler.profile(), torch.npu.stream(side):
+                y = x.neg()
+            torch.npu.current_stream().wait_stream(side)
+            y.cpu()
+        os._exit(0)
+    """)
