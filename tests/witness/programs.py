@@ -51,6 +51,7 @@ add("gelu", F.gelu, IMAGE * 2, backward=True)
 add("gelu.tanh", lambda x: F.gelu(x, approximate="tanh"), IMAGE * 2, backward=True)
 for size in (1, 3):
     add(f"max_pool.{size}", lambda x, size=size: F.max_pool2d(x, size, 2), IMAGE, backward=True)
+add("max_pool3d", lambda x: F.max_pool3d(x[None], 2), IMAGE, backward=True)
 add(
     "quantize",
     lambda x, *scaling: torch.quantize_per_channel(x, *scaling, 1, torch.qint8).int_repr(),
