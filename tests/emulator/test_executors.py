@@ -114,15 +114,13 @@ def test_some_calls_do_not_repeat(make):
 
 def test_a_hit_in_the_cache_does_not_repeat_unless_the_cache_is_bypassed():
     arguments = "aclnnNeg", Tensor([1, 2, 3, 5]), Tensor([1, 2, 3, 5])
+    library().UnInitPTACacheThreadLocal()
     kept(*arguments).launch()
     launch(*arguments)
     with pytest.raises(CannError, match=r"^561000.*cache"):
         kept(*arguments)
     library().InitPTACacheThreadLocal()
-    try:
-        kept(*arguments)
-    finally:
-        library().UnInitPTACacheThreadLocal()
+    kept(*arguments)
 
 
 def test_the_trace_shows_the_cache_the_index_and_the_frozen_determinism(tmp_path):

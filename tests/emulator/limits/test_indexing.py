@@ -32,7 +32,7 @@ REFUSED = {
     "InplaceScatterValue": (lambda: (Tensor([2]), 0, longs(), 1, 0), "differ in rank"),
     "InplacePut": (lambda: (bfloats(2), longs(1), bfloats(1), True), "accumulate"),
     "Index": (lambda: (Tensor([2, 2]), [longs(1), Tensor([1], "int32")], Tensor([1])), "one dtype"),
-    "Gather": (lambda: (Tensor([2]), 0, longs(1), Tensor([1], "float16")), "must be FLOAT,"),
+    "Gather": (lambda: (Tensor([2]), 0, longs(1), Tensor([1], "float16")), "differ in dtype"),
     "EmbeddingRenorm": (lambda: (Tensor([2]), longs(1), 1, 2), "2 to 2 dimensions"),
     "ReduceSum": (lambda: (complexes(0), [0], False, 16, complexes()), "empty"),
     "ReduceNansum": (lambda: (Tensor([2]), [0], False, 9, longs()), "can't be cast"),

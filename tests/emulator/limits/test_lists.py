@@ -104,15 +104,8 @@ def test_a_number_is_rounded_to_float16():
     assert members[0].read() == 0
 
 
-def test_a_strided_member_is_not_zeroed():
-    strided, dense = Tensor.of(np.ones((2, 2)), strides=[1, 2]), Tensor.of([1])
-    launch("aclnnForeachZeroInplace", [strided, dense])
-    assert (strided.read().sum(), dense.read()) == (4, 0)
-
-
 @evidence.needs_wheel
 def test_torch_npu_sends_strided_members():
-    """A strided gradient is checked, but stays scaled: CANN does not copy its result back."""
     program = """
 import torch, torch_npu
 x = torch.tensor([[2.0, 4.0], [6.0, torch.inf]])
@@ -120,6 +113,8 @@ assert torch._foreach_mul([x.npu().t()], 2.0)[0].cpu().equal(x.t() * 2)
 
 strided, dense, found = x.npu().t(), x[0].npu(), torch.zeros(1).npu()
 torch._amp_foreach_non_finite_check_and_unscale_([strided, dense], found, found + 0.5)
-assert found.item() == 1 and dense.tolist() == [1, 2] and strided.cpu().equal(x.t())
+assert found.item() == 1 and dense.tolist() == [1, 2] and strided.cpu().equal(x.t() / 2)
 """
-    evidence.emulate("-c", program)
+    assert "would update only a copy" in evidence.emulate("-c", program).stderr
+    sanitized = evidence.emulate("-c", program, options=["--sanitize"], check=False)
+    assert sanitized.returncode and "would update only a copy" in sanitized.stderr

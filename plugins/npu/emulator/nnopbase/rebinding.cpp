@@ -1,5 +1,6 @@
 // Executors that are launched many times, each time perhaps with other addresses.
 #include <algorithm>
+#include <utility>
 
 #include "nnopbase/executor.h"
 #include "runtime/api.h"
@@ -85,12 +86,14 @@ ACL_API int aclSetAclOpExecutorRepeatable(Executor* handle) {
     Executor& executor = Executor::get(handle);
     // A generated executor is marked before anything can fail, and its launch then never frees it.
     executor.repeatable = executor.op->limits.isGenerated();
+    // What CANN refuses to repeat it does not cache either, so neither does an injected refusal.
+    const bool runs_once = std::exchange(executor.runs_once, true);
     mayFail("aclSetAclOpExecutorRepeatable");
     require(!executor.from_cache, kNotRepeatable, "the executor came from CANN's cache");
     require(!executor.sizesOutputs(), kNotRepeatable, "the output shapes depend on the data");
-    require(!executor.runs_once, kNotRepeatable, "CANN does not repeat this call of ",
-            executor.op->name);
+    require(!runs_once, kNotRepeatable, "CANN does not repeat this call of ", executor.op->name);
     executor.repeatable = true;
+    executor.runs_once = false;
   });
 }
 

@@ -67,6 +67,13 @@ void promotes(const Call& call) {
   broadcasts(call);
 }
 
+void promotesWithNumber(const Call& call) {
+  const DataType tensor = call.tensors[0].dtype, number = call.arguments[1].numbers[0].dtype;
+  const Dtypes both = only(tensor) | only(number);
+  require(tensor == number || !(both & WIDE_UINTS) || both & COMPLEX, kRefused, nameOf(tensor),
+          " and ", nameOf(number), " have no common dtype");
+}
+
 void sameShape(const Call& call) {
   for (const Layout& tensor : call.tensors) {
     require(tensor.shape == call.tensors[0].shape, kRefused, "shapes ", call.tensors[0].shape,

@@ -13,6 +13,9 @@ Status byTiling(const Call& call);
 void broadcasts(const Call& call);
 // They broadcast, and the output's dtype is of no lower kind than an input's.
 void promotes(const Call& call);
+// The first tensor promotes with the number after it. The wide unsigned types promote with no other
+// real type.
+void promotesWithNumber(const Call& call);
 // All tensors have one shape.
 void sameShape(const Call& call);
 // The outputs have the first tensor's shape, reduced over the first integer or array argument,

@@ -6,7 +6,7 @@
 
 #include <tuple>
 
-#include "nnopbase/rules.h"
+#include "nnopbase/agreement.h"
 #include "opapi/frame.h"
 #include "runtime/api.h"
 
@@ -229,6 +229,9 @@ constexpr Limits pointwise(std::initializer_list<Dtypes> sets) {
 }
 constexpr Limits elementwise(std::initializer_list<Dtypes> sets) {
   return takes(sets).check(broadcasts);
+}
+constexpr Limits alike(Dtypes taken) {
+  return takes({taken}).check(sameShape).check(agree::allInDtype);
 }
 constexpr Limits moves(std::initializer_list<Dtypes> sets) { return takes(sets).exact(); }
 constexpr Limits reduction(std::initializer_list<Dtypes> sets) {

@@ -36,7 +36,6 @@
 
 #include <cfloat>
 
-#include "opapi/operators/alike.h"
 #include "opapi/operators/common.h"
 
 namespace emulator {
@@ -58,7 +57,7 @@ double realArgument(const Call& call, size_t argument) {
 // Inputs of two dtypes are promoted, and the result is not cast.
 void givesPromotedGradient(const Call& call) {
   const DataType grad = call.tensors[0].dtype;
-  alike::requireDtype(call.tensors[2], grad == call.tensors[1].dtype ? grad : kFloat);
+  agree::withDtype(call.tensors[2], grad == call.tensors[1].dtype ? grad : kFloat);
 }
 
 void namesGeluApproximation(const Call& call) {
@@ -93,7 +92,7 @@ bool writesGradientDirectly(const Call& call) { return call.tensors.back().conti
 void matchesLogSigmoidInput(const Call& call) {
   Call without_buffer{call.op, {}, {call.tensor(0), call.tensor(1), call.tensor(3)}};
   sameShape(without_buffer);
-  alike::dtypes(without_buffer);
+  agree::allInDtype(without_buffer);
 }
 
 int64_t activationAxis(const Layout& input, int64_t dim) {
@@ -131,16 +130,16 @@ void hasSlopeForEachChannel(const Call& call) {
 
 }  // namespace
 
-ACLNN_TWINS(Relu,
-            pointwise({FLOATS | INDEX | I8}).inPlace(FLOATS | INDEX | BYTES).check(alike::dtypes),
-            [](In x, Out out) { at::clamp_min_out(out, x, 0); });
+ACLNN_TWINS(
+    Relu, pointwise({FLOATS | INDEX | I8}).inPlace(FLOATS | INDEX | BYTES).check(agree::allInDtype),
+    [](In x, Out out) { at::clamp_min_out(out, x, 0); });
 // The threshold is rounded to the input's dtype, where torch's CPU compares 16-bit floats in
 // float32.
 ACLNN_TWINS(Threshold, pointwise({FLOATS | INTS}), [](In x, Scalar limit, Scalar value, Out) {
   return at::threshold(x, wrap(limit).to(x.scalar_type()).item(), value);
 });
 // The threshold is a float32, and one within an epsilon of 0 is taken for ReLU's.
-ACLNN(ThresholdBackward, pointwise({FLOATS | BYTES | I32}).check(alike::dtypes),
+ACLNN(ThresholdBackward, pointwise({FLOATS | BYTES | I32}).check(agree::allInDtype),
       [](In grad, In x, Scalar limit, Out out) {
         const float rounded = limit.toDouble();
         at::threshold_backward_out(out, grad, x, std::abs(rounded) <= FLT_EPSILON ? 0 : rounded);
@@ -150,7 +149,7 @@ ACLNN(ThresholdBackward, pointwise({FLOATS | BYTES | I32}).check(alike::dtypes),
 ACLNN(Gelu, elementwise({FLOATS}), [](In x, Out) { return at::gelu(x, "tanh"); });
 ACLNN(GeluBackward, elementwise({FLOATS}),
       [](In grad, In x, Out) { return at::gelu_backward(grad, x, "tanh"); });
-ACLNN(GeluV2, elementwise({FLOATS}).check(alike::dtypes),
+ACLNN(GeluV2, elementwise({FLOATS}).check(agree::allInDtype),
       [](In x, int64_t mode, Out) { return at::gelu(x, approximation(mode)); });
 ACLNN(GeluBackwardV2,
       elementwise({FLOATS}).check(givesPromotedGradient).check(namesGeluApproximation),
@@ -159,21 +158,20 @@ ACLNN(FastGelu, elementwise({FLOATS}),
       [](In x, Out) { return x * (x * kFastGeluSlope).sigmoid(); });
 ACLNN(FastGeluBackward, elementwise({FLOATS}),
       [](In grad, In x, Out) { return swishGradient(grad, x, kFastGeluSlope); });
-ACLNN(Silu, elementwise({FLOATS}).check(alike::dtypes),
+ACLNN(Silu, elementwise({FLOATS}).check(agree::allInDtype),
       [](In x, Out out) { at::silu_out(out, x); });
-ACLNN(SiluBackward, alike::tensors(FLOATS),
-      [](In grad, In x, Out) { return at::silu_backward(grad, x); });
+ACLNN(SiluBackward, alike(FLOATS), [](In grad, In x, Out) { return at::silu_backward(grad, x); });
 ACLNN(Swish, elementwise({FLOATS}),
       [](In x, OptScalar beta, Out) { return x * (x * beta.value_or(1)).sigmoid(); });
 ACLNN(SwishBackward, elementwise({FLOATS}),
       [](In grad, In x, OptScalar beta, Out) { return swishGradient(grad, x, beta.value_or(1)); });
-ACLNN_TWINS(Mish, elementwise({FLOATS}).check(alike::dtypes),
+ACLNN_TWINS(Mish, elementwise({FLOATS}).check(agree::allInDtype),
             [](In x, Out) { return at::mish(x); });
 ACLNN(MishBackward, elementwise({FLOATS}),
       [](In grad, In x, Out) { return at::mish_backward(grad, x); });
 ACLNN(SigmoidBackward, elementwise({FLOATS | COMPLEX | F64}).aiCpu(F64 | COMPLEX),
       [](In grad, In y, Out) { return at::sigmoid_backward(grad, y); });
-ACLNN(TanhBackward, elementwise({FLOATS | F64}).check(alike::dtypes),
+ACLNN(TanhBackward, elementwise({FLOATS | F64}).check(agree::allInDtype),
       [](In grad, In y, Out) { return at::tanh_backward(grad, y); });
 ACLNN_TWINS(Elu, elementwise({FLOATS}).inPlace(FLOATS | F64),
             [](In x, Scalar alpha, Scalar scale, Scalar input_scale, Out) {
@@ -185,7 +183,7 @@ ACLNN_TWINS(Elu, elementwise({FLOATS}).inPlace(FLOATS | F64),
               return at::elu(x, alpha, scale, input_scale);
             });
 ACLNN(EluBackward,
-      takes({FLOATS}).check(sameShape).check(alike::inputDtypes).check(resultTellsSide<1, 4>),
+      takes({FLOATS}).check(sameShape).check(agree::leadingInDtype<2>).check(resultTellsSide<1, 4>),
       [](In grad, Scalar alpha, Scalar scale, Scalar input_scale, bool is_result, In x, Out) {
         return at::elu_backward(grad, alpha, scale, input_scale, is_result, x);
       });
@@ -202,15 +200,18 @@ ACLNN(LeakyReluBackward, elementwise({FLOATS | F64}).check(resultTellsSide<2, 3>
       [](In grad, In x, Scalar slope, bool is_result, Out) {
         return at::leaky_relu_backward(grad, x, float(slope.toDouble()), is_result);
       });
-ACLNN_TWINS(
-    Hardtanh,
-    pointwise({REALS}).check(alike::dtypes).check(ordersHardtanhBounds).aiCpu(F64 | BYTES | I16),
-    [](In x, Scalar low, Scalar high, Out) { return at::hardtanh(x, low, high); });
-ACLNN(HardtanhBackward, alike::tensors(FLOATS).exact().once(writesGradientDirectly),
+ACLNN_TWINS(Hardtanh,
+            pointwise({REALS})
+                .check(agree::allInDtype)
+                .check(ordersHardtanhBounds)
+                .aiCpu(F64 | BYTES | I16),
+            [](In x, Scalar low, Scalar high, Out) { return at::hardtanh(x, low, high); });
+ACLNN(HardtanhBackward, alike(FLOATS).exact().once(writesGradientDirectly),
       [](In grad, In x, Scalar low, Scalar high, Out) {
         return at::hardtanh_backward(grad, x, low, high);
       });
-ACLNN_TWINS(Hardsigmoid, elementwise({FLOATS | I32}).check(alike::dtypes).check(alike::formats),
+ACLNN_TWINS(Hardsigmoid,
+            elementwise({FLOATS | I32}).check(agree::allInDtype).check(agree::endsInFormat),
             [](In x, Out) { return at::hardsigmoid(x); });
 ACLNN(HardsigmoidBackward, takes({FLOATS}).check(sameShape),
       [](In grad, In x, Out) { return at::hardsigmoid_backward(grad, x); });
@@ -219,7 +220,7 @@ ACLNN_TWINS(Hardswish, elementwise({FLOATS}), [](In x, Out) { return at::hardswi
 ACLNN(HardswishBackward, elementwise({FLOATS}), [](In grad, In x, Out) {
   return at::where(x.abs() == 3, grad * (x / 3 + 0.5), at::hardswish_backward(grad, x));
 });
-ACLNN(HardswishBackwardV2, alike::tensors(FLOATS),
+ACLNN(HardswishBackwardV2, alike(FLOATS),
       [](In grad, In x, Out) { return at::hardswish_backward(grad, x); });
 ACLNN(Hardshrink, pointwise({FLOATS}),
       [](In x, Scalar limit, Out) { return x.hardshrink(hardshrinkLimit(limit)); });
@@ -238,7 +239,7 @@ ACLNN(SoftplusBackward, takes({FLOATS | F64, REALS | BOOL, FLOATS | F64}).check(
       [](In grad, In x, Scalar beta, Scalar limit, Out) {
         return at::softplus_backward(grad.to(at::kFloat), x.to(at::kFloat), beta, limit);
       });
-ACLNN(LogSigmoid, elementwise({FLOATS}).check(alike::dtypes),
+ACLNN(LogSigmoid, elementwise({FLOATS}).check(agree::allInDtype),
       [](In x, Out) { return at::log_sigmoid(x); });
 // A card leaves the buffer alone.
 ACLNN(LogSigmoidForward, takes({FLOATS}),
@@ -247,7 +248,7 @@ ACLNN(LogSigmoidBackward, takes({FLOATS}).check(matchesLogSigmoidInput),
       [](In grad, In x, Opt, Out) { return grad * (-x).sigmoid(); });
 ACLNN(Glu, takes({FLOATS | F64}).check(halvesGluAxis<0, 2>),
       [](In x, int64_t dim, Out) { return at::glu(x, dim); });
-ACLNN(GluBackward, takes({FLOATS | F64}).check(alike::dtypes).check(halvesGluAxis<1, 0>),
+ACLNN(GluBackward, takes({FLOATS | F64}).check(agree::allInDtype).check(halvesGluAxis<1, 0>),
       [](In grad, In x, int64_t dim, Out) { return at::glu_backward(grad, x, dim); });
 
 // The weight is one number, one for each channel, or already shaped to broadcast.
@@ -272,12 +273,12 @@ ACLNN(Softmax, takes({FLOATS | F64}).check(sameShape).check(hasSoftmaxAxis),
 ACLNN(LogSoftmax, takes({FLOATS | F64}).check(sameShape).check(hasSoftmaxAxis),
       [](In x, int64_t dim, Out) { return x.log_softmax(dim); });
 ACLNN(SoftmaxBackward,
-      takes({FLOATS}).check(sameShape).check(alike::inputDtypes).check(hasSoftmaxAxis),
+      takes({FLOATS}).check(sameShape).check(agree::leadingInDtype<2>).check(hasSoftmaxAxis),
       [](In grad, In y, int64_t dim, Out) {
         return at::_softmax_backward_data(grad, y, dim, y.scalar_type());
       });
 ACLNN(LogSoftmaxBackward,
-      takes({FLOATS}).check(sameShape).check(alike::inputDtypes).check(hasSoftmaxAxis),
+      takes({FLOATS}).check(sameShape).check(agree::leadingInDtype<2>).check(hasSoftmaxAxis),
       [](In grad, In y, int64_t dim, Out) {
         return at::_log_softmax_backward_data(grad, y, dim, y.scalar_type());
       });

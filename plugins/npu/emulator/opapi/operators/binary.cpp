@@ -41,7 +41,7 @@
 
 #include <cfloat>
 
-#include "opapi/operand_rules.h"
+#include "opapi/operators/common.h"
 
 namespace emulator {
 namespace {
@@ -307,9 +307,9 @@ ACLNN_TWINS(Addcdiv, arithmetic({FLOATS | F64 | I64}).aiCpu(I64 | F64),
             [](In x, In a, In b, Scalar value, Out out) {
               at::addcdiv_out(out, x, a, b, roundedFor(out, value));
             });
-ACLNN_TWINS(Lerp, pointwise({FLOATS}).check(leadingDtypesMatch<4>),
+ACLNN_TWINS(Lerp, pointwise({FLOATS}).check(agree::leadingInDtype<4>),
             [](In a, In b, In weight, Out) { return a.lerp(b, weight); });
-ACLNN_TWINS(Lerps, pointwise({FLOATS, FLOATS, FLOATS | F64}).check(leadingDtypesMatch<2>),
+ACLNN_TWINS(Lerps, pointwise({FLOATS, FLOATS, FLOATS | F64}).check(agree::leadingInDtype<2>),
             [](In a, In b, Scalar weight, Out) { return a.lerp(b, roundedFor(a, weight)); });
 ACLNN(Clamp, pointwise({REALS}),
       [](In x, OptScalar low, OptScalar high, Out) { return x.clamp(low, high); });

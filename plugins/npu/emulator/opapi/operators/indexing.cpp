@@ -4,7 +4,7 @@
 #include <ATen/ops/embedding_renorm.h>
 #include <ATen/ops/tensor.h>
 
-#include "opapi/operators/indexing.h"
+#include "opapi/operators/common.h"
 
 namespace emulator {
 namespace {
@@ -135,7 +135,7 @@ Tensor fitted(In value, In out) {
 
 ACLNN(Index,
       moves({REALS | BOOL, INDEX | BOOL, REALS | BOOL})
-          .check(dtypeOfFirst<2>)
+          .check(agree::inDtype<0, 2>)
           .check(indicesOfOneWidth)
           .aiCpu(F64 | I16)
           .once(indexesOnAiCpu),
@@ -143,7 +143,7 @@ ACLNN(Index,
 // The AI cores take int64 and uint8 only in the smallest calls.
 ACLNN(IndexPutImpl,
       moves({REALS | BOOL, INDEX | BOOL, REALS | BOOL})
-          .check(dtypeOfFirst<2>)
+          .check(agree::inDtype<0, 2>)
           .check(indicesOfOneWidth)
           .aiCpu(F64 | I16 | I64 | U8)
           .once(indexPutsOnce),
@@ -152,20 +152,20 @@ ACLNN(IndexPutImpl,
         if (std::ranges::none_of(indices, &Tensor::numel)) return;
         x.index_put_(indexList(indices), values, accumulate);
       });
-ACLNN(IndexSelect, takesRows(STANDARD | WIDE_UINTS).check(dtypeOfFirst<3>),
+ACLNN(IndexSelect, takesRows(STANDARD | WIDE_UINTS).check(agree::inDtype<0, 3>),
       [](In x, int64_t dim, In index, Out) { return x.index_select(dim, index); });
 ACLNN(Gather,
       moves({REALS | WIDE_UINTS | BOOL, INDEX, REALS | WIDE_UINTS | BOOL})
-          .check(dtypeOfFirst<3>)
+          .check(agree::inDtype<0, 3>)
           .aiCpu(F64 | BOOL),
       [](In x, int64_t dim, In index, Out) { return x.gather(dim, wide(index)); });
 ACLNN(GatherV2, moves({STANDARD, INDEX, STANDARD}),
       [](In x, int64_t dim, In index, Out) { return gatherRows(x, dim, index); });
-ACLNN(Take, takesRows(STANDARD | WIDE_UINTS).check(dtypeOfFirst<2>),
+ACLNN(Take, takesRows(STANDARD | WIDE_UINTS).check(agree::inDtype<0, 2>),
       [](In x, In index, Out) { return x.take(wide(index)); });
 ACLNN(InplacePut,
       moves({STANDARD, INDEX, STANDARD})
-          .check(dtypeOfFirst<2>)
+          .check(agree::inDtype<0, 2>)
           .check(putsWithoutAddingBfloat16)
           .once(putsOnAiCpu),
       [](InOut x, In index, In source, bool accumulate) {
@@ -173,7 +173,7 @@ ACLNN(InplacePut,
       });
 ACLNN(IndexAdd,
       takes({REALS | BOOL, INDEX, REALS | BOOL})
-          .check(dtypeOfFirst<3, 5>)
+          .check(agree::inDtype<0, 3, 5>)
           .aiCpu(F64 | I64 | BYTES | BOOL)
           .once(indexAddsOnce),
       [](In x, int64_t dim, In index, In source, Scalar alpha, Out) {
@@ -181,7 +181,7 @@ ACLNN(IndexAdd,
       });
 ACLNN_TWINS(IndexCopy,
             moves({STANDARD, INDEX, STANDARD})
-                .check(dtypeOfFirst<3>)
+                .check(agree::inDtype<0, 3>)
                 .aiCpu(STANDARD & ~(FLOATS | INDEX))
                 .once(indexCopiesOnce),
             [](In x, int64_t dim, In index, In source, Out) {
@@ -197,7 +197,7 @@ ACLNN_TWINS(IndexFillTensor, moves({FLOATS | INDEX | BOOL}),
             [](In x, int64_t dim, Ints index, Scalar value, Out) {
               return x.index_fill(dim, at::tensor(index), value);
             });
-ACLNN_TWINS(Scatter, kScatters.check(dtypeOfFirst<3>),
+ACLNN_TWINS(Scatter, kScatters.check(agree::inDtype<0, 3>),
             [](In x, int64_t dim, In index, In source, int64_t reduce, Out) {
               return scatter(x, dim, index, source, reduce);
             });
@@ -205,7 +205,7 @@ ACLNN_TWINS(ScatterValue, kScatters,
             [](In x, int64_t dim, In index, Scalar value, int64_t reduce, Out) {
               return scatter(x, dim, index, wrap(value).to(x.dtype()).expand_as(index), reduce);
             });
-ACLNN(ScatterAdd, kScatters.check(dtypeOfFirst<3, 4>),
+ACLNN(ScatterAdd, kScatters.check(agree::inDtype<0, 3, 4>),
       [](In x, int64_t dim, In index, In source, Out) {
         return scatter(x, dim, index, source, 1);
       });
@@ -228,7 +228,7 @@ ACLNN(InplaceMaskedFillTensor,
         x.masked_fill_(mask.to(at::kBool), value.reshape({}).to(x.dtype()));
       });
 ACLNN(InplaceMaskedScatter,
-      moves({REALS | BOOL, U8 | BOOL, REALS | BOOL}).check(dtypeOfFirst<2>).aiCpu(F64 | BOOL),
+      moves({REALS | BOOL, U8 | BOOL, REALS | BOOL}).check(agree::inDtype<0, 2>).aiCpu(F64 | BOOL),
       [](InOut x, In mask, In source) { x.masked_scatter_(mask.to(at::kBool), source); });
 ACLNN(MaskedSelect, moves({REALS | BOOL, U8 | BOOL, REALS | BOOL}).dense({2}),
       [](In x, In mask, Sized) { return x.masked_select(mask.to(at::kBool)); });
@@ -236,7 +236,7 @@ ACLNN(Nonzero, moves({REALS | BOOL, I64}).dense({1}), [](In x, Sized) { return x
 ACLNN(NonzeroV2, moves({REALS | WIDE_UINTS | BOOL, I64}),
       [](In x, Sized) { return x.nonzero().t(); });
 
-ACLNN(Embedding, takesRows(STANDARD).rank(0, 2).check(dtypeOfFirst<2>),
+ACLNN(Embedding, takesRows(STANDARD).rank(0, 2).check(agree::inDtype<0, 2>),
       [](In weight, In index, Out) { return gatherRows(weight, 0, index); });
 ACLNN(EmbeddingDenseBackward, takes({FLOATS, INTS | F32 | F16 | F64 | BOOL, FLOATS}),
       [](In grad, In index, uint64_t rows, uint64_t padding, bool by_frequency, Out) {

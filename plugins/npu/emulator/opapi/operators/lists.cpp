@@ -33,6 +33,9 @@
 #include <ATen/ops/tan.h>
 #include <ATen/ops/tanh.h>
 
+#include <cstdio>
+#include <mutex>
+
 #include "opapi/kernel.h"
 
 namespace emulator {
@@ -174,10 +177,17 @@ Tensors scaledEach(List x, List a, List b, In values, OutList) {
   return map(x, [&](size_t i) { return function(x[i], a[i], b[i], values[i].item()); });
 }
 
-// An operator whose definition has no output takes a strided member, but updates only the dense
-// copy that phase one makes of it.
-Tensors denseMembers(List list) {
-  return map(list, [&](size_t i) { return list[i].contiguous(); });
+// Phase one takes a strided member and makes a dense copy of it. These operators' definitions have
+// no output, so nothing in CANN's source copies the result back. torch_npu sends such members all
+// the same, so they get their result here, and their user a warning.
+void warnsOfLostUpdates(const Call& call) {
+  const auto dense = [&](int index) { return call.tensors[index].contiguous(); };
+  if (std::ranges::all_of(call.arguments[0].tensors, dense)) return;
+  constexpr const char* kFinding = "a card would update only a copy of a strided member";
+  require(!settings.sanitize, kRefused, kFinding);
+  static std::once_flag warned;
+  std::call_once(warned,
+                 [&] { std::fprintf(stderr, "emulator: %s: %s\n", call.op->name, kFinding); });
 }
 
 Tensor plus(In a, Scalar b) { return a.add(b); }
@@ -267,18 +277,24 @@ ACLNN(ForeachRoundOffNumberV2, lists({FLOATS}).dense({1}), [](List x, Scalar mod
 });
 ACLNN(ForeachCopy, moves({REALS | U16 | U32 | BOOL}).generated(),
       [](List x, OutList) { return x; });
-ACLNN(ForeachZeroInplace, lists({FLOATS | I16 | I32}).exact().generated(), [](InOutList x) {
-  for (In member : denseMembers(x)) member.zero_();
-});
+ACLNN(ForeachZeroInplace, lists({FLOATS | I16 | I32}).check(warnsOfLostUpdates).exact().generated(),
+      [](InOutList x) {
+        for (In member : x) member.zero_();
+      });
 ACLNN(ForeachNorm, takes({FLOATS}).check(oneListDtype).check(oneNormEach).generated(),
       [](List x, Scalar p, OutList out) {
         return map(x, [&](size_t i) { return x[i].norm(p).reshape_as(out.at(i)); });
       });
 
 ACLNN(ForeachNonFiniteCheckAndUnscale,
-      takes({FLOATS, F32}).check(oneListDtype).check(nothingEmptyToUnscale).exact().generated(),
+      takes({FLOATS, F32})
+          .check(oneListDtype)
+          .check(nothingEmptyToUnscale)
+          .check(warnsOfLostUpdates)
+          .exact()
+          .generated(),
       [](InOutList grads, InOut found, In inverse_scale) {
-        at::_amp_foreach_non_finite_check_and_unscale_(denseMembers(grads), found, inverse_scale);
+        at::_amp_foreach_non_finite_check_and_unscale_(grads, found, inverse_scale);
       });
 
 }  // namespace emulator

@@ -17,7 +17,6 @@
 #include <ATen/ops/smooth_l1_loss.h>
 #include <ATen/ops/soft_margin_loss.h>
 
-#include "opapi/operators/agreement.h"
 #include "opapi/operators/common.h"
 
 namespace emulator {

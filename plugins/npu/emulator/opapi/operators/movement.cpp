@@ -29,7 +29,7 @@
 
 #include <cfloat>
 
-#include "opapi/operand_rules.h"
+#include "opapi/operators/common.h"
 
 namespace emulator {
 namespace {
@@ -88,7 +88,7 @@ void narrowPaddingIfBfloat16(const Call& call) {
 }
 
 // For operators that cast nothing.
-constexpr Limits inOneDtype(Limits limits) { return limits.check(leadingDtypesMatch<3>); }
+constexpr Limits inOneDtype(Limits limits) { return limits.check(agree::leadingInDtype<3>); }
 
 constexpr Limits padsImages(Dtypes dtypes, int axes) {
   return inOneDtype(takes({dtypes})).rank(axes + 1, axes + 2);

@@ -7,8 +7,7 @@
 #include <ATen/ops/native_layer_norm_backward.h>
 #include <ATen/ops/var_mean.h>
 
-#include "opapi/kernel.h"
-#include "opapi/operators/agreement.h"
+#include "opapi/operators/common.h"
 
 namespace emulator {
 namespace {

@@ -5,8 +5,7 @@
 #include <ATen/ops/tanh_backward.h>
 #include <ATen/ops/zeros_like.h>
 
-#include "opapi/kernel.h"
-#include "opapi/operators/agreement.h"
+#include "opapi/operators/common.h"
 
 namespace emulator {
 namespace {

@@ -8,7 +8,7 @@
 #include <ATen/ops/unique_dim.h>
 #include <ATen/ops/var_mean.h>
 
-#include "opapi/operators/indexing.h"
+#include "opapi/operators/common.h"
 
 namespace emulator {
 namespace {
@@ -60,7 +60,7 @@ void vectorNormOf85(const Call& call) {
   const double order = std::visit([](auto number) { return double(std::real(number)); }, given);
   require(order == 0 || order == 1 || order == 2 || order == 3 || std::isinf(order), kRefused,
           "there is no norm of order ", std::to_string(order));
-  if (call.tensors[1].dtype != kFloat) dtypeOfFirst<5>(call);
+  if (call.tensors[1].dtype != kFloat) agree::inDtype<0, 5>(call);
 }
 
 // The sort beneath the order statistics takes no bfloat16 along an axis of one element.
@@ -112,13 +112,13 @@ bool accumulatesOnce(const Call& call) {
 }
 
 constexpr Limits kExtremes =
-    reduction({REALS | BOOL}).check(dtypeOfFirst<3>).aiCpu(F64 | I16).once(reducesScalar);
+    reduction({REALS | BOOL}).check(agree::inDtype<0, 3>).aiCpu(F64 | I16).once(reducesScalar);
 constexpr Limits kExtremesWithIndices =
-    reduction({FLOATS | I64 | BOOL, FLOATS | I64 | BOOL, INDEX}).check(dtypeOfFirst<3>);
+    reduction({FLOATS | I64 | BOOL, FLOATS | I64 | BOOL, INDEX}).check(agree::inDtype<0, 3>);
 constexpr Limits kMediansOfAll =
-    takes({FLOATS | INTS}).check(dtypeOfFirst<1>).check(medianOfAllSorts).aiCpu(INTS);
+    takes({FLOATS | INTS}).check(agree::inDtype<0, 1>).check(medianOfAllSorts).aiCpu(INTS);
 constexpr Limits kMedians =
-    reduction({FLOATS | INTS, FLOATS | INTS, I64}).check(dtypeOfFirst<3>).aiCpu(INTS);
+    reduction({FLOATS | INTS, FLOATS | INTS, I64}).check(agree::inDtype<0, 3>).aiCpu(INTS);
 
 }  // namespace
 
@@ -187,7 +187,7 @@ ACLNN(LogSumExp, reduction({FLOATS | INTS | BOOL, FLOATS}),
 ACLNN(Std, reduction({FLOATS}), [](In x, OptInts dims, int64_t correction, bool keep, Out) {
   return x.std(axes(x, dims), at::Scalar(correction), keep);
 });
-ACLNN(StdMeanCorrection, reduction({FLOATS}).check(dtypeOfFirst<4, 5>),
+ACLNN(StdMeanCorrection, reduction({FLOATS}).check(agree::inDtype<0, 4, 5>),
       [](In x, OptInts dims, int64_t correction, bool keep, Out, Out) {
         return at::std_mean(x, axes(x, dims), at::Scalar(correction), keep);
       });
@@ -218,7 +218,7 @@ ACLNN(NanMedianDim, kMedians.check(nanMedianSorts),
       [](In x, int64_t dim, bool keep, Out, Out) { return x.nanmedian(dim, keep); });
 ACLNN(Kthvalue,
       takes({FLOATS | INTS, FLOATS | INTS, I64})
-          .check(dtypeOfFirst<4>)
+          .check(agree::inDtype<0, 4>)
           .check(kthValueSorts)
           .aiCpu(INTS),
       [](In x, int64_t k, int64_t dim, bool keep, Out, Out) { return x.kthvalue(k, dim, keep); });
@@ -238,7 +238,7 @@ ACLNN(Sort, takes({FLOATS | INTS | BOOL, REALS | BOOL, I64}).check(sameShape).ai
       });
 ACLNN(Argsort, takes({FLOATS | INTS, I64}).check(sameShape),
       [](In x, int64_t dim, bool descending, Out) { return x.argsort(dim, descending); });
-ACLNN(Topk, takes({REALS, REALS, I64}).check(dtypeOfFirst<5>).aiCpu(F64 | INTS),
+ACLNN(Topk, takes({REALS, REALS, I64}).check(agree::inDtype<0, 5>).aiCpu(F64 | INTS),
       [](In x, int64_t k, int64_t dim, bool largest, bool sorted, Out, Out) {
         return x.topk(k, dim, largest, sorted);
       });

@@ -46,7 +46,7 @@
 
 #include <numbers>
 
-#include "opapi/operators/alike.h"
+#include "opapi/operators/common.h"
 
 namespace emulator {
 namespace {
@@ -61,12 +61,12 @@ std::optional<double> clamping(double eps) { return eps < 0 ? std::nullopt : std
 
 void givesMagnitudeDtype(const Call& call) {
   const DataType input = call.tensors[0].dtype;
-  alike::requireDtype(call.tensors[1], input == kComplex64 ? kFloat : input);
+  agree::withDtype(call.tensors[1], input == kComplex64 ? kFloat : input);
 }
 
 void givesFloatForIntegers(const Call& call) {
   const DataType input = call.tensors[0].dtype;
-  alike::requireDtype(call.tensors.back(), only(input) & (INTS | BOOL) ? kFloat : input);
+  agree::withDtype(call.tensors.back(), only(input) & (INTS | BOOL) ? kFloat : input);
 }
 
 }  // namespace
@@ -74,7 +74,7 @@ void givesFloatForIntegers(const Call& call) {
 ACLNN(Abs,
       pointwise({REALS | BOOL | C64, REALS | BOOL})
           .check(givesMagnitudeDtype)
-          .check(alike::formats)
+          .check(agree::endsInFormat)
           .aiCpu(F64 | I8 | I16),
       unary<at::abs_out>);
 ACLNN_TWINS(Acos,
@@ -92,14 +92,15 @@ ACLNN_TWINS(Atan, pointwise({REALS | BOOL, FLOATS | F64}).inPlace(FLOATS | F64),
 ACLNN_TWINS(Atanh,
             pointwise({INTS | F32 | F16 | F64 | BOOL, F32 | F16 | F64}).inPlace(F32 | F16 | F64),
             unary<at::atanh_out>);
-ACLNN_TWINS(Ceil, pointwise({FLOATS | F64}).check(alike::dtypes), unary<at::ceil_out>);
+ACLNN_TWINS(Ceil, pointwise({FLOATS | F64}).check(agree::allInDtype), unary<at::ceil_out>);
 ACLNN_TWINS(Cos,
             pointwise({STANDARD, FLOATS | COMPLEX | F64})
                 .inPlace(FLOATS | COMPLEX | F64)
                 .aiCpu(F64 | COMPLEX),
             unary<at::cos_out>);
 ACLNN_TWINS(Cosh, pointwise({F32 | F16 | F64}), unary<at::cosh_out>);
-ACLNN(Digamma, pointwise({F16 | F32 | F64}).check(alike::dtypes).check(alike::formats).once(),
+ACLNN(Digamma,
+      pointwise({F16 | F32 | F64}).check(agree::allInDtype).check(agree::endsInFormat).once(),
       unary<at::digamma_out>);
 ACLNN_TWINS(Erf,
             pointwise({F32 | F16 | F64 | I64 | BOOL, F32 | F16 | F64}).inPlace(F32 | F16 | F64),
@@ -118,9 +119,10 @@ ACLNN_TWINS(Exp2, pointwise({REALS | BOOL, FLOATS | F64}).inPlace(FLOATS | F64),
             unary<at::exp2_out>);
 ACLNN_TWINS(Expm1, pointwise({FLOATS | I64 | BOOL, FLOATS | F64}).inPlace(FLOATS),
             unary<at::expm1_out>);
-ACLNN_TWINS(Floor, pointwise({REALS | WIDE_UINTS}).check(alike::dtypes), unary<at::floor_out>);
-ACLNN_TWINS(Frac, pointwise({FLOATS | INTS}).check(alike::dtypes), unary<at::frac_out>);
-ACLNN(Lgamma, pointwise({F32 | F16 | F64}).check(alike::dtypes).check(alike::formats).once(),
+ACLNN_TWINS(Floor, pointwise({REALS | WIDE_UINTS}).check(agree::allInDtype), unary<at::floor_out>);
+ACLNN_TWINS(Frac, pointwise({FLOATS | INTS}).check(agree::allInDtype), unary<at::frac_out>);
+ACLNN(Lgamma,
+      pointwise({F32 | F16 | F64}).check(agree::allInDtype).check(agree::endsInFormat).once(),
       unary<at::lgamma_out>);
 ACLNN_TWINS(
     Log,
@@ -143,10 +145,10 @@ ACLNN_TWINS(Neg, pointwise({FLOATS | INDEX | COMPLEX | F64 | I8}).aiCpu(F64 | CO
 ACLNN_TWINS(Reciprocal,
             pointwise({STANDARD, FLOATS | COMPLEX | F64})
                 .inPlace(FLOATS | COMPLEX | F64)
-                .check(alike::formats)
+                .check(agree::endsInFormat)
                 .aiCpu(F64 | COMPLEX),
             unary<at::reciprocal_out>);
-ACLNN_TWINS(Round, pointwise({FLOATS | INDEX | F64}).check(alike::dtypes).aiCpu(F64 | I64),
+ACLNN_TWINS(Round, pointwise({FLOATS | INDEX | F64}).check(agree::allInDtype).aiCpu(F64 | I64),
             unary<at::round_out>);
 ACLNN_TWINS(Rsqrt,
             pointwise({STANDARD, FLOATS | COMPLEX | F64})
@@ -157,7 +159,7 @@ ACLNN_TWINS(Sigmoid, pointwise({FLOATS}).inPlace(FLOATS | COMPLEX | F64).aiCpu(F
             unary<at::sigmoid_out>);
 ACLNN(Sign,
       pointwise({FLOATS | INDEX | COMPLEX | F64 | BOOL})
-          .check(alike::dtypes)
+          .check(agree::allInDtype)
           .aiCpu(F64 | COMPLEX | I64),
       unary<at::sgn_out>);
 // On an A2 this is a comparison, which misses the sign of -0 and of a NaN.
@@ -185,12 +187,13 @@ ACLNN_TWINS(Tan,
                 .inPlace(FLOATS | COMPLEX | F64)
                 .aiCpu(F64 | COMPLEX),
             unary<at::tan_out>);
-ACLNN_TWINS(Tanh, pointwise({FLOATS | INTS | BOOL, FLOATS}).inPlace(FLOATS).check(alike::formats),
+ACLNN_TWINS(Tanh,
+            pointwise({FLOATS | INTS | BOOL, FLOATS}).inPlace(FLOATS).check(agree::endsInFormat),
             unary<at::tanh_out>);
-ACLNN_TWINS(Trunc, pointwise({FLOATS}).check(alike::dtypes), unary<at::trunc_out>);
+ACLNN_TWINS(Trunc, pointwise({FLOATS}).check(agree::allInDtype), unary<at::trunc_out>);
 ACLNN(IsNegInf, pointwise({FLOATS, BOOL}), unary<at::isneginf_out>);
 ACLNN(IsPosInf, pointwise({FLOATS, BOOL}), unary<at::isposinf_out>);
-ACLNN(BitwiseNot, pointwise({INTS | BOOL}).check(alike::dtypes).aiCpu(BYTES | INDEX),
+ACLNN(BitwiseNot, pointwise({INTS | BOOL}).check(agree::allInDtype).aiCpu(BYTES | INDEX),
       unary<at::bitwise_not_out>);
 ACLNN_TWINS(LogicalNot, pointwise({REALS | BOOL}), unary<at::logical_not_out>);
 ACLNN(IsFinite, pointwise({REALS | BOOL, BOOL}), [](In x, Out) { return at::isfinite(x); });
@@ -200,18 +203,18 @@ ACLNN(Real, pointwise({COMPLEX | F32 | F16 | C32, F32 | F16 | F64}),
 ACLNN(AngleV2, pointwise({FLOATS | INTS | BOOL | C64, FLOATS}).since(kCann90).generated(),
       [](In x, Out) { return x.angle(); });
 ACLNN_TWINS(RoundDecimals,
-            elementwise({FLOATS | INDEX | F64}).check(alike::dtypes).aiCpu(F64 | I64),
+            elementwise({FLOATS | INDEX | F64}).check(agree::allInDtype).aiCpu(F64 | I64),
             [](In x, int64_t decimals, Out) {
               return x.is_floating_point() ? x.round(decimals)
                                            : x.to(at::kDouble).round(decimals).to(x.dtype());
             });
-ACLNN_TWINS(NanToNum, pointwise({FLOATS | INTS | BOOL}).check(alike::dtypes),
+ACLNN_TWINS(NanToNum, pointwise({FLOATS | INTS | BOOL}).check(agree::allInDtype),
             [](In x, float nan, float positive, float negative, Out) {
               return x.nan_to_num(nan, positive, negative);
             });
-ACLNN(Logit, alike::tensors(FLOATS).generated(),
+ACLNN(Logit, alike(FLOATS).generated(),
       [](In x, double eps, Out) { return x.logit(clamping(eps)); });
-ACLNN(LogitGrad, alike::tensors(FLOATS).generated(),
+ACLNN(LogitGrad, alike(FLOATS).generated(),
       [](In x, In grad, double eps, Out) { return at::logit_backward(grad, x, clamping(eps)); });
 
 }  // namespace emulator

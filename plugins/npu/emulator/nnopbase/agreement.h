@@ -2,8 +2,7 @@
 // over those that are absent.
 #pragma once
 
-#include "nnopbase/operator.h"
-#include "runtime/api.h"
+#include "nnopbase/rules.h"
 
 namespace emulator::agree {
 
@@ -36,6 +35,24 @@ void inShape(const Call& call) {
 template <size_t... arguments>
 void inFormat(const Call& call) {
   in<&Layout::format>("format", call, {arguments...});
+}
+
+inline void withDtype(const Layout& tensor, DataType dtype) {
+  require(tensor.dtype == dtype, kRefused, "the dtypes differ: a tensor is ", nameOf(tensor.dtype),
+          " where ", nameOf(dtype), " is due");
+}
+
+// The first `count` tensors of the call, or all of them.
+template <size_t count = SIZE_MAX>
+void leadingInDtype(const Call& call) {
+  for (size_t i = 1; i < std::min(count, call.tensors.size()); ++i)
+    withDtype(call.tensors[i], call.tensors[0].dtype);
+}
+constexpr Rule allInDtype = leadingInDtype<>;
+
+inline void endsInFormat(const Call& call) {
+  const Format first = call.tensors.front().format, last = call.tensors.back().format;
+  require(first == last, kRefused, "formats ", nameOf(first), " and ", nameOf(last), " differ");
 }
 
 inline void withShape(const Call& call, std::initializer_list<size_t> arguments,
