@@ -107,7 +107,7 @@ def gelu_backward(grad: Tensor, x: Tensor, *, approximate: str) -> Tensor:
 
 @pointwise("elu")
 def elu(x: Tensor, alpha: Any, scale: Any, input_scale: Any) -> Tensor:
-    return torch.where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
+    return torch.where(x >= 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
 
 
 @pointwise("elu_backward")

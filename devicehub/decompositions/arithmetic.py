@@ -77,11 +77,13 @@ def copysign(x: Tensor, y: Tensor) -> Tensor:
 @pointwise("addcmul", dtypes=NUMBERS)
 def addcmul(x: Tensor, first: Tensor, second: Tensor, *, value: Any) -> Tensor:
     require(x.dtype in INEXACT or isinstance(value, int))
+    require(x.is_complex() or not isinstance(value, complex))
     return x + (first if value == 1 else first * value) * second
 
 
 @pointwise("addcdiv", dtypes=INEXACT)
 def addcdiv(x: Tensor, first: Tensor, second: Tensor, *, value: Any) -> Tensor:
+    require(x.is_complex() or not isinstance(value, complex))
     return x + (first if value == 1 else first * value) / second
 
 

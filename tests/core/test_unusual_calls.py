@@ -207,3 +207,8 @@ def test_a_sparse_tensor_on_a_card_that_is_not_current(device):
     dense = torch.eye(3, device=torch.device(device.type, 1))
     devicehub.use(fallback="allow")
     assert_close(dense.to_sparse().to_dense(), dense)
+
+
+def test_elu_is_zero_at_zero_whatever_its_factors(device):
+    x = torch.tensor([0.0, 1.0, -1.0])
+    assert torch.ops.aten.elu(x.to(device), torch.inf).tolist() == [0, 1, -torch.inf]
