@@ -50,7 +50,7 @@ def test_a_kept_executor_has_its_launch_record(trace):
 def test_cann_is_asked_once_to_repeat_what_it_will_not(trace):
     (refusal,) = [line for line in trace if line["status"]]
     assert "aclnnAbs" in refusal["error"]
-    assert len(named(trace, "aclnnAbsGetWorkspaceSize")) == len(named(trace, "aclnnAbs")) + 1
+    assert len(named(trace, "aclnnAbsGetWorkspaceSize")) == len(named(trace, "aclnnAbs"))
 
 
 def test_a_scalar_takes_an_index(trace):
@@ -101,7 +101,7 @@ def test_an_executor_that_refuses_to_repeat_is_not_leaked(device, function):
     x = torch.rand(7, 3)
     on_device = x.to(device)
     forget_plans()
-    on_device.clone()  # the plans go at the next call
+    on_device.abs()  # the plans go at the next call
     before = faults.live().executors
     with faults.failing("aclSetAclOpExecutorRepeatable:1+") as fault:
         results = [function(on_device) for _ in range(5)]
@@ -109,16 +109,12 @@ def test_an_executor_that_refuses_to_repeat_is_not_leaked(device, function):
     torch.testing.assert_close(results[-1].cpu(), function(x))
 
 
-def test_every_generated_operator_gets_dense_outputs():
-    def writes_one_tensor(parameter):
-        return parameter["type"] == "aclTensor*" and parameter["written"]
-
-    # This one updates its flag, and has no output.
-    lacking = {
-        op.name
-        for op in library.operators()
-        if (known := client.operators()[op.name])["generated"]
-        and any(map(writes_one_tensor, known["parameters"]))
-        and not op.dense_outputs
+def test_the_plugin_knows_each_operator_that_is_generated_in_any_release():
+    code = "print(*(name for name, op in operators().items() if op['generated']))"
+    generated = {
+        name
+        for release in ("8.5", "9.1")
+        for name in client.in_fresh_process(code, f"cann={release}").stdout.split()
     }
-    assert lacking == {"aclnnForeachNonFiniteCheckAndUnscale"}
+    assert len(generated) > 50
+    assert [op.name for op in library.operators() if op.generated != (op.name in generated)] == []

@@ -234,3 +234,29 @@ def test_cann_is_told_where_it_lies_when_only_the_library_path_shows_it(home, mo
     monkeypatch.setenv("LD_LIBRARY_PATH", str(home / "lib64"))
     done = run_code(FIRST_USE + "    import os; print(os.environ['ASCEND_OPP_PATH'])")
     assert done.stdout.strip() == str(home / "opp")
+
+
+def test_threads_take_turns_in_a_phase_one_that_keeps_its_arguments_in_globals(home):
+    exclusive = """
+        #include <unistd.h>
+        static _Atomic int inside;
+        int aclnnThnnFusedLstmCell(void) {}
+        int aclnnThnnFusedLstmCellGetWorkspaceSize(void) {
+          if (inside++) _exit(3);
+          usleep(200000);
+          return --inside, 161002;
+        }
+    """
+    compile_library(home / "lib64/libopapi_nn.so", exclusive)
+    run_code("""
+        import devicehub
+        device = devicehub.use("npu", fallback="allow")
+        import torch
+        from concurrent.futures import ThreadPoolExecutor
+
+        def step(rows):
+            gates, cell = torch.ones(rows, 8).to(device), torch.ones(rows, 2).to(device)
+            return torch.ops.aten._thnn_fused_lstm_cell(gates, gates, cell)
+
+        assert len(list(ThreadPoolExecutor(3).map(step, (1, 2, 3)))) == 3
+    """)

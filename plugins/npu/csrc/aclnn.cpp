@@ -35,8 +35,7 @@ int leading_parameter(const Prototype& prototype) {
 std::string describe(const Operator& op) {
   std::string line = std::string(op.name()) + '\t' + demangled(op.prototype.c_type()) + '\t' +
                      std::to_string(leading_parameter(op.prototype)) + '\t' +
-                     std::to_string(op.max_rank) + '\t' + std::to_string(op.needs_dense_outputs) +
-                     '\t';
+                     std::to_string(op.max_rank) + '\t' + std::to_string(op.is_generated) + '\t';
   for (int dtype = 0; dtype < 32; ++dtype) {
     if (op.dtypes & only(dh_dtype(dtype))) line += std::string(facts(dh_dtype(dtype)).name) + ' ';
   }
@@ -74,8 +73,8 @@ void Operator::resolve() const {
   resolved_.store(true, std::memory_order_release);
 }
 
-// A line for each declared operator: name, type of phase one, leading parameter, rank, whether its
-// outputs must be dense, and dtypes.
+// A line for each declared operator: name, type of phase one, leading parameter, rank, whether it
+// is generated, and dtypes.
 NPU_EXPORT const char* devicehub_npu_operators() {
   static std::string table;
   table.clear();

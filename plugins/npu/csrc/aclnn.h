@@ -151,6 +151,8 @@ class Operator {
   Dtypes dtypes;
   const int max_rank;
   bool needs_dense_outputs = false;
+  bool is_generated = false;
+  bool is_reentrant = true;
   std::vector<std::pair<Release, Dtypes>> added_dtypes;
   Operator* const previous;  // all operators form a list
 
@@ -170,10 +172,20 @@ struct Aclnn {
   const Operator* operator->() const { return op; }
   operator const Operator*() const { return op; }
 
-  // The operator writes each output as if it were contiguous, as all do whose phase one CANN
-  // generates from a definition. The plan gives it a temporary for one that is not.
+  // The operator writes each output as if it were contiguous. The plan gives it a temporary for one
+  // that is not.
   Aclnn dense_outputs() const {
     op->needs_dense_outputs = true;
+    return *this;
+  }
+  // In some release, CANN generates its phase one from a definition.
+  Aclnn generated() const {
+    op->is_generated = true;
+    return dense_outputs();
+  }
+  // Its phase one keeps the arguments in globals, so only one thread may be in it.
+  Aclnn not_reentrant() const {
+    op->is_reentrant = false;
     return *this;
   }
   // Earlier releases lack these of its dtypes.

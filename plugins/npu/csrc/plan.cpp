@@ -1,8 +1,7 @@
 #include "plan.h"
 
 #include <algorithm>
-
-#include "common_operators.h"
+#include <cmath>
 
 namespace npu {
 namespace {
@@ -235,6 +234,7 @@ void Plan::shrink(const Tensor& output, const Tensor& written) {
   });
   program_.shrinks_.push_back({program_.allocations_[output.slot - program_.slot_count_].output,
                                output.dtype, uint32_t(bindings.rend() - found - 1)});
+  program_.steps_.back().repeatable = false;
 }
 
 void Plan::fill(const Tensor& tensor, Arg number) {
@@ -249,6 +249,19 @@ Tensor Plan::full(dh_dtype dtype, const Dims& sizes, Arg number) {
 
 void Plan::copy(const Tensor& to, const Tensor& from) {
   if (to && to.numel() != 0 && !to.is_same_view(from)) call(InplaceCopy, {to, from});
+}
+
+// CANN rounds the number to float16 for a tensor of that dtype. Within float16's normal range that
+// costs at most the result's last place. A loss scale of 65536 would become infinite.
+void Plan::scale(const Tensor& to, const Tensor& from, Arg number, const Operator* op) {
+  if (!to.is(kF16 | kBf16)) return call_listed(op, {from, number, to});
+  // It rounds an integer divisor to bfloat16, but not a real one.
+  double real = Value(number.value_).real(), size = std::abs(real);
+  if (to.is(kBf16)) return call_listed(op, {from, real, to});
+  if (size == 0 || (size >= 0x1p-14 && size <= 65504)) return call_listed(op, {from, number, to});
+  Tensor wide = as(DH_FLOAT32, from), result = scratch(DH_FLOAT32, to.sizes);
+  call_listed(op, {wide, number, result});
+  copy(to, result);
 }
 
 Tensor Plan::staged(dh_dtype dtype, const Tensor& out) {

@@ -3,6 +3,7 @@
 
 #include <concepts>
 
+#include "common_operators.h"
 #include "errors.h"
 #include "program.h"
 
@@ -81,6 +82,8 @@ class Plan {
   Tensor full(dh_dtype dtype, const Dims& sizes, Arg number);
   void fill(const Tensor& tensor, Arg number);
   void copy(const Tensor& to, const Tensor& from);
+  // Multiplies by a number, or applies another operator that takes one as aclnnMuls does.
+  void scale(const Tensor& to, const Tensor& from, Arg number, const Operator* op = Muls);
   // These give the tensor itself where it suits, and pass an absent one through.
   Tensor as(dh_dtype dtype, const Tensor& tensor);
   Tensor contiguous(const Tensor& tensor);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <mutex>
 
 #include "cann.h"
 #include "device.h"
@@ -21,6 +22,7 @@ std::atomic<CubeMath> matmul_math{CubeMath::kKeepDtype};
 std::atomic<CubeMath> convolution_math{CubeMath::kHf32};
 
 std::atomic<bool> keeps_executors{true};
+std::mutex phase_one_mutex;
 
 template <class Handle>
 Handle* made(Handle* handle, const char* call) {
@@ -199,16 +201,17 @@ void Program::rebind(const Step& step, void* const* addresses) {
 // out of that cache until it is kept. It cannot bypass the cache then: CANN would drop its record
 // of the launch, and build the kernel's arguments anew each time.
 void Program::make_executor(Step& step, void* const* addresses, dh_launch& launch) {
-  bool may_keep = keeps_executors && step.repeatable && shrinks_.empty();
+  bool may_keep = keeps_executors && step.repeatable;
   describe(step, addresses, launch);
   run_phase_one(step, may_keep && !reused_);
   if (!may_keep || !reused_) return;
   step.kept = step.repeatable =
       opbase->aclSetAclOpExecutorRepeatable(step.executor) == acl::kSuccess;
   if (step.kept) return;
-  // After a refusal, a launch frees a hand-written executor but not a generated one. Which kind
-  // this is depends on the release, and either can be destroyed.
   forget_cann_message();
+  if (!step.op->is_generated) return;
+  // A launch would not free a generated executor now, and would a hand-written one. The kind of
+  // these operators depends on the release, and either can be destroyed.
   release(step);
   make_executor(step, addresses, launch);
 }
@@ -265,6 +268,8 @@ void Program::run_phase_one(Step& step, bool bypass_cache) {
   bypass_cache &= opbase->InitPTACacheThreadLocal && opbase->UnInitPTACacheThreadLocal;
   acl::Executor* executor = nullptr;
   step.workspace_size = 0;
+  std::unique_lock alone(phase_one_mutex, std::defer_lock);
+  if (!step.op->is_reentrant) alone.lock();
   if (bypass_cache) opbase->InitPTACacheThreadLocal();
   acl::Status code = step.op->prototype.invoke(step.functions.phase_one, &words_[step.first_word],
                                                &step.workspace_size, &executor);

@@ -22,7 +22,7 @@ class Operator(NamedTuple):
     c_type: str  # of phase one
     limited_parameter: int  # the position that `dtypes` is checked on
     max_rank: int
-    dense_outputs: bool
+    generated: bool
     dtypes: list[str]
 
 
@@ -72,6 +72,6 @@ def allow_hf32(*, matmul: bool, convolution: bool) -> None:
 def operators() -> list[Operator]:
     rows = (line.split("\t") for line in _call("operators", ctypes.c_char_p).decode().splitlines())
     return [
-        Operator(name, c_type, int(position), int(rank), dense == "1", dtypes.split())
-        for name, c_type, position, rank, dense, dtypes in rows
+        Operator(name, c_type, int(position), int(rank), kind == "1", dtypes.split())
+        for name, c_type, position, rank, kind, dtypes in rows
     ]

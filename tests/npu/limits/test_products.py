@@ -146,3 +146,9 @@ def test_convolutions_beyond_tiling_decompose(case):
 
 def test_the_gradient_of_a_long_kernel_decomposes():
     check_decomposed("aten::convolution_backward", F.conv1d, leaf(1, 1, 257), leaf(1, 1, 256))
+
+
+@pytest.mark.parametrize(("size", "alpha"), [(0.05, 1e5), (100.0, 1e-7)])
+def test_a_factor_beyond_float16_scales_a_product(device, size, alpha):
+    x = torch.full((2, 2), size, dtype=torch.float16)
+    check("aten::addmm", lambda x: torch.addmm(x, x, x, beta=0, alpha=alpha), x)

@@ -140,28 +140,15 @@ void sub(Plan& plan, Value self, Value other, Value alpha) {
 
 void rsub(Plan& plan, Value self, Value other, Value alpha) { sub(plan, other, self, alpha); }
 
-// CANN rounds the number to float16 for a tensor of that dtype. Within float16's normal range that
-// costs at most the result's last place. A loss scale of 65536 would become infinite.
-void scale(Plan& plan, const Operator* op, Value self, Value number) {
-  Tensor out = plan.out();
-  if (out.is(kF16)) {
-    double size = std::abs(number.real());
-    if (size > 65504 || (size < 0x1p-14 && size != 0)) {
-      return call_in_float32(plan, op, std::array{self, number});
-    }
-  }
-  // It rounds an integer divisor to bfloat16, but not a real one.
-  plan.call_listed(op, {self, out.is(kBf16) ? Arg(number.real()) : Arg(number), out});
-}
-
 void mul(Plan& plan, Value self, Value other) {
   if (self.is_number()) std::swap(self, other);
-  if (other.is_number()) return scale(plan, Muls, self, other);
+  if (other.is_number()) return plan.scale(plan.out(), self.tensor(), other);
   plan.call(Mul, {self, other, plan.out()});
 }
 
 void divide(Plan& plan, Value self, Value other) {
-  if (other.is_number() && !self.is_number()) return scale(plan, Divs, self, other);
+  if (other.is_number() && !self.is_number())
+    return plan.scale(plan.out(), self.tensor(), other, Divs);
   plan.call(Div, {self, other, plan.out()});
 }
 

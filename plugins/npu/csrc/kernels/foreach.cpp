@@ -23,7 +23,7 @@ const auto FusedSgd =
     aclnn<InList, InList, InList, Aux, Float, Float, Float, Float, Flag, Flag, Flag>("FusedSgd",
                                                                                      kCoreFloats);
 const auto CheckAndUnscale =
-    aclnn<InList, Aux, Aux>("ForeachNonFiniteCheckAndUnscale", kCoreFloats);
+    aclnn<InList, Aux, Aux>("ForeachNonFiniteCheckAndUnscale", kCoreFloats).generated();
 
 using List = std::vector<Tensor>;
 
@@ -120,8 +120,9 @@ Kernels both_variants(std::string name, std::string overload, const char* argume
 template <Parameter... Inputs>
 Kernels both_variants(const char* name, const char* overload, const char* arguments,
                       const char* aclnn_name) {
-  return both_variants(name, overload, arguments,
-                       aclnn<Inputs..., OutList>(aclnn_name, kCoreFloats));
+  const auto op = aclnn<Inputs..., OutList>(aclnn_name, kCoreFloats);
+  bool hand_written = std::string_view(aclnn_name).ends_with("V2");
+  return both_variants(name, overload, arguments, hand_written ? op : op.generated());
 }
 
 Kernels unary(const char* name, const char* aclnn_name) {
@@ -279,16 +280,15 @@ const Kernels kernels{
     {"npu::_adam_w_", "var m v largest_v grad lr beta1 beta2 weight_decay epsilon maximize",
      kStrided, adam_w},
     {"aten::_foreach_norm.Scalar", "self ord dtype", kOwnOutputs, norms,
-     aclnn<InList, Scalar, OutList>("ForeachNorm", kCoreFloats)},
+     aclnn<InList, Scalar, OutList>("ForeachNorm", kCoreFloats).generated()},
     {"aten::_amp_foreach_non_finite_check_and_unscale_", "self found_inf inv_scale", kStrided,
      check_and_unscale},
     {"aten::_amp_update_scale_",
      "self growth_tracker found_inf scale_growth_factor scale_backoff_factor growth_interval",
      kStrided, update_scale,
-     aclnn<In, Aux, In, Double, Double, Int, Out, AuxOut>("AmpUpdateScale", kF32, 1)
-         .dense_outputs()},
+     aclnn<In, Aux, In, Double, Double, Int, Out, AuxOut>("AmpUpdateScale", kF32, 1).generated()},
     {"aten::_foreach_zero_", "self", kStrided, zero,
-     aclnn<InList>("ForeachZeroInplace", kCoreFloats | kI16 | kI32)},
+     aclnn<InList>("ForeachZeroInplace", kCoreFloats | kI16 | kI32).generated()},
     {"aten::_fused_adam_", kAdamArguments, kStrided, adam<false>},
     {"aten::_fused_adamw_", kAdamArguments, kStrided, adam<true>},
     {"aten::_fused_sgd_",

@@ -7,14 +7,14 @@ namespace npu {
 namespace {
 
 const auto Permute =
-    aclnn<In, Aux, Int, Flag, Out, AuxOut>("MoeTokenPermute", kCoreFloats, 2).dense_outputs();
+    aclnn<In, Aux, Int, Flag, Out, AuxOut>("MoeTokenPermute", kCoreFloats, 2).generated();
 const auto PermuteGrad =
-    aclnn<In, Aux, Int, Flag, Out>("MoeTokenPermuteGrad", kCoreFloats, 2).dense_outputs();
+    aclnn<In, Aux, Int, Flag, Out>("MoeTokenPermuteGrad", kCoreFloats, 2).generated();
 const auto Unpermute =
-    aclnn<In, Aux, Aux, Flag, Ints, Out>("MoeTokenUnpermute", kCoreFloats, 2).dense_outputs();
+    aclnn<In, Aux, Aux, Flag, Ints, Out>("MoeTokenUnpermute", kCoreFloats, 2).generated();
 const auto UnpermuteGrad =
     aclnn<In, In, Aux, Aux, Flag, Ints, Out, AuxOut>("MoeTokenUnpermuteGrad", kCoreFloats, 2)
-        .dense_outputs();
+        .generated();
 const auto GroupedMatmul =
     aclnn<InList, InList, AuxList, AuxList, AuxList, AuxList, AuxList, AuxList, Aux, AuxList,
           AuxList, AuxList, Int, Int, Int, Int, Ints, OutList, OutList, OutList>("GroupedMatmulV5",

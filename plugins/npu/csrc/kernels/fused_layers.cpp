@@ -7,14 +7,14 @@ namespace npu {
 namespace {
 
 const auto AddRmsNorm =
-    aclnn<In, In, In, Double, Out, AuxOut, Out>("AddRmsNorm", kCoreFloats).dense_outputs();
+    aclnn<In, In, In, Double, Out, AuxOut, Out>("AddRmsNorm", kCoreFloats).generated();
 const auto Rotary =
-    aclnn<In, In, In, Int, Out>("RotaryPositionEmbedding", kCoreFloats, 4).dense_outputs();
+    aclnn<In, In, In, Int, Out>("RotaryPositionEmbedding", kCoreFloats, 4).generated();
 const auto RotaryGrad =
     aclnn<In, In, In, In, Int, Out, Out, Out>("RotaryPositionEmbeddingGrad", kCoreFloats, 4)
-        .dense_outputs();
-const auto SwiGlu = aclnn<In, Int, Out>("SwiGlu", kCoreFloats).dense_outputs();
-const auto SwiGluGrad = aclnn<In, In, Int, Out>("SwiGluGrad", kCoreFloats).dense_outputs();
+        .generated();
+const auto SwiGlu = aclnn<In, Int, Out>("SwiGlu", kCoreFloats).generated();
+const auto SwiGluGrad = aclnn<In, In, Int, Out>("SwiGluGrad", kCoreFloats).generated();
 const auto GeGlu = aclnn<In, Int, Int, Flag, Out, Out>("GeGluV3", kCoreFloats);
 const auto GeGluGrad = aclnn<In, In, In, Int, Int, Flag, Out>("GeGluV3Backward", kCoreFloats);
 
@@ -41,12 +41,14 @@ Dims rstd_sizes(const Tensor& x, const Tensor& gamma) {
 }
 
 void rms_norm(Plan& plan, const Tensor& x, const Tensor& gamma, double epsilon) {
+  decline_if(epsilon < 0, "CANN refuses a negative epsilon");
   Tensor y = output_like(plan, x), rstd = plan.make_output(DH_FLOAT32, rstd_sizes(x, gamma));
   plan.call(RmsNorm, {x, gamma, epsilon, y, rstd});
 }
 
 void add_rms_norm(Plan& plan, const Tensor& x1, const Tensor& x2, const Tensor& gamma,
                   double epsilon) {
+  decline_if(epsilon < 0, "CANN refuses a negative epsilon");
   require_alike(x1, x2);
   decline_if(gamma.dtype != x1.dtype, "gamma has another dtype");
   Tensor y = output_like(plan, x1), rstd = plan.make_output(DH_FLOAT32, rstd_sizes(x1, gamma));

@@ -45,13 +45,13 @@ void add_product(Plan& plan, const Tensor& self, const Tensor& left, Value right
   Tensor out = plan.out();
   if (left.numel() == 0) {
     if (beta.equals(0)) return plan.fill(out, 0);
-    return plan.call(Muls, {self.expanded(out.sizes), beta, out});
+    return plan.scale(out, self.expanded(out.sizes), beta);
   }
   // Only aclnnBaddbmm can scale a product before it is rounded, which float16 attention relies on.
   const bool scales_itself = plan.kernel.aclnn == Baddbmm && !alpha.equals(1);
   if (beta.equals(0) && plan.kernel.alternative && out.is(kCoreFloats) && !scales_itself) {
     plan.call_listed(plan.kernel.alternative, {left, right, out});
-    if (!alpha.equals(1)) plan.call(Muls, {out, alpha, out});
+    if (!alpha.equals(1)) plan.scale(out, out, alpha);
     return;
   }
   require_distinct_factors(out, beta, alpha);
@@ -96,7 +96,7 @@ void addmm(Plan& plan, const Tensor& self, const Tensor& left, const Tensor& rig
     return plan.call(AddmmNz, {self, left, right, beta, alpha, out});
   }
   plan.call(MmNz, {left, right, out});
-  if (!alpha.equals(1)) plan.call(Muls, {out, alpha, out});
+  if (!alpha.equals(1)) plan.scale(out, out, alpha);
 }
 
 const Operator* adding(const char* name, int max_rank) {

@@ -179,7 +179,7 @@ void dropout_mask(Plan& plan, Tensor weights, int64_t count, double keep_prob) {
 void dropout_backward(Plan& plan, Value grad_output, Value mask, Value scale) {
   Tensor out = plan.out();
   plan.call(Mul, {grad_output, mask, out});
-  plan.call(Muls, {out, scale, out});
+  plan.scale(out, out, scale);
 }
 
 const Kernels kernels{

@@ -4,7 +4,8 @@
 namespace npu {
 namespace {
 
-const auto LstmCell = aclnn<In, In, In, In, In, Out, Out, Out>("ThnnFusedLstmCell", kF16 | kF32);
+const auto LstmCell =
+    aclnn<In, In, In, In, In, Out, Out, Out>("ThnnFusedLstmCell", kF16 | kF32).not_reentrant();
 const auto LstmCellBackward =
     aclnn<In, In, In, In, In, Flag, Out, Out, Out>("ThnnFusedLstmCellBackward", kF16 | kF32);
 

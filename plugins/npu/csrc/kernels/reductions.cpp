@@ -157,7 +157,7 @@ void spread(Plan& plan, const Tensor& self, Value dims, Value given_correction, 
   }
   if (!rescale) return;
   double factor = count / std::max(0.0, count - correction);
-  plan.call(Muls, {out, kRoot ? std::sqrt(factor) : factor, out});
+  plan.scale(out, out, kRoot ? std::sqrt(factor) : factor);
 }
 
 void running_extreme(Plan& plan, Value self, Value values, Value indices, Value dim) {

@@ -5,9 +5,8 @@
 
 namespace npu {
 
-inline const auto RmsNorm =
-    aclnn<In, Aux, Double, Out, AuxOut>("RmsNorm", kCoreFloats).dense_outputs();
+inline const auto RmsNorm = aclnn<In, Aux, Double, Out, AuxOut>("RmsNorm", kCoreFloats).generated();
 inline const auto RmsNormGrad =
-    aclnn<In, In, Aux, Aux, Out, AuxOut>("RmsNormGrad", kCoreFloats).dense_outputs();
+    aclnn<In, In, Aux, Aux, Out, AuxOut>("RmsNormGrad", kCoreFloats).generated();
 
 }  // namespace npu

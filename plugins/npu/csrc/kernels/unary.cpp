@@ -90,9 +90,9 @@ const Kernels kernels{
     unary("aten::lgamma", "Lgamma", kIeeeFloats),
     unary("aten::digamma", "Digamma", kIeeeFloats),
     {"aten::logit", "self eps", kPointwise, in_schema_order_or_negative,
-     aclnn<In, Double, Out>("Logit", kCoreFloats).dense_outputs()},
+     aclnn<In, Double, Out>("Logit", kCoreFloats).generated()},
     {"aten::logit_backward", "grad_output self eps", kStrided, logit_backward,
-     aclnn<In, In, Double, Out>("LogitGrad", kCoreFloats).dense_outputs()},
+     aclnn<In, In, Double, Out>("LogitGrad", kCoreFloats).generated()},
 
     rounding("aten::ceil", "Ceil", kFloats),
     rounding("aten::floor", "Floor", kFloats),
