@@ -11,7 +11,7 @@ from devicehub_npu import library
 from devicehub.suite.report import SCALAR_BYTES, Report, Row
 from devicehub.suite.selection import DTYPES
 
-WITNESSED = Path(__file__).parent.parent / "tests" / "witness" / "witnessed.txt"
+EVIDENCE = Path(__file__).parent.parent / "tests" / "witness"
 HEADINGS = ("f32", "f16", "bf16", "f64", "i64", "bool", "c64", "grad")
 #: From worst to best.
 MARKS = {"failed": "x", "fallback": "**F**", "decomposed": "D", "native": "N", "view": "V"}
@@ -63,15 +63,28 @@ def reasons_table(report: Report) -> str:
     return table(("Why", "Names"), rows)
 
 
-def witness_section() -> str:
+def listed_in(name: str) -> set[str]:
+    lines = (EVIDENCE / name).read_text().splitlines()
+    return {line.split()[0] for line in lines if not line.startswith("#")}
+
+
+def evidence_section() -> str:
     called = {operator.name for operator in library.operators()}
-    unwitnessed = called - set(WITNESSED.read_text().split())
-    return paragraph(
-        f"""The plugin can call {len(called)} aclnn operators. Huawei's torch_npu launches
-        {len(called) - len(unwitnessed)} of them on the [emulator](emulator.md) with right results,
-        which confirms how they are called. These it does not, so they rest on CANN's documents
-        alone: {listing(unwitnessed)}"""
+    witnessed, read = called & listed_in("witnessed.txt"), called & listed_in("read.txt")
+    kinds = {
+        "both": witnessed & read,
+        "witnessed only": witnessed - read,
+        "read only": read - witnessed,
+        "neither": called - witnessed - read,
+    }
+    introduction = paragraph(
+        f"""The plugin can call {len(called)} aclnn operators. One is *witnessed* if Huawei's
+        torch_npu launches it on the [emulator](emulator.md) with right results. It is *read* if its
+        first phase in [CANN's source](cann.md#what-vouches-for-it) was compared with the limits of
+        the plugin and of the emulator."""
     )
+    rows = ((kind, str(len(names)), listing(names)) for kind, names in kinds.items())
+    return f"{introduction}\n\n{table(('Evidence', 'Count', 'Operators'), rows)}"
 
 
 def page(report: Report) -> str:
@@ -98,7 +111,7 @@ def page(report: Report) -> str:
     for source, title in SECTIONS.items():
         parts += [f"## {title}", routes_table(report, source)]
     parts += ["## What leaves the device in float32", reasons_table(report)]
-    parts += ["## aclnn operators without a witness", witness_section()]
+    parts += ["## Evidence for each aclnn operator", evidence_section()]
     return "\n\n".join(parts)
 
 

@@ -117,3 +117,11 @@ def test_the_demo_follows_the_cpu(device):
         losses, expected = demo["train"](name, device), demo["train"](name, "cpu")
         assert losses[-1] < losses[0] / 2
         torch.testing.assert_close(losses, expected, rtol=1e-3, atol=0)
+
+
+def test_every_aclnn_operator_has_evidence_and_the_page_says_which():
+    import runpy
+
+    section = runpy.run_path(ROOT / "docs" / "make_operators.py")["evidence_section"]()
+    assert section in (ROOT / "docs" / "operators.md").read_text()
+    assert "| neither | 0 |" in section
