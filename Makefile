@@ -4,7 +4,7 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 CXX_FILES = $(shell git ls-files '*.c' '*.cpp' '*.h')
 
-.PHONY: build demo test lint format architectures modes acceptance benchmark asan ubsan tsan versions install-matrix
+.PHONY: build demo test lint format architectures modes releases acceptance benchmark asan ubsan tsan versions install-matrix
 
 $(VENV)/requirements.stamp: requirements-dev.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -35,6 +35,14 @@ architectures: build
 
 modes: build
 	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest --everything tests/modes
+
+releases: build | .witness
+	for release in 8.5 9.0; do \
+	  export DEVICEHUB_EMULATOR=order=late,cann=$$release OMP_NUM_THREADS=1; \
+	  $(VENV)/bin/devicehub test -d npu --quiet && \
+	  $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile \
+	    tests/models tests/architectures tests/ecosystem tests/witness tests/npu/limits || exit; \
+	done
 
 acceptance: build
 	$(VENV)/bin/python tests/acceptance.py $(or $(DIR),$(error Give DIR, a folder of torch_npu test programs))

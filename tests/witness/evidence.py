@@ -2,6 +2,8 @@
 
 import functools
 import json
+import os
+import re
 import sys
 
 import processes
@@ -9,6 +11,9 @@ import pytest
 
 WHEEL = processes.ROOT / ".witness"
 SHARED = processes.ROOT.parent / "shared"
+
+#: The release of CANN that the emulator poses as. The wheel is made for the newest.
+RELEASE = ["9.1", *re.findall(r"cann=([\d.]+)", os.environ.get("DEVICEHUB_EMULATOR", ""))][-1]
 
 needs_wheel = pytest.mark.skipif(
     not (WHEEL / "torch_npu").is_dir(), reason="the genuine torch_npu is not in .witness"

@@ -53,7 +53,9 @@ def ours(tmp_path_factory):
 
 @evidence.needs_wheel
 def test_torch_npu_gets_the_cpus_results(theirs):
-    known = table("failures.txt")
+    older = [f"failures_before_{later}.txt" for later in ("9.1", "9.0") if later > evidence.RELEASE]
+    tables = [table(name) for name in ("failures.txt", *older)]
+    known = [pattern for each in tables for pattern in each]
     failed = {
         program["name"]: " ".join(
             [program["name"], *program["refusals"], *program["detail"].split()]
@@ -63,7 +65,8 @@ def test_torch_npu_gets_the_cpus_results(theirs):
     }
     unexplained = [text for text in failed.values() if not any(re.search(p, text) for p in known)]
     assert not unexplained, "\n".join(unexplained)
-    assert [p for p in known if not any(re.search(p, text) for text in failed.values())] == []
+    # On an older release a program may fail sooner, so only its own table is sure to be used up.
+    assert [p for p in tables[-1] if not any(re.search(p, text) for text in failed.values())] == []
     assert sum(program["verdict"] == "right" for program in theirs) > 2000
 
 
@@ -73,6 +76,9 @@ def test_the_list_of_witnessed_operators_is_current(theirs, tmp_path):
     names = sorted({name for p in right for name, _ in p["launches"] if name.startswith("aclnn")})
     (tmp_path / "witnessed.txt").write_text("\n".join(names) + "\n")
     listed = (HERE / "witnessed.txt").read_text().split()
+    if evidence.RELEASE < "9.1":
+        assert len(set(listed) & set(names)) > 0.95 * len(listed)
+        return
     assert listed == names, f"the current list is {tmp_path / 'witnessed.txt'}"
 
 

@@ -28,6 +28,10 @@ def test_the_acceptance_programs_pass(mode):
     assert "(errors=1, skipped=1)" in done.stderr
 
 
+TANH_GELU = """
+import torch
+torch.nn.functional.gelu = lambda x, **_: torch._C._nn.gelu(x, approximate="tanh")
+"""
 TRAIN = """
 import json, torch_npu, demo
 print(json.dumps([[demo.train(name, device) for device in ("npu", "cpu")] for name in demo.TASKS]))
@@ -37,12 +41,13 @@ print(json.dumps([[demo.train(name, device) for device in ("npu", "cpu")] for na
 @QUEUE_MODES
 def test_the_demo_models_train_to_the_cpus_losses(mode, tmp_path):
     trace = tmp_path / "trace"
+    # Its GELU is the tanh approximation but in its compatible mode, which needs CANN 9.0.
+    compatible = evidence.RELEASE >= "9.0"
     done = evidence.emulate(
-        *("-c", TRAIN),
+        *("-c", TRAIN if compatible else TANH_GELU + TRAIN),
         options=["--sanitize", "--trace", trace],
         TASK_QUEUE_ENABLE=mode,
-        # Otherwise its GELU is the tanh approximation.
-        TORCH_NPU_USE_COMPATIBLE_IMPL="1",
+        TORCH_NPU_USE_COMPATIBLE_IMPL=str(int(compatible)),
     )
     for on_npu, on_cpu in json.loads(done.stdout.splitlines()[-1]):
         assert on_npu == pytest.approx(on_cpu, abs=1e-3)

@@ -131,6 +131,7 @@ def test_which_calls_repeat(case):
 
 GATHER_BACKWARD = """
 import torch, torch_npu
+torch.autograd.set_multithreading_enabled(False)  # its threads can abort the exit
 
 def gradient(device):
     x = torch.arange(24.0).reshape(2, 3, 4).to(device).requires_grad_()
