@@ -149,3 +149,9 @@ def test_the_oldest_release_broadcasts_only_dense_operands_of_smooth_l1():
         Plan("aclnnSmoothL1Loss", strided, Tensor([1]), 0, 1, Tensor([2]))
     """
     assert "must be contiguous" in in_fresh_process(code, "cann=8.5", check=False).stderr
+
+
+def test_a_whole_number_does_not_round_up_to_its_bound():
+    x = Tensor([20_000], "float16")
+    launch("aclnnInplaceRandom", x, 0, 32752, 1, 0)
+    assert 32_000 < x.read().max() < 32752

@@ -1,6 +1,8 @@
 // Random numbers. An operator has no state: its values follow from the seed and the offset, and
 // are neither a card's nor the CPU's.
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Dispatch.h>
+#include <ATen/native/DistributionTemplates.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/leaky_relu.h>
@@ -51,6 +53,13 @@ Tensor normalLike(In like, float mean, float deviation, at::Generator source) {
 
 // Integers are uniform floats, cut toward zero. For bool they are rounded instead.
 Tensor wholeNumbers(In like, int64_t low, int64_t high, at::Generator source) {
+  // As in torch, the bounds move inward to where no draw can round past them.
+  if (like.is_floating_point()) {
+    AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, like.scalar_type(), "random", [&] {
+      low = at::native::templates::update_from<scalar_t>(low);
+      high = at::native::templates::update_to<scalar_t>(high);
+    });
+  }
   const Tensor drawn = freshFloats(like).uniform_(float(low), float(high), source);
   return (like.scalar_type() == at::kBool ? drawn.round() : drawn).to(at::kLong).to(like.dtype());
 }
