@@ -121,3 +121,11 @@ def test_cann_is_not_asked_for_norms_beyond_its_limits(tmp_path):
     calls = [json.loads(line) for line in trace.read_text().splitlines()]
     norms = [call for call in calls if "Norm" in call["call"]]
     assert norms and not [call for call in norms if call["status"]]
+
+
+def test_dropout_in_place_drops_the_same_elements(device):
+    def dropped(inplace):
+        torch.npu.manual_seed(3)
+        return torch.nn.functional.dropout(torch.ones(300, device=device), 0.3, inplace=inplace)
+
+    torch.testing.assert_close(dropped(True), dropped(False))

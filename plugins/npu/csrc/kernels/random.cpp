@@ -97,6 +97,23 @@ void dropout_bits(Plan& plan, const Tensor& input, double p, const Tensor& bits)
   plan.call(DropoutGenMaskInGraph, {sizes, p, seed, offset, dtype, bits});
 }
 
+// CANN's mask is one bit an element.
+Tensor new_dropout_bits(Plan& plan, const Tensor& input, double p) {
+  constexpr int64_t kMaskAlignment = 128;
+  int64_t bytes = (input.numel() + kMaskAlignment - 1) / kMaskAlignment * kMaskAlignment / 8;
+  Tensor bits = plan.scratch(DH_UINT8, {bytes});
+  dropout_bits(plan, input, p, bits);
+  return bits;
+}
+
+// torch's mask is what those bits leave of a tensor of ones.
+void unpack_bits(Plan& plan, const Tensor& bits, double p, const Tensor& mask) {
+  Tensor kept = plan.full(DH_FLOAT16, mask.sizes, 1), flags = plan.staged(DH_BOOL, mask);
+  plan.call(DropoutDoMask, {kept, bits, p, kept});
+  plan.call(NeScalar, {kept, 0, flags});
+  plan.copy(mask, flags);
+}
+
 // CANN's Bernoulli has no twin for graphs, and a seed must give the same draws in and out of one:
 // a checkpointed block may run eagerly and be recomputed by a replay.
 void bernoulli(Plan& plan, const Tensor& self, const Tensor& p) {
@@ -107,8 +124,13 @@ void bernoulli(Plan& plan, const Tensor& self, const Tensor& p) {
   plan.copy(self, drawn);
 }
 
+// Dropout in place comes here, and under torch_npu drops the same elements as the other kind. The
+// mask is not meant for probabilities near 0 or 1.
 void bernoulli_number(Plan& plan, const Tensor& self, double p) {
-  bernoulli(plan, self, plan.full(DH_FLOAT32, {}, p));
+  if (!(0.01 <= p && p <= 0.99)) return bernoulli(plan, self, plan.full(DH_FLOAT32, {}, p));
+  Tensor like = self;
+  like.dtype = DH_FLOAT32;
+  unpack_bits(plan, new_dropout_bits(plan, like, 1 - p), 1 - p, self);
 }
 
 // One past the largest value of random_(): all integers up to it are exact in the dtype.
@@ -145,7 +167,6 @@ void exponential(Plan& plan, const Tensor& self, double rate) {
   plan.copy(self, sample);
 }
 
-// CANN's mask is one bit an element. torch's bool mask is what it leaves of a tensor of ones.
 void dropout(Plan& plan, const Tensor& input, double p, Value train) {
   Tensor out = plan.out(), mask = plan.out(1);
   if (!train.integer(true) || p == 0) {
@@ -156,15 +177,10 @@ void dropout(Plan& plan, const Tensor& input, double p, Value train) {
     plan.call(Muls, {input, 0.0, out});
     return plan.fill(mask, false);
   }
-  constexpr int64_t kMaskAlignment = 128;
-  int64_t bytes = (input.numel() + kMaskAlignment - 1) / kMaskAlignment * kMaskAlignment / 8;
-  Tensor bits = plan.scratch(DH_UINT8, {bytes});
   decline_if(!input.is(DropoutDoMask->dtypes), "CANN's dropout does not take this dtype");
-  dropout_bits(plan, input, p, bits);
+  Tensor bits = new_dropout_bits(plan, input, p);
   plan.call(DropoutDoMask, {input, bits, p, out});
-  Tensor kept = plan.full(DH_FLOAT16, input.sizes, 1);
-  plan.call(DropoutDoMask, {kept, bits, p, kept});
-  plan.call(NeScalar, {kept, 0, mask});
+  unpack_bits(plan, bits, p, mask);
 }
 
 // The bits alone, for flash attention.
