@@ -143,7 +143,7 @@ class Offer {
     const at::Tensor& given = tensor(position);
     // As in the signature, which would else tell apart the same rows of tables of every length.
     const size_t storage_size =
-        given.is_contiguous() ? 0 : given.storage().nbytes() / given.itemsize();
+        span_bytes(given) == given.nbytes() ? 0 : given.storage().nbytes() / given.itemsize();
     return {given.scalar_type(),
             given.sizes(),
             given.strides(),

@@ -92,7 +92,8 @@ class Writer {
     // A tensor whose storage has shrunk under it must not pass for one that was checked.
     if (impl.unsafe_storage() && last * impl.itemsize() >= impl.unsafe_storage().nbytes())
       form_[start] |= uint64_t{1} << 15;
-    if (!impl.is_contiguous() && impl.unsafe_storage())
+    // Kernels are told the size of the storage that a view with gaps or repeats was taken from.
+    if (last - impl.storage_offset() + 1 != impl.numel() && impl.unsafe_storage()) [[unlikely]]
       form_.push_back(impl.unsafe_storage().nbytes());
     if (packing) {
       form_.append({static_cast<uint64_t>(packing->format), packing->dtype,

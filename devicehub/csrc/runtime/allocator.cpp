@@ -27,10 +27,13 @@ size_t segment_size_for(size_t size) {
   return size < 10 * kMiB ? 20 * kMiB : round_up(size, 2 * kMiB);
 }
 
-void count(StatArray& stats, bool small, int64_t change) {
-  for (StatType type : {StatType::AGGREGATE, small ? StatType::SMALL_POOL : StatType::LARGE_POOL}) {
-    auto& stat = stats[static_cast<size_t>(type)];
-    change > 0 ? stat.increase(change) : stat.decrease(-change);
+[[gnu::always_inline]] inline void count(StatArray& stats, bool small, int64_t change) {
+  auto& all = stats[static_cast<size_t>(StatType::AGGREGATE)];
+  auto& pool = stats[static_cast<size_t>(small ? StatType::SMALL_POOL : StatType::LARGE_POOL)];
+  if (change > 0) {
+    all.increase(change), pool.increase(change);
+  } else {
+    all.decrease(-change), pool.decrease(-change);
   }
 }
 

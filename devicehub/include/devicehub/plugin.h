@@ -155,8 +155,8 @@ typedef struct dh_tensor {
   const int64_t* strides;    /* in elements, never negative */
   int64_t offset;            /* in elements */
   const dh_packing* packing; /* NULL in the base format */
-  /* The storage holds at least this many elements: all that it holds if the view has gaps or is
-   * permuted. The field exists where dh_call has `modes`. */
+  /* The storage holds at least this many elements: all that it holds if the view has gaps or
+   * repeats. The field exists where dh_call has `modes`. */
   int64_t storage_size;
 } dh_tensor;
 

@@ -197,11 +197,9 @@ void use_card(int32_t card) {
 }
 
 // CANN has the option twice: for the process, and for each card's context.
-void use_card(int32_t card, bool wanted) {
-  use_card(card);
-  if (wanted == deterministic && wanted == cards[card].deterministic) [[likely]] {
-    return;
-  }
+void set_determinism(int32_t card, bool wanted) {
+  if (wanted == deterministic && wanted == cards[card].deterministic) return;
+  determinism_was_asked_for = true;
   constexpr auto kOption = acl::SystemOption::kDeterministic;
   check(runtime->aclrtSetSysParamOpt(kOption, wanted), "aclrtSetSysParamOpt");
   deterministic = wanted;

@@ -2,14 +2,18 @@
 
 #include <cstdint>
 
+#include <atomic>
+
 #include "errors.h"
 
 namespace npu {
 
 // CANN's current device belongs to the thread; the core's interface has none.
 void use_card(int32_t card);
-// Also has CANN choose deterministic kernels, or stop doing so.
-void use_card(int32_t card, bool deterministic);
+
+inline std::atomic<bool> determinism_was_asked_for = false;
+// Has CANN choose deterministic kernels on the current card, or stop doing so.
+void set_determinism(int32_t card, bool wanted);
 bool is_deterministic();
 
 template <class Body>

@@ -124,7 +124,10 @@ void Program::reset(const dh_call& call) {
 }
 
 void Program::run(dh_launch& launch) {
-  use_card(launch.card, deterministic_);
+  use_card(launch.card);
+  if (deterministic_ || determinism_was_asked_for) [[unlikely]] {
+    set_determinism(launch.card, deterministic_);
+  }
   try {
     run_steps(launch);
   } catch (...) {

@@ -119,7 +119,7 @@ void keepUnderAnnouncedKey(const Executor& executor) {
 }
 
 void keepUnderOwnKey(const Executor& executor) {
-  if (!executor.key || executor.repeatable || executor.runs_once || !settings.cache) return;
+  if (!executor.key || executor.runs_once || !settings.cache) return;
   const auto [record, is_new] = cache.records.try_emplace(executor.key);
   if (!is_new) return cache.recent.splice(cache.recent.end(), cache.recent, record->second);
   record->second = cache.recent.insert(cache.recent.end(), executor.key);

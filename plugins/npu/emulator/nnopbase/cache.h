@@ -13,7 +13,7 @@ bool lookUp(Executor& executor, const Word* words);
 // Keeps a fresh executor's plan if this thread has announced a key for it.
 void keepUnderAnnouncedKey(const Executor& executor);
 
-// After a launch. A record that a repeatable executor holds is its own, and leaves the cache.
+// After a launch that spends the executor. One that repeats keeps its record to itself.
 void keepUnderOwnKey(const Executor& executor);
 
 }  // namespace emulator

@@ -108,11 +108,12 @@ int launch(const Operator& op, void* workspace, uint64_t bytes, Executor* handle
     Stream& stream = currentStream(stream_handle);
     require(bytes >= executor.workspace() && (workspace || bytes == 0), kRefused,
             "the workspace must have ", executor.workspace(), " bytes");
+    const bool generated = op.limits.isGenerated();
     for (Binding& binding : executor.bindings) {
       if (!binding.descriptor) continue;
       require(binding.descriptor->life() == binding.life, kBadArgument,
               "the aclTensor of argument ", binding.parameter, " was destroyed before the launch");
-      binding.address = op.limits.isGenerated() ? binding.address : binding.descriptor->address;
+      if (!generated) binding.address = binding.descriptor->address;
     }
     const bool rebuilds = executor.repeatable && !executor.key;
     if (rebuilds) spend(kRebuildCost);
@@ -122,7 +123,7 @@ int launch(const Operator& op, void* workspace, uint64_t bytes, Executor* handle
                         rebuilds ? ",\"rebuilt\":true" : ""));
     }
     if (settings.computes()) submit(executor, workspace, stream);
-    keepUnderOwnKey(executor);
+    if (!executor.repeatable) keepUnderOwnKey(executor);
   });
 }
 
