@@ -113,6 +113,15 @@ def costed_kernels() -> Iterator[Finding]:
         yield "  process CPU time", max(ratio(row, "cpu") for row in group.values()), 1
 
 
+def unrepeatable() -> Iterator[Finding]:
+    for kernels in ("null", "costed"):
+        with started(["npu", *TORCH_NPU], kernels) as clients:
+            rows = best_of(8, clients, operators.repeated, operators.UNREPEATABLE, 200)
+        show(f"Calls that CANN will not repeat, {kernels} kernels", rows)
+        worst = max(map(ratio, rows.values()))
+        yield f"Calls that CANN will not repeat, the worst with {kernels} kernels", worst, 1.05
+
+
 def cann_calls() -> Iterator[Finding]:
     def traced(count: int) -> Counter[str]:
         code = (
@@ -183,6 +192,7 @@ def main() -> None:
         unseen_shapes,
         whole_steps,
         costed_kernels,
+        unrepeatable,
         cann_calls,
         start_up,
         real_kernels,

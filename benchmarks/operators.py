@@ -22,6 +22,13 @@ KERNELS = [
     "F.layer_norm(a, (4,), v, v)", "F.embedding(index, w)", "w.index_select(0, index)",
     "F.conv2d(image, kernel)", "F.scaled_dot_product_attention(image, image, image)",
 ]  # fmt: skip
+# CANN keeps no executor for these, so each call takes both phases under either client.
+UNREPEATABLE = [
+    "a.scatter(0, places, b)", "a.scatter_add(0, places, b)", "c.index_add_(0, index, b)",
+    "c.index_put_((index,), b)", "c.index_copy_(0, index, b)", "index.cumsum(0)", "a.cumprod(0)",
+    "torch.rand_like(a)", "c.normal_()", "c.bernoulli_(0.5)", "F.dropout(a, 0.1)",
+    "F.batch_norm(image, mean, variance, v, v, True)",
+]  # fmt: skip
 VIEWS = ["a.view(-1)", "a.t()", "a[1:]", "a.unsqueeze(0)", "torch.empty_like(a)"]
 
 _unseen_sizes = itertools.count(5)
@@ -30,7 +37,14 @@ _unseen_sizes = itertools.count(5)
 def _operands(device: str, n: int) -> dict[str, Any]:
     shapes = {
         **dict.fromkeys("abc", (n, 4)),
-        **{"w": (4, 4), "v": (4,), "cube": (1, 4, 4), "kernel": (4, 4, 1, 1)},
+        **{
+            "w": (4, 4),
+            "v": (4,),
+            "mean": (4,),
+            "variance": (4,),
+            "cube": (1, 4, 4),
+            "kernel": (4, 4, 1, 1),
+        },
         **{"batch": (1, n, 4), "image": (1, 4, n, 4)},
     }
     # Only the CPU computes; elsewhere the kernels are null and read nothing.
@@ -38,6 +52,7 @@ def _operands(device: str, n: int) -> dict[str, Any]:
     return {
         **{name: make(shape, device=device) for name, shape in shapes.items()},
         "mask": torch.zeros(n, 4, dtype=torch.bool, device=device),
+        "places": torch.zeros(n, 4, dtype=torch.int64, device=device),
         "index": torch.zeros(n, dtype=torch.int64, device=device),
     }
 

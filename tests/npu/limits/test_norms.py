@@ -129,3 +129,16 @@ def test_dropout_in_place_drops_the_same_elements(device):
         return torch.nn.functional.dropout(torch.ones(300, device=device), 0.3, inplace=inplace)
 
     torch.testing.assert_close(dropped(True), dropped(False))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.int64])
+@pytest.mark.parametrize("p", [0.0, 0.001, 0.3])
+def test_bernoulli_draws_the_same_in_a_graph(device, dtype, p):
+    eager, replayed = (torch.empty(70, 90, dtype=dtype, device=device).t() for _ in range(2))
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        replayed.bernoulli_(p)
+    for draw in (lambda: eager.bernoulli_(p), graph.replay):
+        torch.npu.manual_seed(5)
+        draw()
+    assert torch.equal(eager, replayed) and eager.any() == (p > 0)

@@ -13,6 +13,7 @@ const auto DropoutGenMask =
     aclnn<Ints, Double, Seed, Offset, Dtype, Out>("DropoutGenMaskV2", kU8, 1);
 const auto DropoutDoMask = aclnn<In, Aux, Double, Out>("DropoutDoMask", kCoreFloats);
 
+const auto InplaceBernoulli = aclnn<Ref, Scalar, Seed, Offset>("InplaceBernoulli", kReals);
 const auto InplaceNormal = aclnn<Ref, Float, Float, Seed, Offset>("InplaceNormal", kFloats);
 const auto Multinomial = aclnn<In, Int, Flag, Seed, Offset, AuxOut>("Multinomial", kFloats);
 
@@ -124,10 +125,10 @@ void bernoulli(Plan& plan, const Tensor& self, const Tensor& p) {
   plan.copy(self, drawn);
 }
 
-// Dropout in place comes here, and under torch_npu drops the same elements as the other kind. The
-// mask is not meant for probabilities near 0 or 1.
+// With one probability, CANN's Bernoulli draws a dropout mask, and that has a twin.
 void bernoulli_number(Plan& plan, const Tensor& self, double p) {
-  if (!(0.01 <= p && p <= 0.99)) return bernoulli(plan, self, plan.full(DH_FLOAT32, {}, p));
+  if (!(0 < p && p < 1)) return bernoulli(plan, self, plan.full(DH_FLOAT32, {}, p));
+  if (!plan.is_captured()) return plan.call(InplaceBernoulli, {self, p});
   Tensor like = self;
   like.dtype = DH_FLOAT32;
   unpack_bits(plan, new_dropout_bits(plan, like, 1 - p), 1 - p, self);
