@@ -118,3 +118,23 @@ def test_the_plugin_knows_each_operator_that_is_generated_in_any_release():
     }
     assert len(generated) > 50
     assert [op.name for op in library.operators() if op.generated != (op.name in generated)] == []
+
+
+def test_calls_past_known_limits_are_never_sent(tmp_path):
+    code = """
+        import devicehub
+        device = devicehub.use("npu", fallback="allow")
+        import torch
+        import torch.nn.functional as F
+
+        x = torch.rand(1, 2, 6, 6).to(device).requires_grad_()
+        one, first = torch.ones(1, device=device), torch.zeros(1, dtype=torch.long, device=device)
+        F.max_pool2d(x.half(), 2).sum().backward()
+        F.max_pool2d(x, 2, dilation=2).sum().backward()
+        F.group_norm(x, 1, eps=0.0)
+        one.bfloat16().put_(first, one.bfloat16(), accumulate=True)
+        one.scatter_add(0, first[0], one)
+    """
+    run_code(code, env=emulate.environment(trace=tmp_path / "trace"))
+    lines = map(json.loads, (tmp_path / "trace").read_text().splitlines())
+    assert [line for line in lines if line["status"] and "Workspace" in line["call"]] == []
