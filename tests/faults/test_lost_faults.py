@@ -78,7 +78,7 @@ def test_a_fault_in_a_graph_that_has_been_deleted(device, failing, read):
 
 
 def test_a_fault_that_the_profiler_meets():
-    """In a process of its own: if its last wait raises, torch's profiler runs on, and crashes at exit."""
+    """Alone: if its last wait raises, torch's profiler runs on, and crashes the exit."""
     run_code("""
         import devicehub
         device = devicehub.use("npu")
