@@ -30,6 +30,8 @@ def disagreements(op):
     for name, ours in tensors:
         documented = evidence.documented_dtypes(op["name"], name)
         witnessed = evidence.UNDOCUMENTED_DTYPES.get((op["name"], name), set())
+        twin = re.sub("^aclnn(Inplace)?", "", op["name"])
+        witnessed = witnessed | evidence.ACCEPTED_BY_SOURCE.get(twin, set())
         if documented and (extra := set(ours["dtypes"]) - documented - witnessed):
             yield f"{name} does not take {sorted(extra)}"
     if op["most_rank"] > entry.get("max_dims", {}).get(tensors[0][0], 8):

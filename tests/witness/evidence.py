@@ -29,6 +29,16 @@ UNDOCUMENTED_DTYPES = {
     ("aclnnIsFinite", "self"): {"BOOL", "INT8", "INT16", "INT32", "INT64", "UINT8"},
 }
 
+# The same for all tensors of an operator and of its in-place twin, where CANN's source lists them.
+ACCEPTED_BY_SOURCE = {
+    **{
+        name: {"BFLOAT16"}
+        for name in ("Acos", "Acosh", "Asin", "Asinh", "Atanh", "Cosh", "Erf", "Erfc")
+    },
+    **{name: {"DOUBLE"} for name in ("Elu", "LeakyRelu")},
+    "Sigmoid": {"DOUBLE", "INT8", "INT16", "INT32", "INT64", "UINT8"},
+}
+
 
 @functools.cache
 def documents():

@@ -133,3 +133,14 @@ assert y.sum().item() == 48
 def test_a_program_goes_on_after_a_legacy_operator_or_a_wait_in_a_capture(mode):
     done = evidence.emulate("-c", RECOVER, TASK_QUEUE_ENABLE=mode)
     assert "the legacy operator Iou is not emulated" in done.stdout + done.stderr
+
+
+def test_it_may_send_dtypes_that_only_canns_source_lists():
+    program = """
+import torch, torch_npu
+x = torch.tensor([0.25, 0.5], dtype=torch.bfloat16)
+for name in ("erf", "erfc", "acos", "asin", "cosh", "asinh", "atanh"):
+    torch.testing.assert_close(getattr(x.npu(), name)().cpu(), getattr(x, name)())
+torch.testing.assert_close(torch.arange(3).npu().sigmoid().cpu(), torch.arange(3).sigmoid())
+"""
+    evidence.emulate("-c", program)

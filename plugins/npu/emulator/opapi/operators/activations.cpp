@@ -173,7 +173,7 @@ ACLNN(SigmoidBackward, elementwise({FLOATS | COMPLEX | F64}).aiCpu(F64 | COMPLEX
       [](In grad, In y, Out) { return at::sigmoid_backward(grad, y); });
 ACLNN(TanhBackward, elementwise({FLOATS | F64}).check(agree::allInDtype),
       [](In grad, In y, Out) { return at::tanh_backward(grad, y); });
-ACLNN_TWINS(Elu, elementwise({FLOATS}).inPlace(FLOATS | F64),
+ACLNN_TWINS(Elu, elementwise({FLOATS | F64}),
             [](In x, Scalar alpha, Scalar scale, Scalar input_scale, Out) {
               // Phase one sends these to Threshold.
               if (!std::isfinite(float(alpha.toDouble())) ||
@@ -193,7 +193,7 @@ ACLNN_TWINS(Selu, elementwise({FLOATS | I8 | I32}), [](In x, Out) { return at::s
 ACLNN(SeluBackward, elementwise({FLOATS | I8 | I32}), [](In grad, In y, Out) {
   return at::elu_backward(grad, kSeluAlpha, kSeluScale, 1, true, y);
 });
-ACLNN_TWINS(LeakyRelu, elementwise({FLOATS}).inPlace(FLOATS | F64),
+ACLNN_TWINS(LeakyRelu, elementwise({FLOATS | F64}),
             [](In x, Scalar slope, Out) { return at::leaky_relu(x, slope); });
 // The slope is a float32, also for float64.
 ACLNN(LeakyReluBackward, elementwise({FLOATS | F64}).check(resultTellsSide<2, 3>),

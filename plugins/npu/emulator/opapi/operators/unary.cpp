@@ -77,20 +77,16 @@ ACLNN(Abs,
           .check(agree::endsInFormat)
           .aiCpu(F64 | I8 | I16),
       unary<at::abs_out>);
-ACLNN_TWINS(Acos,
-            pointwise({INTS | F32 | F16 | F64 | BOOL, F32 | F16 | F64}).inPlace(F32 | F16 | F64),
+ACLNN_TWINS(Acos, pointwise({INTS | FLOATS | F64 | BOOL, FLOATS | F64}).inPlace(FLOATS | F64),
             unary<at::acos_out>);
-ACLNN_TWINS(Acosh, pointwise({F32 | F16 | F64}), unary<at::acosh_out>);
-ACLNN_TWINS(Asin,
-            pointwise({INTS | F32 | F16 | F64 | BOOL, F32 | F16 | F64}).inPlace(F32 | F16 | F64),
+ACLNN_TWINS(Acosh, pointwise({FLOATS | F64}), unary<at::acosh_out>);
+ACLNN_TWINS(Asin, pointwise({INTS | FLOATS | F64 | BOOL, FLOATS | F64}).inPlace(FLOATS | F64),
             unary<at::asin_out>);
-ACLNN_TWINS(Asinh,
-            pointwise({INTS | F32 | F16 | F64 | BOOL, F32 | F16 | F64}).inPlace(F32 | F16 | F64),
+ACLNN_TWINS(Asinh, pointwise({INTS | FLOATS | F64 | BOOL, FLOATS | F64}).inPlace(FLOATS | F64),
             unary<at::asinh_out>);
 ACLNN_TWINS(Atan, pointwise({REALS | BOOL, FLOATS | F64}).inPlace(FLOATS | F64),
             unary<at::atan_out>);
-ACLNN_TWINS(Atanh,
-            pointwise({INTS | F32 | F16 | F64 | BOOL, F32 | F16 | F64}).inPlace(F32 | F16 | F64),
+ACLNN_TWINS(Atanh, pointwise({INTS | FLOATS | F64 | BOOL, FLOATS | F64}).inPlace(FLOATS | F64),
             unary<at::atanh_out>);
 ACLNN_TWINS(Ceil, pointwise({FLOATS | F64}).check(agree::allInDtype), unary<at::ceil_out>);
 ACLNN_TWINS(Cos,
@@ -98,15 +94,13 @@ ACLNN_TWINS(Cos,
                 .inPlace(FLOATS | COMPLEX | F64)
                 .aiCpu(F64 | COMPLEX),
             unary<at::cos_out>);
-ACLNN_TWINS(Cosh, pointwise({F32 | F16 | F64}), unary<at::cosh_out>);
+ACLNN_TWINS(Cosh, pointwise({FLOATS | F64}), unary<at::cosh_out>);
 ACLNN(Digamma,
       pointwise({F16 | F32 | F64}).check(agree::allInDtype).check(agree::endsInFormat).once(),
       unary<at::digamma_out>);
-ACLNN_TWINS(Erf,
-            pointwise({F32 | F16 | F64 | I64 | BOOL, F32 | F16 | F64}).inPlace(F32 | F16 | F64),
+ACLNN_TWINS(Erf, pointwise({FLOATS | F64 | I64 | BOOL, FLOATS | F64}).inPlace(FLOATS | F64),
             unary<at::erf_out>);
-ACLNN_TWINS(Erfc,
-            pointwise({F32 | F16 | F64 | I64 | BOOL, F32 | F16 | F64}).inPlace(F32 | F16 | F64),
+ACLNN_TWINS(Erfc, pointwise({FLOATS | F64 | I64 | BOOL, FLOATS | F64}).inPlace(FLOATS | F64),
             unary<at::erfc_out>);
 ACLNN_TWINS(Erfinv, pointwise({FLOATS | INTS | BOOL, FLOATS}).inPlace(FLOATS),
             unary<at::erfinv_out>);
@@ -155,7 +149,8 @@ ACLNN_TWINS(Rsqrt,
                 .inPlace(FLOATS | COMPLEX | F64)
                 .aiCpu(F64 | COMPLEX),
             unary<at::rsqrt_out>);
-ACLNN_TWINS(Sigmoid, pointwise({FLOATS}).inPlace(FLOATS | COMPLEX | F64).aiCpu(F64 | COMPLEX),
+ACLNN_TWINS(Sigmoid,
+            pointwise({REALS, FLOATS | F64}).inPlace(FLOATS | COMPLEX | F64).aiCpu(F64 | COMPLEX),
             unary<at::sigmoid_out>);
 ACLNN(Sign,
       pointwise({FLOATS | INDEX | COMPLEX | F64 | BOOL})
