@@ -105,8 +105,10 @@ def both(statement, on_cpu, on_device):
     """The two results, or None if both refuse."""
     try:
         expected = execute(statement, *on_cpu)
-    except (RuntimeError, IndexError, TypeError):
-        with pytest.raises((RuntimeError, IndexError, TypeError)):
+    except (RuntimeError, IndexError, TypeError) as error:
+        with pytest.raises(
+            TypeError if isinstance(error, TypeError) else (RuntimeError, IndexError)
+        ):
             execute(statement, *on_device)
         return None
     return expected, execute(statement, *on_device)
