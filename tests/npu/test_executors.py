@@ -134,6 +134,10 @@ def test_calls_past_known_limits_are_never_sent(tmp_path):
         F.group_norm(x, 1, eps=0.0)
         one.bfloat16().put_(first, one.bfloat16(), accumulate=True)
         one.scatter_add(0, first[0], one)
+        F.interpolate(x.detach().byte(), scale_factor=2, mode="nearest-exact")
+        F.interpolate(x.detach().double(), scale_factor=2, mode="bilinear")
+        torch.ops.npu.npu_rms_norm(one, one, -0.5)
+        torch.ops.npu.npu_add_rms_norm(one, one, one, -0.5)
     """
     run_code(code, env=emulate.environment(trace=tmp_path / "trace"))
     lines = map(json.loads, (tmp_path / "trace").read_text().splitlines())
