@@ -8,6 +8,7 @@ from ctypes import byref, c_int64, c_size_t, c_uint64, c_void_p
 
 import numpy as np
 import processes
+import pytest
 from devicehub_npu import emulate
 
 DTYPES = {
@@ -167,6 +168,16 @@ class Plan:
 
 def launch(name, *arguments, stream=None):
     Plan(name, *arguments).launch(stream)
+
+
+def check_repeating(plan, repeats):
+    """CANN must make the plan repeatable, or refuse to, as `repeats` says."""
+    if repeats:
+        call("aclSetAclOpExecutorRepeatable", plan)
+    else:
+        with pytest.raises(CannError, match=r"^561000"):
+            call("aclSetAclOpExecutorRepeatable", plan)
+    call("aclDestroyAclOpExecutor", plan)
 
 
 def order(before, after):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from emulator import client
-from emulator.client import CannError, Plan, Tensor, call, in_fresh_process, launch
+from emulator.client import CannError, Plan, Tensor, check_repeating, in_fresh_process, launch
 from witness import evidence
 
 
@@ -120,13 +120,7 @@ REPEATS = {
 @pytest.mark.parametrize("case", REPEATS)
 def test_which_calls_repeat(case):
     repeats, arguments = REPEATS[case]
-    plan = Plan(*arguments())
-    if repeats:
-        call("aclSetAclOpExecutorRepeatable", plan)
-        call("aclDestroyAclOpExecutor", plan)
-    else:
-        with pytest.raises(CannError):
-            call("aclSetAclOpExecutorRepeatable", plan)
+    check_repeating(Plan(*arguments()), repeats)
 
 
 GATHER_BACKWARD = """

@@ -2,7 +2,15 @@
 
 import numpy as np
 import pytest
-from emulator.client import NCHW, CannError, Plan, Tensor, call, in_fresh_process, launch
+from emulator.client import (
+    NCHW,
+    CannError,
+    Plan,
+    Tensor,
+    check_repeating,
+    in_fresh_process,
+    launch,
+)
 
 ALL = [True] * 3
 
@@ -126,13 +134,7 @@ REPEATS = {
 @pytest.mark.parametrize("case", REPEATS)
 def test_which_calls_repeat(case):
     arguments, repeats = REPEATS[case]
-    executor = plan(*arguments())
-    if repeats:
-        call("aclSetAclOpExecutorRepeatable", executor)
-    else:
-        with pytest.raises(CannError, match=r"^561000"):
-            call("aclSetAclOpExecutorRepeatable", executor)
-    call("aclDestroyAclOpExecutor", executor)
+    check_repeating(plan(*arguments()), repeats)
 
 
 def test_random_integers_are_floats_cut_toward_zero():
