@@ -22,7 +22,7 @@ PACKAGES = {
     "devicehub_cpu_ref": "plugins/cpu_ref/devicehub_cpu_ref",
     "devicehub_npu": "plugins/npu/devicehub_npu",
 }
-NOT_PACKAGES = ["csrc*", "emulated_cann*", "scaffold.templates*", "*__pycache__", "*-*"]
+NOT_PACKAGES = ["csrc*", "emulated_cann*", "cli.templates*", "*__pycache__", "*-*"]
 
 
 def installers_python() -> str | None:

@@ -5,41 +5,43 @@ PYTEST_DONT_REWRITE: `devicehub run` imports this before pytest starts, and pyte
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from devicehub import formats, parity
-    from devicehub.activation import use
-    from devicehub.missing import missing_kernels
-    from devicehub.plugin import ActivationError
-    from devicehub.registry import plugins
-    from devicehub.routing import FallbackError, FallbackWarning, routes
+    from devicehub import formats as formats
+    from devicehub import parity as parity
+    from devicehub._core.activation import use as use
+    from devicehub._core.missing_kernels import missing_kernels as missing_kernels
+    from devicehub._core.routing import FallbackError as FallbackError
+    from devicehub._core.routing import FallbackWarning as FallbackWarning
+    from devicehub._core.routing import routes as routes
+    from devicehub._torch.cuda_alias import alias_cuda as alias_cuda
+    from devicehub.plugin import ActivationError as ActivationError
+    from devicehub.registry import plugins as plugins
 
 # Every `import torch` imports this package, through an entry point, so the rest loads on demand.
 _MODULE_OF = {
     "ActivationError": "plugin",
-    "FallbackError": "routing",
-    "FallbackWarning": "routing",
-    "missing_kernels": "missing",
+    "FallbackError": "_core.routing",
+    "FallbackWarning": "_core.routing",
+    "alias_cuda": "_torch.cuda_alias",
+    "missing_kernels": "_core.missing_kernels",
     "plugins": "registry",
-    "routes": "routing",
-    "use": "activation",
+    "routes": "_core.routing",
+    "use": "_core.activation",
 }
-__all__ = [
-    "ActivationError",
-    "FallbackError",
-    "FallbackWarning",
+_PUBLIC_MODULES = (
+    "decompositions",
     "formats",
-    "get_cmake_dir",
-    "get_include",
-    "missing_kernels",
+    "isolation",
     "parity",
-    "plugins",
-    "routes",
-    "use",
-]
+    "plugin",
+    "registry",
+    "verdict",
+)
+__all__ = [*_MODULE_OF, *_PUBLIC_MODULES, "get_cmake_dir", "get_include"]
 
 
 def get_include() -> str:
@@ -55,7 +57,7 @@ def get_cmake_dir() -> str:
 def __getattr__(name: str) -> Any:
     if name in _MODULE_OF:
         return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
-    if name.isidentifier() and importlib.util.find_spec(f"{__name__}.{name}"):
+    if name in _PUBLIC_MODULES:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import pluggy
 
-from devicehub.importing import after_import as after_import
+from devicehub._torch.imports import after_import as after_import
 
 if TYPE_CHECKING:
     import os

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 import devicehub
-from devicehub import activation
+from devicehub._core import activation, routing
 
 if TYPE_CHECKING:
     import torch
@@ -24,7 +24,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-def _activate(name: str | None, fallback: devicehub.routing.Policy | None) -> None:
+def _activate(name: str | None, fallback: routing.Policy | None) -> None:
     try:
         if name:
             devicehub.use(name, fallback=fallback)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from devicehub_npu import library
 
-from devicehub.suite.report import SCALAR_BYTES, Report, Row
+from devicehub.suite.report.results import SCALAR_BYTES, Report, Row
 from devicehub.suite.selection import DTYPES
 
 EVIDENCE = Path(__file__).parent.parent / "tests" / "witness"

@@ -8,16 +8,17 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from devicehub.parity.report import Divergence, ParityError, Report
+from devicehub.parity.report import Report
+from devicehub.parity.report.findings import Divergence, ParityError
 
 if TYPE_CHECKING:
-    from devicehub.parity.comparison import compare
+    from devicehub.parity.comparing import compare
     from devicehub.parity.replaying import replay
     from devicehub.parity.watching import watch
 
 __all__ = ["Divergence", "ParityError", "Report", "compare", "replay", "watch"]
 
-_HOMES = {"compare": "comparison", "replay": "replaying", "watch": "watching"}
+_HOMES = {"compare": "comparing", "replay": "replaying", "watch": "watching"}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from devicehub import routing
-from devicehub.parity import devices, flight
+from devicehub._core import routing
+from devicehub.parity.calls import devices
+from devicehub.parity.crashes import current_call
 
 if TYPE_CHECKING:
     import torch
 
-    from devicehub.parity.calls import Call
+    from devicehub.parity.calls.call import Call
     from devicehub.parity.report import Report
 
 
@@ -28,32 +29,32 @@ def replay(
 ) -> Report:
     """Check ``device`` on the calls that ``watch(record=path)`` kept; sites are the recording's."""
     target = devices.open_device(str(device))
-    from devicehub.parity.calls import unobserved
-    from devicehub.parity.examiner import Examiner
-    from devicehub.parity.recording import Recording
+    from devicehub.parity.calls.call import unobserved
+    from devicehub.parity.recording.archive import Recording
+    from devicehub.parity.session import Session
 
-    examiner = Examiner(rtol, atol, precision)
-    report = examiner.report
+    session = Session(rtol, atol, precision)
+    report = session.report
     report.device = devices.label(target)
     with contextlib.closing(Recording(path)) as recording:
         report.notes.append(f"Recorded on {recording.device}, with torch {recording.torch}.")
         for name, recorded, site in recording.calls():
             if recorded is None:
-                examiner.remark(report.unchecked, name, "this process lacks the operator", site)
+                session.remark(report.unchecked, name, "this process lacks the operator", site)
                 continue
             call = _for_another_device(recorded, recording.device.partition(" ")[0] == target.type)
             routing.last_route()
             try:
-                with flight.running(name, call, target, site, report):
-                    outcome = call.run(target)
+                with current_call.running(name, call, target, site, report):
+                    effects = call.run(target)
             except (RuntimeError, TypeError, ValueError, IndexError) as error:
                 reason = str(error).partition("\n")[0].partition(". ")[0][:200]
-                examiner.remark(report.unchecked, name, f"the device refuses it: {reason}", site)
+                session.remark(report.unchecked, name, f"the device refuses it: {reason}", site)
                 continue
-            route = examiner.count(call.operator, target, site)
+            route = session.count(call.operator, target, site)
             with unobserved():
-                examiner.examine(call, outcome, target, site, route)
-    examiner.finish()
+                session.check(call, effects, target, site, route)
+    session.finish()
     return report
 
 

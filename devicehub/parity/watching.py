@@ -13,16 +13,17 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from devicehub import routing
-from devicehub.parity import devices, flight
-from devicehub.parity.calls import Outcome, capture, leaves, unobserved
-from devicehub.parity.examiner import Examiner
-from devicehub.parity.journal import Journal
-from devicehub.parity.operators import Operator, describe
-from devicehub.parity.recording import DEFAULT_LIMIT, Recorder
+from devicehub._core import routing
+from devicehub.parity.calls import devices
+from devicehub.parity.calls.call import Effects, capture, leaves, unobserved
+from devicehub.parity.calls.sites import Locator
+from devicehub.parity.crashes import current_call
+from devicehub.parity.recording.archive import DEFAULT_LIMIT, Recorder
 from devicehub.parity.report import Report
-from devicehub.parity.sites import Locator
-from devicehub.reference import is_plain
+from devicehub.parity.run_log import RunLog
+from devicehub.parity.session import Session
+from devicehub.verdict.operators import Operator, describe
+from devicehub.verdict.reference import is_plain
 
 MOST_SIGNATURES = 1 << 16
 
@@ -37,27 +38,27 @@ def watch(
     precision: Mapping[str, int] | None = None,
     record: str | os.PathLike[str] | None = None,
     record_limit: int = DEFAULT_LIMIT,
-    journal: Journal | None = None,
+    log: RunLog | None = None,
 ) -> Iterator[Report]:
     """Check each call that the block makes on ``device``: by default, on any but the CPU.
 
     ``sample`` checks only the 1st, 8th, 64th... call of each signature. ``rtol`` and ``atol``
     replace the automatic judgement. ``precision`` maps operators to the mantissa bits that the
     device keeps of float32 inputs. ``record`` names a file for ``replay``, of at most
-    ``record_limit`` bytes. ``journal`` also notes the run's course, for a comparison end to end.
+    ``record_limit`` bytes. ``log`` also notes the run's course, for a comparison end to end.
     The report is complete when the block ends.
     """
-    examiner = Examiner(rtol, atol, precision)
-    locator = Locator(journal.note_module, journal.origin) if journal else Locator()
+    session = Session(rtol, atol, precision)
+    locator = Locator(log.note_module, log.origin) if log else Locator()
     watched = None if device is None else devices.device_type(str(device))
     with contextlib.ExitStack() as stack:
-        stack.callback(examiner.finish)
+        stack.callback(session.finish)
         recorder = None
         if record is not None:
-            recorder = stack.enter_context(Recorder(record, record_limit, examiner.report))
+            recorder = stack.enter_context(Recorder(record, record_limit, session.report))
         stack.enter_context(locator.following_modules())
-        stack.enter_context(_Watcher(watched, sample, examiner, locator, recorder, journal))
-        yield examiner.report
+        stack.enter_context(_Watcher(watched, sample, session, locator, recorder, log))
+        yield session.report
 
 
 class _Watcher(TorchDispatchMode):
@@ -72,14 +73,14 @@ class _Watcher(TorchDispatchMode):
         self,
         watched: str | None,
         sample: bool,
-        examiner: Examiner,
+        session: Session,
         locator: Locator,
         recorder: Recorder | None,
-        journal: Journal | None,
+        log: RunLog | None,
     ) -> None:
         super().__init__()
-        self._watched, self._sample, self._examiner = watched, sample, examiner
-        self._locator, self._recorder, self._journal = locator, recorder, journal
+        self._watched, self._sample, self._session = watched, sample, session
+        self._locator, self._recorder, self._log = locator, recorder, log
         self._seen: Counter[int] = Counter()
         self._process = os.getpid()
         # Autograd runs each card's part of the backward pass on a thread of its own.
@@ -93,10 +94,10 @@ class _Watcher(TorchDispatchMode):
             return NotImplemented  # The subclass goes first, and its own calls come back here.
         if os.getpid() != self._process:
             return func(*args, **kwargs)
-        examiner, report = self._examiner, self._examiner.report
+        session, report = self._session, self._session.report
         site = self._locator.locate(args)
         if not isinstance(func, torch._ops.OpOverload):
-            examiner.remark(report.unchecked, func.name(), "it takes a function", site)
+            session.remark(report.unchecked, func.name(), "it takes a function", site)
             return func(*args, **kwargs)
 
         operator = describe(func)
@@ -109,8 +110,8 @@ class _Watcher(TorchDispatchMode):
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if not operator.computes:
             return func(*args, **kwargs)
-        if self._journal:
-            self._journal.note_call(operator, args, kwargs, values, site)
+        if self._log:
+            self._log.note_call(operator, args, kwargs, values, site)
         if device is None:
             return func(*args, **kwargs)
 
@@ -122,25 +123,25 @@ class _Watcher(TorchDispatchMode):
             with unobserved():
                 call, live = capture(operator, args, kwargs, device)
         routing.last_route()
-        with flight.running(operator.name, call, device, site, report):
+        with current_call.running(operator.name, call, device, site, report):
             result = func(*args, **kwargs)
             if call:
                 devices.wait_for(device)
         with self._lock:
-            route = examiner.count(operator, device, site)
+            route = session.count(operator, device, site)
             if obstacle:
-                examiner.remark(report.unchecked, operator.name, obstacle, site)
+                session.remark(report.unchecked, operator.name, obstacle, site)
             elif call:
                 with unobserved():
-                    outcome = Outcome.fetch(call, live, args, kwargs, result)
-                    examiner.examine(call, outcome, device, site, route)
-                    examiner.prober.note_order(
+                    effects = Effects.fetch(call, live, args, kwargs, result)
+                    session.check(call, effects, device, site, route)
+                    session.prober.note_order(
                         call, device, site, route, report.calls, values, result
                     )
                     if self._recorder:
-                        self._recorder.offer(call, outcome.results, site, repeats)
-            if self._journal:
-                self._journal.note_checks(examiner)
+                        self._recorder.add(call, effects.results, site, repeats)
+            if self._log:
+                self._log.note_checks(session)
         return result
 
     def _device_of(self, values: list[Any]) -> torch.device | None:

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from devicehub.reference import mirror
 from devicehub.verdict.evidence import Evidence, dense_leaves
+from devicehub.verdict.reference import mirror
 from devicehub.verdict.rounding import Output, Tolerance, Verdict
 
 __all__ = ["Tolerance", "Verdict", "identical", "judge", "working_bits"]

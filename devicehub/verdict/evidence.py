@@ -9,8 +9,15 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from devicehub.reference import find_reference, is_inexact, is_plain, mirror, tensors_in, windows
-from devicehub.ties import settle_ties
+from devicehub.verdict.reference import (
+    find_reference,
+    is_inexact,
+    is_plain,
+    mirror,
+    tensors_in,
+    windows,
+)
+from devicehub.verdict.ties import settle_ties
 
 NUDGE = 2.0**-30
 

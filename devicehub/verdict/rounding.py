@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from devicehub.reference import is_inexact
 from devicehub.verdict.evidence import NUDGE, Evidence, largest
+from devicehub.verdict.reference import is_inexact
 
 #: Allowances, in units of roundoff: for the result's dtype, and for the arithmetic behind it.
 RESULT_ROUNDINGS = 4

@@ -3,7 +3,7 @@ import torch
 from processes import environment_with_test_plugins, run_devicehub
 
 import devicehub
-from devicehub import signatures
+from devicehub._core import signatures
 from devicehub.plugin import Kernel, Takes
 
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from processes import ROOT, run_devicehub
 
-from devicehub.suite.report import Report
+from devicehub.suite.report.results import Report
 
 EXAMPLE = ROOT / "examples" / "opencl"
 DEMO = ROOT / "examples" / "demo.py"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import devicehub
-from devicehub import signatures
+from devicehub._core import signatures
 from devicehub.plugin import Takes
 
 pytestmark = pytest.mark.devices("mistaken")

@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
-from devicehub import cli, scaffold
-from devicehub.suite.report import Report
+from devicehub import cli
+from devicehub.suite.report.results import Report
 
 
 @pytest.mark.parametrize("language", ["python", "c"])
@@ -30,7 +30,7 @@ def test_an_untouched_package_installs_passes_the_suite_and_trains(installation,
 
 
 def test_the_python_plugin_is_short():
-    files = (scaffold.TEMPLATES / "python").rglob("*.py")
+    files = (cli.new.TEMPLATES / "python").rglob("*.py")
     assert 0 < sum(len(file.read_text().splitlines()) for file in files) <= 80
 
 

@@ -4,9 +4,9 @@ import warnings
 
 import torch
 
-from devicehub.reference import mirror, tensors_in
-from devicehub.routing import FallbackError
+from devicehub._core.routing import FallbackError
 from devicehub.verdict import judge
+from devicehub.verdict.reference import mirror, tensors_in
 
 
 def with_gradients(function):

@@ -8,7 +8,7 @@ import torch
 from decompositions.comparing import fault, with_gradients
 
 import devicehub
-from devicehub.routing import FallbackError
+from devicehub._core.routing import FallbackError
 
 pytestmark = pytest.mark.devices("primitives")
 

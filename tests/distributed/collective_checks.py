@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import devicehub
+from devicehub._core import activation
 
 MOVED = [torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool]
 FOLDS = {
@@ -338,7 +339,7 @@ def check_strided_tensors(me):
 
 
 def check_packed_tensors(me):
-    fractal_nz = devicehub.activation.active().formats["FRACTAL_NZ"]
+    fractal_nz = activation.active().formats["FRACTAL_NZ"]
     inputs = everyones(me, (17, 33), torch.float16)
     tensor = inputs[me.rank].to(me.device)
     if me.rank != 1:

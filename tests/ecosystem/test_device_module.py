@@ -134,7 +134,7 @@ def test_every_way_to_name_cuda_means_the_device():
         import io, devicehub
         devicehub.use("cpu_ref")
         import torch
-        from devicehub import cuda_alias
+        from devicehub._torch import cuda_alias
 
         with torch.device("cpu"):
             torch.ones(1)

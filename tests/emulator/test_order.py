@@ -24,7 +24,7 @@ PROGRAM = """
     [
         ("", "", "-2.0 4.0\n"),
         ("order=late", "", "-1.0 1.0\n"),
-        ("", "devicehub.activation.active().conformance.before_suite()", "-1.0 1.0\n"),
+        ("", "devicehub.registry.load('npu').devicehub_conformance().before_suite()", "-1.0 1.0\n"),
     ],
     ids=["default", "late", "in the suite"],
 )

@@ -113,5 +113,5 @@ def test_torchs_entry_point_loads_none_of_our_dependencies():
         import sys
         from importlib import metadata
         metadata.entry_points(group="torch.backends")["devicehub"].load()()
-        assert not {"pluggy", "devicehub.activation"} & set(sys.modules)
+        assert not {"pluggy", "devicehub._core.activation"} & set(sys.modules)
     """)

@@ -16,8 +16,8 @@ ALWAYS = ("__getitem__", "index_put", "nn.functional.conv2d", "nn.functional.con
 
 @functools.cache
 def samples():
-    from devicehub.reference import is_plain, tensors_in
-    from devicehub.suite import databases
+    from devicehub.suite.samples import databases
+    from devicehub.verdict.reference import is_plain, tensors_in
 
     found = []
     for subject in databases.subjects():

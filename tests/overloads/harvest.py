@@ -9,9 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from devicehub.reference import is_plain, mirror, tensors_in
-from devicehub.suite import databases, extras, layouts
-from devicehub.suite.checks import all_checks
+from devicehub.suite.samples import databases, extras, layouts
+from devicehub.suite.samples.checks import all_checks
+from devicehub.verdict.reference import is_plain, mirror, tensors_in
 
 KEPT = 3
 

@@ -34,10 +34,10 @@ def test_each_served_overload_is_compared(device):
     from overloads import harvest, written
 
     from devicehub import _bridge, decompositions
-    from devicehub.suite import cuda_calls
-    from devicehub.suite.calls import Call, Subject
-    from devicehub.suite.placement import Placement
-    from devicehub.suite.trial import Bench, Trial
+    from devicehub.suite.run.case import Case, Target
+    from devicehub.suite.run.placement import Placement
+    from devicehub.suite.samples import cuda_calls
+    from devicehub.suite.samples.sample import Sample, Subject
 
     devicehub.use(fallback="allow")
     warnings.simplefilter("ignore")
@@ -46,12 +46,12 @@ def test_each_served_overload_is_compared(device):
     served -= UNCALLABLE
     if device.type != "npu":
         served = set(itertools.filterfalse(NEEDS_A_KERNEL.fullmatch, served))
-    bench, subject = Bench(device, {}, lambda _: None), Subject("", "extra", None, ())
+    target, subject = Target(device, {}, lambda _: None), Subject("", "extra", None, ())
     faults, reached = [], set()
 
     def compare(name, call):
         with devicehub.routes() as routes:
-            outcome = Trial(bench, subject, call).outcome()
+            outcome = Case(target, subject, call).outcome()
         if outcome and outcome.failed:
             faults.append(f"{name}: {outcome.kind}: {outcome.message}")
         elif outcome and outcome.passed and outcome.kind != "error":
@@ -78,7 +78,9 @@ def test_each_served_overload_is_compared(device):
             function = first_result(function) if WITH_SCRATCH.fullmatch(name) else function
             compare(
                 name,
-                Call(function, args, kwargs, name=op.overloadpacket.__name__, refusal_binds=False),
+                Sample(
+                    function, args, kwargs, name=op.overloadpacket.__name__, refusal_binds=False
+                ),
             )
 
     assert not faults, "\n".join(faults)

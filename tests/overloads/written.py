@@ -9,7 +9,7 @@ from decompositions.comparing import with_gradients
 from torch import nn
 
 from devicehub import formats
-from devicehub.suite.calls import Call
+from devicehub.suite.samples.sample import Sample
 
 aten = torch.ops.aten
 
@@ -212,7 +212,7 @@ def calls():
         (repacked, free(17, 33)),
         (F.scaled_dot_product_attention, image, image, image),
     ]
-    return [Call(function, tuple(args)) for function, *args in written]
+    return [Sample(function, tuple(args)) for function, *args in written]
 
 
 def vendor_calls():
@@ -228,7 +228,7 @@ def vendor_calls():
                 first = lambda *args: function(*args, **kwargs)[0]  # noqa: E731
             return gradients(first)(*args)
 
-        return Call(run, case.args, case.kwargs)
+        return Sample(run, case.args, case.kwargs)
 
     def adam_w(*tensors):
         torch.ops.npu._adam_w_(*tensors[:3], None, tensors[3], 0.1, 0.9, 0.99, 0.1, 1e-8, False)
@@ -238,8 +238,8 @@ def vendor_calls():
 
     return [
         *(fused(case) for name, case in fused_cases.cases().items() if "drop" not in name),
-        Call(adam_w, (free(5), free(5), torch.rand(5), free(5))),
-        Call(dropped_bits, (free(2),)),
+        Sample(adam_w, (free(5), free(5), torch.rand(5), free(5))),
+        Sample(dropped_bits, (free(2),)),
     ]
 
 
@@ -247,6 +247,6 @@ def cuda_backward_calls(subjects):
     (attention,) = (each for each in subjects if each.name == "cuda.attention")
     samples = attention.samples(torch.float32, False)
     return [
-        Call(gradients(functools.partial(call.function, **call.kwargs)), call.args)
+        Sample(gradients(functools.partial(call.function, **call.kwargs)), call.args)
         for call in samples
     ]

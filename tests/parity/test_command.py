@@ -81,4 +81,4 @@ def test_bad_arguments_are_refused_before_the_run(arguments, complaint, capsys):
 
 
 def test_torch_is_imported_late_enough_for_use():
-    run_code("import sys, devicehub.parity.command; assert 'torch' not in sys.modules")
+    run_code("import sys, devicehub.cli.parity; assert 'torch' not in sys.modules")

@@ -5,7 +5,8 @@ import torch
 from models import zoo
 
 import devicehub
-from devicehub.parity import probes, watch
+from devicehub.parity import watch
+from devicehub.parity.probes import definitions
 
 SOUND = ("cpu_ref", "npu", "reordered")
 
@@ -63,8 +64,10 @@ DRAWS = [
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_sound_draws_and_reseeding_raise_no_alarm(device, dtype, monkeypatch):
     devicehub.use(device.type, fallback="allow")
-    verdicts, probe = [], probes.draws_as_the_cpu
-    monkeypatch.setattr(probes, "draws_as_the_cpu", lambda *args: verdicts.append(probe(*args)))
+    verdicts, probe = [], definitions.draws_as_the_cpu
+    monkeypatch.setattr(
+        definitions, "draws_as_the_cpu", lambda *args: verdicts.append(probe(*args))
+    )
     x, module = torch.rand(1 << 14).to(device, dtype), torch.get_device_module(device)
     with watch() as report:
         for draw in DRAWS * 2:

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from devicehub.reference import find_reference
 from devicehub.verdict import Tolerance, judge, working_bits
+from devicehub.verdict.reference import find_reference
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 

@@ -5,7 +5,7 @@ import processes
 import pytest
 from suite.forking import Commands
 
-from devicehub.suite.report import Report
+from devicehub.suite.report.results import Report
 
 
 @pytest.fixture(scope="session")

@@ -49,7 +49,7 @@ def main():
     import torch
 
     torch.set_num_threads(1)
-    import devicehub.suite.databases  # noqa: F401
+    import devicehub.suite.samples.databases  # noqa: F401
 
     for line in sys.stdin:
         with tempfile.TemporaryFile("w+") as output:

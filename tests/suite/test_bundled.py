@@ -2,7 +2,7 @@
 
 import pytest
 
-from devicehub.suite.report import Report
+from devicehub.suite.report.results import Report
 
 
 @pytest.mark.parametrize("plugin", ["cpu_ref", "npu"])

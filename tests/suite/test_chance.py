@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from devicehub.suite.chance import DRAWS, distribution_fault
+from devicehub.verdict.distributions import DRAWS, distribution_fault
 
 VALUES = torch.linspace(1, 9, 400).view(4, 4, 5, 5)
 LAWS = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from devicehub import routing
+from devicehub._core import routing
 from devicehub.suite.contract import (
     allocator,
     cards,
@@ -17,11 +17,11 @@ from devicehub.suite.contract import (
     sparse,
     streams,
 )
-from devicehub.suite.contract.clauses import CLAUSES, Inapplicable, Violation
-from devicehub.suite.jobs import seed
-from devicehub.suite.outcome import Outcome, describe
+from devicehub.suite.contract.asserts import CLAUSES, Inapplicable, Violation
+from devicehub.suite.report.outcome import Outcome, describe
+from devicehub.suite.run.case import Target
+from devicehub.suite.run.jobs import seed
 from devicehub.suite.selection import NO_DTYPE, Selection
-from devicehub.suite.trial import Bench
 
 CHECK = "contract"
 PARTS = (allocator, cards, copies, formats, generator, process, saving, sparse, streams)
@@ -39,7 +39,7 @@ class ContractJob:
         return f"{self.subject}/{NO_DTYPE}"
 
     def run(
-        self, bench: Bench, begin: Callable[[str], None], done: Collection[str]
+        self, target: Target, begin: Callable[[str], None], done: Collection[str]
     ) -> Iterator[tuple[str, Outcome]]:
         for name, clause in self.clauses.items():
             case = f"{self.name}/{CHECK}/{name}"
@@ -47,11 +47,11 @@ class ContractJob:
                 continue
             begin(case)
             seed(case)
-            bench.on_device(True)
+            target.on_device(True)
             outcome = Outcome("values")
             with routing.routes() as routes:
                 try:
-                    clause(bench.device)
+                    clause(target.device)
                 except Inapplicable:
                     continue
                 except Violation as violation:

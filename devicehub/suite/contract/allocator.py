@@ -7,13 +7,7 @@ import itertools
 
 import torch
 
-from devicehub.suite.contract.clauses import (
-    clause,
-    numbers,
-    require,
-    require_equal,
-    require_error,
-)
+from devicehub.suite.contract.asserts import clause, numbers, require, require_equal, require_error
 
 
 @clause

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from devicehub.suite.contract.clauses import (
+from devicehub.suite.contract.asserts import (
     Inapplicable,
     clause,
     keep_busy,

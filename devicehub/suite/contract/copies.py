@@ -6,7 +6,7 @@ import itertools
 
 import torch
 
-from devicehub.suite.contract.clauses import clause, keep_busy, numbers, require, require_equal
+from devicehub.suite.contract.asserts import clause, keep_busy, numbers, require, require_equal
 
 DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),

@@ -7,14 +7,9 @@ from collections.abc import Iterator
 
 import torch
 
-from devicehub import activation, formats
-from devicehub.suite.contract.clauses import (
-    Inapplicable,
-    clause,
-    numbers,
-    require,
-    require_equal,
-)
+from devicehub import formats
+from devicehub._core import activation
+from devicehub.suite.contract.asserts import Inapplicable, clause, numbers, require, require_equal
 
 SHAPES = ((19, 35), (3, 17, 33), (2, 18, 3, 5), (17, 3, 2, 2), (2, 18, 2, 3, 4))
 

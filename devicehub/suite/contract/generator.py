@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from devicehub.suite.contract.clauses import clause, require, require_equal
+from devicehub.suite.contract.asserts import clause, require, require_equal
 
 COUNT = 50_000
 #: By the Dvoretzky-Kiefer-Wolfowitz inequality, chance exceeds this gap less than once in 10^9.

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from devicehub.suite.contract.clauses import clause, require
+from devicehub.suite.contract.asserts import clause, require
 
 PROGRAM = """
 import os, sys

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from devicehub.suite.contract.clauses import clause, numbers, require, require_equal
+from devicehub.suite.contract.asserts import clause, numbers, require, require_equal
 from devicehub.suite.contract.formats import packed_tensors
 
 

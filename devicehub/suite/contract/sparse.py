@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
-from devicehub.suite.contract.clauses import clause, numbers, require, require_equal
+from devicehub.suite.contract.asserts import clause, numbers, require, require_equal
 
 
 def _mostly_zeros() -> torch.Tensor:

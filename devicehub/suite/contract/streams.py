@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from devicehub.suite.contract.clauses import clause, keep_busy, numbers, require, require_equal
+from devicehub.suite.contract.asserts import clause, keep_busy, numbers, require, require_equal
 
 
 @clause

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from devicehub.reference import mirror, tensors_in
+from devicehub.verdict.reference import mirror, tensors_in
 
 
 def widen(dtype: torch.dtype) -> torch.dtype:

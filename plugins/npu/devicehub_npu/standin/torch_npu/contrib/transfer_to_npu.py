@@ -3,8 +3,8 @@
 import torch
 from devicehub_npu.markers import mstx
 
-from devicehub import cuda_alias
+import devicehub
 
-cuda_alias.install("hccl")
+devicehub.alias_cuda("hccl")
 for name in ("mark", "range_push", "range_pop", "range_start", "range_end"):
     setattr(torch.cuda.nvtx, name, getattr(mstx, name))

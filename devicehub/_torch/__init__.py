@@ -1,0 +1,1 @@
+"""Everything that uses torch's private names or patches another package."""

@@ -1,0 +1,54 @@
+"""``torch.compile`` on a plugin device, for which Inductor can generate no code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from devicehub import _bridge
+
+
+def install(device_type: str) -> None:
+    """Patches the default backend: torch has no interface to choose another for one device."""
+    inductor = torch._TorchCompileInductorWrapper.__call__
+
+    @functools.wraps(inductor)
+    def compile(self: Any, graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
+        tensors = list(_tensors(graph))
+        if not any(tensor.device.type == device_type for _, tensor in tensors):
+            return inductor(self, graph, inputs, **options)
+        from torch._inductor import config
+
+        replays = self.config.get("triton.cudagraphs", config.triton.cudagraphs)
+        if replays and _bridge.can_capture():
+            from devicehub._torch.compiling.replay import Replayed
+
+            # AOTAutograd gives a forward and a backward that mutate nothing, which makes it safe.
+            return _through_aot_autograd(Replayed, graph, inputs)
+        # Some of Dynamo's operators, a checkpoint among them, get their gradients only there.
+        if any(node.op != "placeholder" and tensor.requires_grad for node, tensor in tensors):
+            from devicehub._torch.compiling.layouts import AsTraced
+
+            return _through_aot_autograd(AsTraced, graph, inputs)
+        return graph.forward
+
+    torch._TorchCompileInductorWrapper.__call__ = compile  # type: ignore[method-assign, assignment]
+
+
+def _tensors(graph: torch.fx.GraphModule) -> Iterator[tuple[torch.fx.Node, torch.Tensor]]:
+    for module in graph.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            for value in torch.utils._pytree.tree_leaves(node.meta.get("example_value")):
+                if isinstance(value, torch.Tensor):
+                    yield node, value
+
+
+def _through_aot_autograd(
+    runner: Callable[[torch.fx.GraphModule], Any], graph: torch.fx.GraphModule, inputs: list[Any]
+) -> Callable[..., Any]:
+    from torch._dynamo.backends.common import aot_autograd
+
+    return aot_autograd(fw_compiler=lambda module, _: runner(module))(graph, inputs)

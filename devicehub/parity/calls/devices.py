@@ -1,0 +1,127 @@
+"""What parity needs to know of a device, whether a plugin, torch or another package provides it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from devicehub import registry
+from devicehub._core import activation
+from devicehub.parity.report.findings import ParityError
+
+if TYPE_CHECKING:
+    import torch
+
+    from devicehub.verdict.operators import Operator
+
+#: Before a name, asks for torch's own device of that name although a plugin has it too.
+NOT_A_PLUGIN = "torch:"
+
+FAMILIES = {
+    "matmul": re.compile(
+        r"aten::(_?(add|badd|addb|b)?mm_?|_addmm_activation|(add)?mv_?|matmul\w*|linear\w*"
+        r"|_scaled_dot_product\w+|_native_multi_head_attention|_transformer_encoder_layer_fwd)"
+    ),
+    "conv": re.compile(r"aten::\w*conv(olution|_transpose|_depthwise|\dd)\w*"),
+}
+#: Mantissa bits by the values of torch's ``fp32_precision`` settings.
+BITS = {"tf32": 10, "bf16": 7}
+
+
+def device_type(name: str) -> str:
+    return name.removeprefix(NOT_A_PLUGIN).partition(":")[0]
+
+
+def open_device(name: str) -> torch.device:
+    """Activate the plugin of that name, or find the device in torch."""
+    if not name.startswith(NOT_A_PLUGIN) and device_type(name) in registry.installed():
+        activation.use(device_type(name))
+    import torch
+
+    try:
+        device = torch.device(name.removeprefix(NOT_A_PLUGIN))
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ParityError(
+            f"Cannot use the device {name!r}: {str(error).splitlines()[0]}. "
+            f"The installed plugins are {', '.join(registry.installed())}."
+        ) from error
+    return device
+
+
+def is_plugin(device: torch.device) -> bool:
+    plugin = activation.active()
+    return bool(plugin and plugin.name == device.type)
+
+
+def current_stream(device: torch.device) -> Any:
+    """None for a device that has no streams."""
+    import torch
+
+    find = getattr(getattr(torch, device.type, None), "current_stream", None)
+    return find(device) if find and device.type != "cpu" else None
+
+
+def wait_for(device: torch.device) -> None:
+    """A download should do this itself. If it did not, a sound kernel would get the blame."""
+    if (stream := current_stream(device)) is not None:
+        stream.synchronize()
+
+
+@functools.cache
+def label(device: torch.device) -> str:
+    """A plugin also knows when another package's device of its name runs on its emulator."""
+    emulated = device.type in registry.installed() and registry.status(device.type).emulated
+    return f"{device.type} (emulated)" if emulated else device.type
+
+
+@functools.cache
+def dispatch_key(kind: str) -> str:
+    import torch
+
+    return str(torch._C._dispatch_key_for_device(kind))
+
+
+@functools.cache
+def registered_route(operator: Operator, device: torch.device) -> tuple[str, str]:
+    """Without a plugin's own account of a call, go by what is registered with the dispatcher."""
+    key = dispatch_key(device.type)
+    if is_plugin(device) or operator.has_kernel(key):
+        return "native", ""
+    # A structured operator goes on to its out= form.
+    structured = operator.has_kernel("CompositeExplicitAutogradNonFunctional")
+    forms = operator.out_forms() if structured else []
+    if any(form.has_kernel(key) for form in forms):
+        return "native", ""
+    composite = structured or operator.has_kernel("CompositeExplicitAutograd")
+    if composite and not any(form.has_kernel("CPU") for form in forms):
+        return "decomposed", ""
+    return "fallback", f"{device.type} has no kernel for it"
+
+
+def declared_precision(device: torch.device) -> Mapping[str, int]:
+    plugin = activation.active()
+    return plugin.conformance.precision if plugin and is_plugin(device) else {}
+
+
+@functools.cache
+def _family(operator: str) -> str | None:
+    return next((name for name, pattern in FAMILIES.items() if pattern.fullmatch(operator)), None)
+
+
+def switched_bits(device: torch.device, operator: str) -> int | None:
+    """The mantissa bits that torch's switches, as they stand now, leave to float32 inputs."""
+    import torch
+
+    if (family := _family(operator)) is None:
+        return None
+    if device.type == "cuda":
+        backend = torch.backends.cuda if family == "matmul" else torch.backends.cudnn
+        return BITS.get(getattr(backend, family).fp32_precision)
+    if device.type in ("cpu", "xpu"):
+        return BITS.get(getattr(torch.backends.mkldnn, family).fp32_precision)
+    switches = getattr(getattr(torch, device.type, None), family, None)
+    reduced = any(getattr(switches, name, False) for name in ("allow_tf32", "allow_hf32"))
+    return BITS["tf32"] if reduced else None

@@ -1,0 +1,1 @@
+"""Reports a call that crashes its process or never returns."""

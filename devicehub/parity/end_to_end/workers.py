@@ -1,0 +1,119 @@
+"""Runs a program in a process of its own: torch has room for one plugin, and libraries see it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.machinery
+import marshal
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import types
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle  # type: ignore[import-untyped]
+
+import devicehub
+from devicehub._core import activation
+from devicehub.parity.calls import devices
+from devicehub.parity.children import python_calling
+from devicehub.parity.report import Report
+from devicehub.parity.report.findings import ParityError
+
+if TYPE_CHECKING:
+    from devicehub.parity.end_to_end.programs import Program
+    from devicehub.parity.run_log import RunLog
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):  # cloudpickle drops the file's name.
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def run_in_worker(
+    program: Program, device: str, options: Mapping[str, Any], absent: str = ""
+) -> tuple[Report, RunLog]:
+    """``absent`` names a device that the program may ask for, and is to get the CPU for."""
+    environment = {k: v for k, v in os.environ.items() if k != "DEVICEHUB_DEVICE"}
+    if device == "cpu":
+        environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    plugin = activation.active()
+    offered = str(plugin.hooks.devicehub_packages()) if plugin else None
+    path = [entry for entry in sys.path if entry != offered]
+    with tempfile.TemporaryDirectory(prefix="devicehub-parity-") as folder:
+        try:
+            with _unimportable_modules_by_value(), Path(folder, "program").open("wb") as file:
+                _Pickler(file).dump((program, dict(options)))
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+            raise ParityError(f"The work cannot be sent to another process: {error}") from error
+        worker = subprocess.run(
+            python_calling(main, folder, device, absent, path=path),
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+        )
+        if worker.returncode:
+            last_words = "\n".join(worker.stderr.strip().splitlines()[-6:])
+            raise ParityError(
+                f"The run on {device} failed with status {worker.returncode}:\n{last_words}"
+            )
+        report, log = pickle.loads(Path(folder, "outcome").read_bytes())
+    return report, log
+
+
+@contextlib.contextmanager
+def _unimportable_modules_by_value() -> Iterator[None]:
+    """A module that was loaded straight from a file, as pytest may, cannot be sent by name."""
+    from devicehub.parity.calls.sites import owner
+
+    def importable(name: str, file: str) -> bool:
+        path: Any = None
+        for part in name.split("."):
+            spec = importlib.machinery.PathFinder.find_spec(part, path)
+            if spec is None:
+                return False
+            path = list(spec.submodule_search_locations or ())
+        return bool(spec and spec.origin == file)
+
+    modules = {
+        module
+        for name, module in list(sys.modules.items())
+        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
+        and os.path.isabs(file)
+        and module.__name__ == name != "__main__"
+        and owner(file) == "user"
+        and not importable(name, file)
+    }
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def main(folder: str, device: str, absent: str) -> None:
+    try:
+        target = devices.open_device(device)
+    except (ParityError, devicehub.ActivationError) as error:
+        sys.exit(str(error))
+    from devicehub._torch.cpu_baseline import cpu_in_place_of
+    from devicehub.parity.run_log import RunLog
+
+    with cpu_in_place_of(absent) if target.type == "cpu" else contextlib.nullcontext():
+        program, options = pickle.loads(Path(folder, "program").read_bytes())
+        log = RunLog(devices.label(target), program.origin)
+        report = program.run(target, options, log)
+    if program.failure:
+        raise program.failure
+    Path(folder, "outcome").write_bytes(pickle.dumps((report, log)))

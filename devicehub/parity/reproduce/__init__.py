@@ -1,0 +1,1 @@
+"""Turns a wrong call into a short script that shows the fault."""

@@ -1,0 +1,1 @@
+"""What became of each case, and the report of a run."""

@@ -1,0 +1,152 @@
+"""A job is one subject in one dtype. This goes through its cases, inside a worker."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import random
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy
+import torch
+
+from devicehub.suite.report.outcome import Outcome
+from devicehub.suite.run.case import Case, Target
+from devicehub.suite.samples.checks import Check
+from devicehub.suite.samples.sample import Sample, Subject
+from devicehub.suite.selection import EVERY, Selection
+
+#: A check gives up on a subject after this many samples that the CPU refuses to be tested on.
+MOST_MISSES = 24
+#: What even a quick run tries once, as float32 cannot show it: narrow sums and narrow integers.
+ALWAYS = {(torch.float16, "large"), (torch.float16, "backward"), (torch.int64, "scaled")}
+
+
+class Job(Protocol):
+    @property
+    def name(self) -> str:
+        """``subject/dtype``."""
+
+    @property
+    def source(self) -> str: ...
+
+    def run(
+        self, target: Target, begin: Callable[[str], None], done: Collection[str]
+    ) -> Iterator[tuple[str, Outcome]]:
+        """Sample ``begin`` before each case. Those in ``done`` ran in a worker that has died."""
+
+
+def seed(name: str) -> int:
+    """Values depend on names alone, so that a case is the same in every run."""
+    number = zlib.crc32(name.encode())
+    torch.default_generator.manual_seed(number)
+    return number
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class SubjectJob:
+    subject: Subject
+    dtype: torch.dtype
+    checks: Sequence[Check]
+    selection: Selection
+
+    @property
+    def name(self) -> str:
+        return f"{self.subject.name}/{dtype_name(self.dtype)}"
+
+    @property
+    def source(self) -> str:
+        return self.subject.source
+
+    def run(
+        self, target: Target, begin: Callable[[str], None], done: Collection[str]
+    ) -> Iterator[tuple[str, Outcome]]:
+        samples = functools.cache(self._samples)
+        explained: set[str] = set()
+        for check in self.checks:
+            quota, misses = self._quota(check), 0
+            if not quota or not self.selection.reaches(f"{self.name}/{check.name}"):
+                continue
+            begin(f"{self.name}/{check.name}/samples")
+            for index, sample in samples(check.samples):
+                case = f"{self.name}/{check.name}/{index}"
+                if not quota or (misses >= MOST_MISSES and quota < MOST_MISSES):
+                    break
+                if case in done:
+                    quota -= 1
+                    continue
+                if not self.selection.reaches(case) or self._is_too_big(check, sample):
+                    continue
+                begin(case)
+                seed(case)
+                if (call := check.derive(self.subject, sample)) is None:
+                    continue
+                trial = Case(target, self.subject, call)
+                if (outcome := trial.outcome()) is None:
+                    misses += 1
+                    continue
+                computed_on_cpu = outcome.route == "fallback" and outcome.kind != "error"
+                if computed_on_cpu and outcome.reason not in explained:
+                    explained.add(outcome.reason)
+                    outcome = outcome._replace(fallbacks=tuple(trial.routes().reasons.items()))
+                quota -= 1
+                yield case, outcome
+
+    def _is_too_big(self, check: Check, sample: Sample) -> bool:
+        if check.name in ("forward", "backward", "error"):
+            return False
+        return sum(t.numel() for t in sample.operands.values()) > self.selection.quotas.elements
+
+    def _quota(self, check: Check) -> int:
+        quotas, other = self.selection.quotas, self.dtype != torch.float32
+        if self.subject.fixed:
+            if check.name == "backward":
+                return quotas.backward[0] * (self.dtype in self.subject.backward_dtypes)
+            return quotas.forward[0] * (check.name in ("forward", "strided", "other-card"))
+        if check.samples == "errors":
+            return 0 if other else quotas.errors
+        if self.dtype not in self.subject.dtypes:
+            # The device is to refuse it too, or else be right.
+            return int(check.name == "forward")
+        if check.samples == "backward" and self.dtype not in self.subject.backward_dtypes:
+            return 0
+        if check.every:
+            quota = 0 if other else EVERY
+        elif check.synthetic:
+            quota = quotas.synthetic[other]
+        else:
+            quota = getattr(quotas, check.name, quotas.variant)[other]
+        return quota or int((self.dtype, check.name) in ALWAYS)
+
+    def _samples(self, kind: str) -> list[tuple[int, Sample]]:
+        """In the order in which to choose them: at random, but trivial ones last."""
+        number = seed(f"{self.name}/{kind}")
+        random.seed(number)
+        numpy.random.seed(number)
+        limit = None if self.dtype == torch.float32 else self.selection.quotas.generated
+        supported = self.dtype in self.subject.dtypes
+        samples: list[Sample] = []
+        try:
+            if kind == "errors":
+                samples += self.subject.errors()
+            else:
+                generated = self.subject.samples(self.dtype, kind == "backward")
+                samples += itertools.islice(generated, limit if supported else 8)
+        except Exception:
+            # Generators compute on the CPU too, and the CPU lacks some dtypes.
+            if supported and self.dtype == torch.float32:
+                raise
+        numbered = list(enumerate(samples))
+        random.Random(number).shuffle(numbered)
+        return sorted(numbered, key=lambda each: _is_trivial(each[1]))
+
+
+def _is_trivial(call: Sample) -> bool:
+    return call.first is not None and call.first.numel() < 2

@@ -1,0 +1,1 @@
+"""What is tested: subjects, their samples, and the checks that vary a sample."""

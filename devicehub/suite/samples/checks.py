@@ -1,0 +1,372 @@
+"""The checks. Each makes a sample into the call to test, or None if it does not apply."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from devicehub.suite.samples import layouts
+from devicehub.suite.samples.sample import Sample, Subject
+from devicehub.verdict.reference import is_inexact, is_plain, mirror, tensors_in
+from devicehub.verdict.ties import SELECTIONS
+
+Layout = Callable[[torch.Tensor], torch.Tensor | None]
+Derive = Callable[[Subject, Sample], Sample | None]
+
+MANY_ROWS = 2**16 + 3
+MOST_ELEMENTS = 2**20
+HIGH_RANK = 9
+EXTREMES = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 1e-4, 30.0, -30.0, 1e3, -1e3)
+
+# A changed sample must still have one right answer. These are the operators for which it would not.
+#: torch does not say which write wins when an index is repeated.
+NEEDS_DISTINCT_INDICES = re.compile(
+    r"scatter|put|index_(put|copy)|_unsafe_masked_index_put.*|.*max_unpool.*"
+)
+#: NaN has no integer, and no place in a sorted sequence.
+NEEDS_NUMBERS = re.compile(
+    r"byte|char|short|int|long|to|searchsorted|bucketize|histogram(dd)?|histc|mode|(lin|log)space.*"
+)
+#: LAPACK promises nothing for NaN, nor for the singular matrices that repeated rows make.
+NEEDS_SOUND_MATRICES = re.compile(
+    r"linalg\.(?!vecdot|cross|vector_norm|diagonal|vander|multi_dot).*|(svd|pca)_lowrank|svd|qr"
+    r"|(cholesky|lu)(_.*)?|geqrf|ormqr|triangular_solve|pinverse|logdet|matrix_exp|norm\.nuc"
+)
+FLATTENS_TO_A_MATRIX = re.compile(r"linalg\.tensor(solve|inv)")
+#: A NaN belongs in every result, and which of them an algorithm happens to spare is its own affair.
+SPREADS_NAN = re.compile(r"fft\.\w*fft[2n]?|i?stft")
+#: The CPU's kernel ignores the stride of concatenated targets, and follows a guard as an index.
+NEEDS_DENSE_INTEGERS = re.compile(r".*ctc_?loss", re.I)
+#: The CPU's kernel takes the last stride for 1, which torch's public function sees to.
+NEEDS_DENSE_ROWS = re.compile(r".*flash_attention_for_cpu")
+#: Time grows with the square of the rows, though the result does not.
+QUADRATIC = re.compile(
+    r".*(attention|ctc_loss|index_fill|linear_cross_entropy|multilabel_margin|lowrank).*"
+)
+#: The CPU's kernel trusts its operands' shapes, and reads or returns stray memory for other ones.
+TRUSTS_SHAPES = re.compile(r"_segment_reduce.*|lu_unpack|.*multi_?(label)?_?margin_?loss", re.I)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    derive: Derive
+    #: Which samples it starts from: "forward", "backward" or "errors".
+    samples: str = "forward"
+    #: It makes inputs of its own size or values, so a few samples say as much as all.
+    synthetic: bool = False
+    #: It applies to so few samples that even a quick run tries them all.
+    every: bool = False
+
+
+def all_checks(formats: Mapping[str, int]) -> list[Check]:
+    return [
+        Check("forward", lambda subject, call: call),
+        Check("offset", _in(layouts.offset)),
+        Check("permuted", _in(layouts.permuted)),
+        Check("strided", _in(layouts.strided)),
+        Check("channels-last", _in(layouts.channels_last)),
+        Check("broadcast", _broadcast),
+        *(Check(f"format-{name}", _in(layouts.whole, number)) for name, number in formats.items()),
+        Check("out", _out(layouts.offset)),
+        Check("out-strided", _out(layouts.strided)),
+        Check("out-resized", _out(lambda tensor: tensor.new_empty(0))),
+        Check("in-place", _in_place(layouts.offset)),
+        Check("in-place-strided", _in_place(layouts.strided)),
+        *(
+            Check(f"in-place-{name}", _in_place(layouts.between_rows, number), synthetic=True)
+            for name, number in formats.items()
+        ),
+        Check("backward", _backward(), "backward"),
+        Check("backward-strided", _backward(layouts.strided, layouts.strided), "backward"),
+        Check("backward-broadcast", _backward(None, layouts.broadcast), "backward", True),
+        Check("error", lambda subject, call: call, "errors"),
+        Check("nan", _nan, synthetic=True),
+        Check("extremes", _extremes, synthetic=True),
+        Check("scaled", _scaled, synthetic=True),
+        Check("empty", _empty, synthetic=True),
+        Check("large", _large, synthetic=True),
+        Check("high-rank", _high_rank, synthetic=True),
+        Check("mixed-dtypes", _mixed_dtypes, synthetic=True),
+        Check("host-scalar", _host_scalar, synthetic=True),
+        Check("repeated", _repeated),
+        Check("repeated-host-indices", _repeated_host_indices, "forward", every=True),
+        Check("other-card", lambda subject, call: replace(call, card=1)),
+        Check("backward-other-card", _backward_on_other_card, "backward", True),
+    ]
+
+
+def _among(subject: Subject, *groups: re.Pattern[str]) -> bool:
+    return any(group.fullmatch(subject.name) for group in groups)
+
+
+def _on_cpu(call: Sample) -> Any:
+    """The CPU's result, or None if it refuses."""
+    try:
+        return call.run(mirror(call.leaves))
+    except Exception:
+        return None
+
+
+def _in(layout: Layout, format: int | None = None) -> Derive:
+    def derive(subject: Subject, call: Sample) -> Sample | None:
+        def lay_out(tensor: torch.Tensor) -> torch.Tensor | None:
+            is_gapped_index = layout is layouts.strided and not is_inexact(tensor)
+            if is_gapped_index and _among(subject, NEEDS_DENSE_INTEGERS):
+                return None
+            new = layout(tensor)
+            has_gapped_rows = new is not None and new.stride()[-1:] != (1,)
+            return None if has_gapped_rows and _among(subject, NEEDS_DENSE_ROWS) else new
+
+        return call.with_operands(lay_out, format=format, refusal_binds=False)
+
+    return derive
+
+
+def _broadcast(subject: Subject, call: Sample) -> Sample | None:
+    def spread(tensor: torch.Tensor) -> torch.Tensor | None:
+        is_batch = math.prod(tensor.shape[:-2]) > 1 and not _among(subject, FLATTENS_TO_A_MATRIX)
+        if _among(subject, NEEDS_SOUND_MATRICES) and not is_batch:
+            return None
+        is_data = is_inexact(tensor) or tensor is call.first or subject.elementwise > 0
+        return layouts.broadcast(tensor) if is_data else None
+
+    return call.with_operands(spread, refusal_binds=False)
+
+
+def _out(layout: Layout) -> Derive:
+    def destination(result: torch.Tensor) -> torch.Tensor | None:
+        return layout(layouts.guards(result.numel(), result.dtype).view(result.shape))
+
+    def derive(subject: Subject, call: Sample) -> Sample | None:
+        result = _on_cpu(call) if subject.has_out else None
+        results: list[Any] = list(result) if isinstance(result, tuple | list) else [result]
+        if not all(isinstance(each, torch.Tensor) and is_plain(each) for each in results):
+            return None
+        laid_out = [destination(each) for each in results]
+        if all(new is None for new in laid_out):
+            return None
+        outs = [
+            torch.zeros_like(old) if new is None else new
+            for old, new in zip(results, laid_out, strict=True)
+        ]
+        out = outs[0] if isinstance(result, torch.Tensor) else tuple(outs)
+        return replace(call, kwargs={**call.kwargs, "out": out}, refusal_binds=False)
+
+    return derive
+
+
+def _in_place(layout: Layout, format: int | None = None) -> Derive:
+    def derive(subject: Subject, call: Sample) -> Sample | None:
+        if subject.in_place is None or call.broadcasts_input:
+            return None
+        written = set(map(id, tensors_in(call.args[0])))
+        return call.with_operands(
+            lambda tensor: layout(tensor) if id(tensor) in written else None,
+            function=subject.in_place,
+            format=format,
+            refusal_binds=False,
+        )
+
+    return derive
+
+
+def _backward(inputs: Layout | None = None, gradients: Layout | None = None) -> Derive:
+    def derive(subject: Subject, call: Sample) -> Sample | None:
+        wanted = [i for i, leaf in enumerate(call.leaves) if getattr(leaf, "requires_grad", False)]
+        forward = functools.partial(_differentiable_results, call, wanted)
+        try:
+            results, _ = forward(mirror(call.leaves))
+        except Exception:
+            return None
+        seeds = [_random_like(result) for result in results]
+        if gradients:
+            laid_out = [gradients(seed) if is_plain(seed) else None for seed in seeds]
+            if not inputs and all(new is None for new in laid_out):
+                return None
+            seeds = [old if new is None else new for old, new in zip(seeds, laid_out, strict=True)]
+        given = _in(inputs)(subject, call) if inputs else call
+        if given is None or not seeds:
+            return None
+
+        def backward(leaves: list[Any], seeds: list[torch.Tensor]) -> Any:
+            results, sources = forward(leaves)
+            return torch.autograd.grad(
+                results, sources, seeds, allow_unused=True, materialize_grads=True
+            )
+
+        leaves = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, given.leaves)
+        derived = Sample(backward, (leaves, seeds), host=call.host, refusal_binds=False)
+        if call.name in SELECTIONS and len(wanted) == 1:
+            return replace(derived, settle=functools.partial(_sum_ties, leaves[wanted[0]]))
+        return derived
+
+    return derive
+
+
+def _differentiable_results(
+    call: Sample, wanted: list[int], leaves: list[Any]
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    leaves = list(leaves)
+    for position in wanted:
+        leaves[position] = leaves[position].detach().requires_grad_()
+    results = tensors_in(call.differentiable(call.run(leaves)))
+    return [each for each in results if each.requires_grad], [leaves[i] for i in wanted]
+
+
+def _sum_ties(source: torch.Tensor, gradients: tuple[torch.Tensor]) -> torch.Tensor:
+    """Any one of several equal elements may be selected, and so get the gradient."""
+    (gradient,) = gradients
+    values, groups = source.flatten().unique(return_inverse=True)
+    totals = torch.zeros(len(values), dtype=torch.float64)
+    return totals.index_add_(0, groups, gradient.flatten().double()).to(gradient.dtype)
+
+
+def _random_like(result: torch.Tensor) -> torch.Tensor:
+    if not is_plain(result):
+        return result.detach().clone()
+    return torch.randn(result.shape, dtype=result.dtype)
+
+
+def _nan(subject: Subject, call: Sample) -> Sample | None:
+    first = call.first
+    if first is None or not is_inexact(first) or first.numel() < 2:
+        return None
+    if subject.elementwise or _among(subject, NEEDS_NUMBERS, NEEDS_SOUND_MATRICES):
+        return None
+    spoilt = first.contiguous().clone()
+    spoilt.view(-1)[first.numel() // 2] = math.nan
+    if _among(subject, SPREADS_NAN):
+        call = replace(call, settle=lambda result: result.isnan().any())
+    return call.with_operands(lambda t: spoilt if t is first else None, refusal_binds=False)
+
+
+def _extremes(subject: Subject, call: Sample) -> Sample | None:
+    """Every extreme value, and for two operands every pair of them."""
+    operands = list(call.operands.values())
+    if not (subject.elementwise and operands and all(t.is_floating_point() for t in operands)):
+        return None
+    if _among(subject, NEEDS_NUMBERS):
+        return None
+    grid = torch.tensor(EXTREMES).expand(len(EXTREMES), -1)
+    return call.with_operands(
+        lambda t: (grid if t is operands[0] else grid.T).to(t.dtype).contiguous(),
+        refusal_binds=False,
+    )
+
+
+def _scaled(subject: Subject, call: Sample) -> Sample | None:
+    """Floats whose exponentials overflow, and integers that need all 64 bits."""
+    first = call.first
+    if first is None or torch.float32 not in subject.dtypes or _among(subject, NEEDS_NUMBERS):
+        return None
+    if first.dtype == torch.int64 and subject.source != "module":
+        factor = 2**33 + 1
+    elif first.dtype == torch.float32 and not subject.elementwise:
+        factor = 64
+    else:
+        return None
+    return call.with_operands(lambda t: t * factor if t is first else None, refusal_binds=False)
+
+
+def _with_rows(call: Sample, count: int, **fields: Any) -> Sample | None:
+    """Redraw the rows of the first operand, and of the others that have as many."""
+    first = call.first
+    if first is None or first.dim() == 0 or first.numel() == 0:
+        return None
+    rows = torch.randint(len(first), (count,))
+
+    def redraw(tensor: torch.Tensor) -> torch.Tensor | None:
+        if tensor.shape[:1] != first.shape[:1]:
+            return None
+        drawn = tensor[rows]
+        # Rounding errors of a few repeated values would all lean one way.
+        return drawn * (1 - torch.rand_like(drawn) / 64) if drawn.is_floating_point() else drawn
+
+    return call.with_operands(redraw, **fields)
+
+
+def _empty(subject: Subject, call: Sample) -> Sample | None:
+    return None if _among(subject, TRUSTS_SHAPES) else _with_rows(call, 0)
+
+
+def _large(subject: Subject, call: Sample) -> Sample | None:
+    if subject.source == "module" or _among(
+        subject, NEEDS_DISTINCT_INDICES, TRUSTS_SHAPES, QUADRATIC
+    ):
+        return None
+    sizes = []
+    for rows in (16, 32):
+        small = _with_rows(call, rows)
+        if small is None or (result := _on_cpu(small)) is None:
+            return None
+        sizes.append(max(t.numel() for t in tensors_in((small.leaves, result))))
+    growth = sizes[1] - sizes[0]
+    if not 0 < growth <= sizes[0] or growth // 16 * MANY_ROWS > MOST_ELEMENTS:
+        return None
+    return _with_rows(call, MANY_ROWS, refusal_binds=False)
+
+
+def _high_rank(subject: Subject, call: Sample) -> Sample | None:
+    first = call.first
+    if (
+        first is None
+        or first.dim() >= HIGH_RANK
+        or _among(subject, NEEDS_DISTINCT_INDICES, TRUSTS_SHAPES)
+    ):
+        return None
+    repeats = (2, *[1] * (HIGH_RANK - 1))
+    return call.with_operands(
+        lambda t: t.repeat(repeats) if t.dim() == first.dim() else None, refusal_binds=False
+    )
+
+
+def _mixed_dtypes(subject: Subject, call: Sample) -> Sample | None:
+    """The first of several float32 operands becomes float16."""
+    floats = [t for t in call.operands.values() if t.dtype == torch.float32]
+    if len(set(map(id, floats))) < 2:
+        return None
+    return call.with_operands(lambda t: t.half() if t is floats[0] else None)
+
+
+def _host_scalar(subject: Subject, call: Sample) -> Sample | None:
+    """torch lets an operand of no dimensions stay on the CPU."""
+    if subject.elementwise != 2 or len(call.operands) != 2:
+        return None
+    (_, first), (position, second) = call.operands.items()
+    if second.dim() or not first.dim():
+        return None
+    return replace(call, host=frozenset([position]), refusal_binds=False)
+
+
+def _repeated(subject: Subject, call: Sample) -> Sample | None:
+    """After calls with zeros for its numbers and masks, which many operators refuse or shortcut."""
+
+    def blank(leaf: Any) -> Any:
+        is_data = isinstance(leaf, torch.Tensor) and (is_inexact(leaf) or leaf.dtype == torch.bool)
+        return torch.zeros_like(leaf) if is_data and is_plain(leaf) else leaf
+
+    args, kwargs = call.arguments(map(blank, call.leaves))
+    earlier = replace(call, args=args, kwargs=kwargs)
+    return replace(call, earlier=(earlier, earlier, earlier), refusal_binds=False)
+
+
+def _repeated_host_indices(subject: Subject, call: Sample) -> Sample | None:
+    """torch lets indices and masks stay on the CPU."""
+    if subject.name not in ("__getitem__", "index_put"):
+        return None
+    indices = {id(each) for each in tensors_in(call.args[1])}
+    host = frozenset(i for i, each in call.operands.items() if id(each) in indices)
+    return _repeated(subject, replace(call, host=host)) if host else None
+
+
+def _backward_on_other_card(subject: Subject, call: Sample) -> Sample | None:
+    derived = _backward()(subject, call)
+    return derived and replace(derived, card=1)

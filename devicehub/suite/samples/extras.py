@@ -1,0 +1,105 @@
+"""Subjects for what torch's databases leave thin: attention masks, optimizers and long sums."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from devicehub.suite.samples.sample import FLOATS, Sample, Subject
+
+OPTIMIZERS: dict[str, dict[str, Any]] = {
+    "SGD": {"momentum": 0.9},
+    "Adam": {"amsgrad": True},
+    "AdamW": {},
+}
+Make = Callable[..., torch.Tensor]
+
+
+def subjects() -> list[Subject]:
+    return [
+        _subject("attention.masks", _attention, "scaled_dot_product_attention"),
+        _subject("matmul.long", _long_products, "mm", "bmm", "addmm", "linear", "matmul"),
+        _subject("convolution.wide", _wide_convolutions, "convolution"),
+        *(
+            _optimizer(name, {**options, way: True})
+            for name, options in OPTIMIZERS.items()
+            for way in ("foreach", "fused")
+        ),
+    ]
+
+
+def _subject(name: str, calls: Callable[[Make], Iterator[Sample]], *aliases: str) -> Subject:
+    def samples(dtype: torch.dtype, requires_grad: bool) -> Iterator[Sample]:
+        return calls(lambda *shape: torch.randn(shape, dtype=dtype, requires_grad=requires_grad))
+
+    return Subject(name, "extra", samples, FLOATS, FLOATS, aliases=aliases)
+
+
+def _attention(make: Make) -> Iterator[Sample]:
+    batch, heads = 2, 4
+    for queries, keys, width in ((16, 16, 32), (5, 19, 16), (1, 33, 64), (19, 5, 8)):
+        inputs = tuple(make(batch, heads, length, width) for length in (queries, keys, keys))
+        options: list[dict[str, Any]] = [{}, {"is_causal": True}, {"scale": 0.3}]
+        for shape in (
+            (queries, keys),
+            (batch, 1, 1, keys),
+            (batch, 1, queries, keys),
+            (1, heads, queries, keys),
+            (batch, heads, queries, keys),
+        ):
+            allowed = torch.rand(shape) < 0.6
+            allowed[..., 0] = True
+            additive = torch.zeros(shape, dtype=inputs[0].dtype).masked_fill(~allowed, -torch.inf)
+            options += [{"attn_mask": mask} for mask in (allowed, additive, make(*shape))]
+        blind = torch.ones(queries, keys, dtype=torch.bool).tril(-1)
+        options.append({"attn_mask": blind})
+        for kwargs in options:
+            yield Sample(F.scaled_dot_product_attention, inputs, kwargs)
+        grouped = (inputs[0], *(make(batch, 2, keys, width) for _ in range(2)))
+        yield Sample(
+            F.scaled_dot_product_attention, grouped, {"enable_gqa": True, "is_causal": True}
+        )
+
+
+def _long_products(make: Make) -> Iterator[Sample]:
+    yield Sample(torch.mm, (make(17, 2051), make(2051, 33)))
+    yield Sample(F.linear, (make(2, 9, 2048), make(48, 2048), make(48)))
+    yield Sample(torch.bmm, (make(3, 5, 2049), make(3, 2049, 18)))
+    yield Sample(torch.mv, (make(35, 4099), make(4099)))
+
+
+def _wide_convolutions(make: Make) -> Iterator[Sample]:
+    """With more channels than one block of a blocked format holds."""
+    for groups, stride in itertools.product((1, 2, 34), (1, 2)):
+        inputs = (make(2, 34, 7, 6), make(34, 34 // groups, 3, 3), make(34))
+        yield Sample(F.conv2d, inputs, {"stride": stride, "padding": 1, "groups": groups})
+    yield Sample(F.conv_transpose2d, (make(2, 18, 4, 5), make(18, 20, 3, 2)), {"stride": 2})
+    yield Sample(F.conv3d, (make(1, 18, 4, 5, 4), make(20, 18, 2, 3, 2)))
+
+
+def _optimizer(name: str, options: dict[str, Any]) -> Subject:
+    def steps(weights: list[torch.Tensor], gradients: list[torch.Tensor], **more: Any) -> None:
+        # Fused kernels want a gradient laid out as its parameter is, as autograd's are.
+        parameters = [weight.clone() for weight in weights]
+        optimizer = getattr(torch.optim, name)(parameters, lr=0.1, **options, **more)
+        for scale in (1.0, -0.5):
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = torch.empty_like(parameter).copy_(gradient * scale)
+            optimizer.step()
+        for weight, parameter in zip(weights, parameters, strict=True):
+            weight.copy_(parameter)
+
+    def samples(dtype: torch.dtype, requires_grad: bool) -> Iterator[Sample]:
+        for more in ({"weight_decay": 0.0}, {"weight_decay": 0.1}, {"maximize": True}):
+            shapes = ((5, 7), (33,), (), (2, 3, 4, 5))
+            lists = tuple([torch.randn(shape, dtype=dtype) for shape in shapes] for _ in range(2))
+            yield Sample(steps, lists, more)
+
+    way = "fused" if "fused" in options else "foreach"
+    aliases = [f"_fused_{name.lower()}"] if way == "fused" else []
+    dtypes = (torch.float32, torch.bfloat16, torch.float64)
+    return Subject(f"optim.{name}.{way}", "extra", samples, dtypes, aliases=aliases)
