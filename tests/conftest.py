@@ -5,8 +5,10 @@ process that pytest starts never activates a device. For a fresh interpreter, se
 """
 
 import os
+import shutil
 
 import pytest
+from processes import ROOT
 from workers import Workers, serve
 
 import devicehub
@@ -41,6 +43,14 @@ def pytest_generate_tests(metafunc):
 def device(request):
     """The active device. A fallback is an error unless the test calls ``use`` to allow it."""
     return devicehub.use(request.param, fallback="error")
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """A folder with the first release's docs and headers, and what it stored: see ``released/``."""
+    folder = tmp_path_factory.mktemp("released")
+    shutil.unpack_archive(ROOT / "tests" / "released" / "0.1.0.tar.gz", folder)
+    return folder
 
 
 @pytest.hookimpl(tryfirst=True)
