@@ -16,13 +16,21 @@ def values(*shape, seed=0):
 
 
 def assert_same(actual, expected):
-    """Values must agree. Dtypes need not: torch_npu gives some indices as int32."""
+    """Values must agree. Dtypes need not: torch_npu gives some indices as int32.
+
+    The error numbers every wrong result, so that a known failure of one excuses no other.
+    """
     assert len(actual) == len(expected)
-    for ours, theirs in zip(actual, expected, strict=True):
+    errors = {}
+    for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         tolerance = TOLERANCES.get(getattr(theirs, "dtype", None), 2e-4)
-        torch.testing.assert_close(
-            ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True, check_dtype=False
-        )
+        try:
+            torch.testing.assert_close(
+                ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True, check_dtype=False
+            )
+        except AssertionError as error:
+            errors[number] = str(error)
+    assert not errors, f"wrong results {list(errors)} of {len(actual)}: {' '.join(errors.values())}"
 
 
 def assert_same_shapes(actual, expected):
