@@ -14,9 +14,10 @@ HERE = Path(__file__).parent
 
 
 def table(name):
-    """The lines of a file, each split at its first two spaces into a pattern and a reason."""
+    """By the pattern that starts each line, its other columns. Two spaces part them."""
     lines = (HERE / name).read_text().splitlines()
-    return dict(re.split(r"  +", line, maxsplit=1) for line in lines if line and line[0] != "#")
+    rows = (re.split(r"  +", line) for line in lines if line and line[0] != "#")
+    return {pattern: rest for pattern, *rest in rows}
 
 
 def run(folder, client, pattern="", **variables):
@@ -82,22 +83,34 @@ def test_the_list_of_witnessed_operators_is_current(theirs, tmp_path):
     assert listed == names, f"the current list is {tmp_path / 'witnessed.txt'}"
 
 
+def explanations(known, text, difference):
+    return {
+        pattern
+        for pattern, (_, *conditions) in known.items()
+        if re.match(f"(?:{pattern}) ", text + " ")
+        and all(comparison.CONDITIONS[name](difference) for name in conditions)
+    }
+
+
 @evidence.needs_wheel
 def test_we_call_operators_as_torch_npu_does(theirs, ours):
     known = table("differences.txt")
     our_launches = {program["name"]: program["launches"] for program in ours}
-    compared, unexplained = set(), {}
+    compared, used, unexplained = set(), set(), {}
     for program in theirs:
         pairs = comparison.paired_calls(program["launches"], our_launches[program["name"]])
         for operator, differences in pairs:
             compared.add(operator)
-            for position, aspect, their_way, our_way in differences:
-                what = f"{operator} {position} {aspect}"
-                text = f"{what} {their_way} > {our_way} in {program['name']}"
-                if not any(re.match(pattern, text) for pattern in known):
+            for each in differences:
+                what = f"{operator} {each.position} {each.aspect}"
+                text = f"{what} {each.theirs} > {each.ours} in {program['name']}"
+                used |= (patterns := explanations(known, text, each))
+                if not patterns:
                     unexplained.setdefault(what, text)
     assert not unexplained, "\n".join(unexplained.values())
     assert len(compared) > 300
+    # On an older release the clients call fewer operators.
+    assert evidence.RELEASE < "9.1" or [line for line in known if line not in used] == []
 
 
 def test_the_comparison_finds_what_differs():
@@ -109,6 +122,16 @@ def test_the_comparison_finds_what_differs():
     ((_, found),) = comparison.paired_calls(theirs, ours)
     aspects = ["shape", "dtype", "format", "presence", "value"]
     assert [difference[:2] for difference in found] == list(enumerate(aspects))
+    for pair in ((theirs * 2, ours), (theirs, ours * 2)):
+        assert list(comparison.paired_calls(*pair)) == [("aclnnX", found)]
+
+
+@pytest.mark.parametrize(("axis", "explained"), [(-1, True), (-2, False)])
+def test_a_known_difference_must_meet_its_condition(axis, explained):
+    matrix = {"dtype": "FLOAT", "format": "ND", "shape": [2, 3]}
+    (difference,) = comparison.differences_in([matrix, 1], [matrix, axis])
+    text = f"aclnnIndexAdd 1 value 1 > {axis} in index_add/0"
+    assert bool(explanations(table("differences.txt"), text, difference)) == explained
 
 
 def undocumented(operator, arguments):
