@@ -7,6 +7,9 @@ autocast. The reference is the CPU in float64. Every output and gradient may be 
 times as far from it as the CPU itself is in the same precision. In half precision that is the
 worst of three CPU runs with weights nudged by far less than they are rounded, since one run can be
 lucky.
+
+Where the CPU's own error is so large that this allows more than ``MOST_ALLOWED`` of a tensor's norm,
+passing says little, and the tensor is counted as unjudged.
 """
 
 import argparse
@@ -37,6 +40,7 @@ MODELS = {
 }
 PRECISIONS = (torch.float32, torch.bfloat16, torch.float16)
 SLACK = 4
+MOST_ALLOWED = 0.25
 NEW_TOKENS = 6
 #: As in training, this keeps float16 gradients from vanishing.
 LOSS_SCALE = 64
@@ -143,23 +147,33 @@ def baseline(model: nn.Module, inputs: Inputs) -> dict[Any, Any]:
     return known
 
 
-def worst(
-    results: dict[str, Tensor], known: dict[Any, Any], precision: torch.dtype
-) -> tuple[float, str]:
-    """The largest error as a multiple of the CPU's, and where it is.
-
-    The CPU can be lucky with a small tensor, so its error counts as at least its usual one.
-    """
+def cpu_errors(known: dict[Any, Any], precision: torch.dtype) -> dict[str, float]:
+    """The CPU can be lucky with a small tensor, so its error counts as at least its usual one."""
     sizes = {name: float(each.norm()) for name, each in known["reference"].items()}
     relative = sorted(known[precision][name] / size for name, size in sizes.items() if size)
     usual = relative[len(relative) // 2]
+    return {name: max(known[precision][name], usual * size) for name, size in sizes.items()}
 
-    def multiple(name: str) -> float:
+
+def unjudged(known: dict[Any, Any], precision: torch.dtype) -> list[str]:
+    """The tensors that could be far off, or all zeros, and still pass."""
+    return [
+        name
+        for name, error in cpu_errors(known, precision).items()
+        if SLACK * error > MOST_ALLOWED * known["reference"][name].norm()
+    ]
+
+
+def worst(
+    results: dict[str, Tensor], known: dict[Any, Any], precision: torch.dtype
+) -> tuple[float, str]:
+    """The largest error as a multiple of the CPU's, and where it is."""
+
+    def multiple(name: str, cpu_error: float) -> float:
         error = distance(results[name], known["reference"][name])
-        allowed = max(known[precision][name], usual * sizes[name])
-        return error / allowed if allowed else math.inf if error else 0.0
+        return error / cpu_error if cpu_error else math.inf if error else 0.0
 
-    return max((multiple(name), name) for name in sizes)
+    return max((multiple(*each), each[0]) for each in cpu_errors(known, precision).items())
 
 
 def generation_faults(
@@ -193,15 +207,22 @@ def save_baseline(name: str, file: Path) -> None:
     torch.save(baseline(*load(name)), file)
 
 
-def judge(name: str, device: str, file: Path) -> Iterator[tuple[torch.dtype, float, list[str]]]:
+def judge(name: str, device: str, file: Path) -> Iterator[tuple[torch.dtype, list[str], str]]:
+    """For each precision: the faults, and how closely the results were held."""
     known = torch.load(file, mmap=True)
     model, inputs = load(name)
     for precision in PRECISIONS:
-        multiple, where = worst(run(model, inputs, device, precision), known, precision)
+        results = run(model, inputs, device, precision)
+        multiple, where = worst(results, known, precision)
         faults = [f"{where} is wrong"] if multiple > SLACK else []
         if "greedy" in known:
             faults += generation_faults(model, inputs, device, precision, known["greedy"])
-        yield precision, multiple, faults
+        closeness = f"with at most {multiple:.2f} times the CPU's error"
+        if count := len(unjudged(known, precision)):
+            closeness += (
+                f"; {count} of {len(results)} tensors are unjudged, as the CPU is far off too"
+            )
+        yield precision, faults, closeness
 
 
 def main() -> int:
@@ -221,11 +242,9 @@ def main() -> int:
         with console.status(name), tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "baseline.pt")
             clean_process.apply(save_baseline, (name, file))
-            for precision, multiple, faults in judge(name, device, file):
-                console.print(
-                    f"{name} on {label} in {precision}: {'; '.join(faults) or 'ok'}, "
-                    f"with at most {multiple:.2f} times the CPU's error"
-                )
+            for precision, faults, closeness in judge(name, device, file):
+                verdict = "; ".join(faults) or "ok"
+                console.print(f"{name} on {label} in {precision}: {verdict}, {closeness}")
                 failed |= bool(faults)
     clean_process.terminate()
     return int(failed)

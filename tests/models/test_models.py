@@ -52,9 +52,19 @@ def test_greedy_and_sampled_generation(device, name, precision):
 
 
 @pytest.mark.parametrize(("precision", "error"), [*zip(PRECISIONS, [1e-5, 0.1, 0.01], strict=True)])
-def test_a_slightly_wrong_gradient_is_noticed(device, precision, error):
-    results = example.run(*zoo.build("gru"), device.type, precision)
-    results["gradient of head.weight"] *= 1 + error
-    multiple, where = example.worst(results, baselines()["gru"], precision)
-    assert multiple > example.SLACK
-    assert where == "gradient of head.weight"
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_a_wrong_gradient_is_noticed(device, name, precision, error):
+    """Any judged gradient if it is zero, and the last layer's if it is slightly off."""
+    known, results = baselines()[name], example.run(*zoo.build(name), device.type, precision)
+
+    def noticed(tensor, factor):
+        spoilt = {**results, tensor: results[tensor] * factor}
+        multiple, where = example.worst(spoilt, known, precision)
+        return multiple > example.SLACK and where == tensor
+
+    gradients = [each for each in results if "gradient" in each and known["reference"][each].any()]
+    judged = [each for each in gradients if each not in example.unjudged(known, precision)]
+    assert [each for each in judged if not noticed(each, 0)] == []
+    if precision == torch.float32 or name not in zoo.WITH_RELU:
+        assert len(judged) >= 0.9 * len(gradients)
+        assert noticed([each for each in gradients if each.endswith("weight")][-1], 1 + error)

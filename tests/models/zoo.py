@@ -165,6 +165,36 @@ def _unet():
     return UNet(), {"pixel_values": torch.randn(2, 3, 16, 16), "labels": labels}
 
 
+def _painted(classes, size):
+    """Noisy images of patches, each in the colour of its class."""
+    patches = functional.interpolate(torch.randn(CLASSES, 3)[classes].movedim(-1, 1), size)
+    return (patches + torch.randn(patches.shape) / 2).contiguous()
+
+
+def _smooth(model):
+    """With SiLU for ReLU, and labels that the images show, half precision can be judged.
+
+    Rounding switches a ReLU near zero on or off, and with random labels a gradient is only what
+    is left when its terms cancel. The CPU's own bfloat16 gradients are then 10% off, or more.
+    """
+    for parent in model.modules():
+        for name, child in parent.named_children():
+            if isinstance(child, nn.ReLU):
+                setattr(parent, name, nn.SiLU())
+    return model
+
+
+def _smooth_resnet():
+    labels, corners = torch.arange(8) % CLASSES, torch.randint(CLASSES, (CLASSES, 2, 2))
+    return _smooth(_resnet()[0]), {"pixel_values": _painted(corners[labels], 64), "labels": labels}
+
+
+def _smooth_unet():
+    corners = torch.randint(CLASSES, (2, 2, 2))
+    labels = corners.repeat_interleave(16, 1).repeat_interleave(16, 2)
+    return _smooth(UNet()), {"pixel_values": _painted(corners, 32), "labels": labels}
+
+
 _BUILDERS = {
     "gpt2": _gpt2,
     "llama": _llama,
@@ -176,8 +206,11 @@ _BUILDERS = {
     "lstm": lambda: _tagger(nn.LSTM),
     "gru": lambda: _tagger(nn.GRU),
     "unet": _unet,
+    "smooth_resnet": _smooth_resnet,
+    "smooth_unet": _smooth_unet,
 }
 NAMES = tuple(_BUILDERS)
+WITH_RELU = ("t5", "resnet", "unet")
 GENERATING = ("gpt2", "llama", "t5", "whisper")
 
 
