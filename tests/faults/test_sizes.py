@@ -61,6 +61,11 @@ def test_a_tensor_of_more_than_two_billion_elements(device):
     x[-2:].fill_(-1)
     assert x[2**31 - 2 :].tolist() == [0, 2, 0, 0, 0, 3, 0, 0, -1, -1]
     assert x.argmax().item() == marks[2]
+    # aclnnNonzero wants room for an index of every element, 16 GiB, all of which the emulator
+    # fills with poison. So npu searches only the part around element 2^31.
+    start = 2**31 - 8 if device.type == "npu" else 0
+    expected = [at - start for at in (*marks, size - 2, size - 1) if at >= start]
+    assert x[start:].nonzero().flatten().tolist() == expected
     assert x.index_select(0, torch.tensor(marks, device=device)).tolist() == [1, 2, 3]
     assert x.view(-1, 8)[-1].tolist() == [0, 0, 0, 3, 0, 0, -1, -1]
     assert x[:: 2**31 + 3].contiguous().tolist() == [0, 3]
