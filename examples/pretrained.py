@@ -8,8 +8,8 @@ times as far from it as the CPU itself is in the same precision. In half precisi
 worst of three CPU runs with weights nudged by far less than they are rounded, since one run can be
 lucky.
 
-Where the CPU's own error is so large that this allows more than ``MOST_ALLOWED`` of a tensor's norm,
-passing says little, and the tensor is counted as unjudged.
+Where the CPU's own error is so large that this allows more than ``MOST_ALLOWED`` of a tensor's
+norm, passing says little, and the tensor is counted as unjudged.
 """
 
 import argparse
