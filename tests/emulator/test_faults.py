@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+from devicehub_npu import emulate
 from devicehub_npu.faults import failing, live
 from emulator.client import SYNC, CannError, Plan, Tensor, call, in_fresh_process, launch, make
 
@@ -101,7 +102,8 @@ def test_a_failed_launch_spends_its_executor():
     "fault", ["launch", "launch:0", "launch:-1", "lunch:1", "launch:+", "+", ""]
 )
 def test_a_fault_must_be_well_formed(fault):
-    with pytest.raises(ValueError, match="KIND:N"), failing(fault):
+    kinds = ", ".join(emulate.FAULT_KINDS)  # those that the command line offers
+    with pytest.raises(ValueError, match=f"KIND:N.* of {kinds}, or a function"), failing(fault):
         pass
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 SETTINGS_VARIABLE = "DEVICEHUB_EMULATOR"
 
 _ROOT = Path(__file__).resolve().parent / "emulated_cann"
-_FAULTS = ("call", "allocation", "copy", "launch", "sync", "release", "kernel", "card")
+#: As in the emulator's faults.cpp, which the command line does not load. A test compares them.
+FAULT_KINDS = ("call", "allocation", "copy", "launch", "sync", "release", "kernel", "card")
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
 
@@ -65,7 +66,7 @@ def _seed(text: str) -> int:
 
 
 def _fault(text: str) -> str:
-    if not re.fullmatch(rf"({'|'.join(_FAULTS)}|(acl|Hccl)\w+):[1-9]\d{{0,17}}\+?", text):
+    if not re.fullmatch(rf"({'|'.join(FAULT_KINDS)}|(acl|Hccl)\w+):[1-9]\d{{0,17}}\+?", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not KIND:N, such as allocation:3")
     return text
 
@@ -100,7 +101,7 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
         "--fail",
         type=_fault,
         metavar="KIND:N",
-        help=f"make the Nth of a kind fail, or with N+ all from the Nth: {', '.join(_FAULTS)}, "
+        help=f"make the Nth of a kind fail, or with N+ all from the Nth: {', '.join(FAULT_KINDS)}, "
         "or a CANN function's name",
     )
     parser.add_argument("program", nargs="+", metavar="COMMAND", help="put -- before it")
