@@ -87,10 +87,10 @@ def devicehub_packages() -> Path:
 
 @hookimpl
 def devicehub_activated(module: ModuleType) -> None:
-    from devicehub_npu import extras, libraries
+    from devicehub_npu import device_module, hugging_face
 
-    extras.add_to(module)
-    libraries.keep_their_results()
+    device_module.add_to(module)
+    hugging_face.patch_on_import()
     runtime.announce()
 
 

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from devicehub_npu import missing
+from devicehub_npu import missing_names
 
 import devicehub
 
@@ -27,7 +27,7 @@ def __getattr__(name: str) -> Any:
         value = importlib.import_module("devicehub_npu.fused").function(name)
     else:
         value = None
-    globals()[name] = value or missing.names_of(__name__)(name)
+    globals()[name] = value or missing_names.getattr_for(__name__)(name)
     return value
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from devicehub_npu import missing
+from devicehub_npu import missing_names
 
-__getattr__ = missing.names_of(__name__)
+__getattr__ = missing_names.getattr_for(__name__)
 
 
 class NpuFusedOptimizerBase(torch.optim.Optimizer):

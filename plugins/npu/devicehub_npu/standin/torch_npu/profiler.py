@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from devicehub_npu import missing
+from devicehub_npu import missing_names
 from torch.profiler import ProfilerAction as ProfilerAction
 from torch.profiler import schedule as schedule
 from torch.profiler import supported_activities as supported_activities
 
-__getattr__ = missing.names_of(__name__)
+__getattr__ = missing_names.getattr_for(__name__)
 
 
 class ProfilerActivity:

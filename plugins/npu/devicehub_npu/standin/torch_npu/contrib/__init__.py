@@ -1,5 +1,5 @@
 """Of torch_npu's contributions, only ``transfer_to_npu``."""
 
-from devicehub_npu import missing
+from devicehub_npu import missing_names
 
-__getattr__ = missing.names_of(__name__)
+__getattr__ = missing_names.getattr_for(__name__)

@@ -1,6 +1,7 @@
-"""Libraries that compute something else once ``torch_npu`` can be imported, on the CPU too.
+"""Patches to transformers and diffusers, which compute something else once ``torch_npu`` exists.
 
-They would not see it but for our stand-in, so keeping their results right falls to us.
+They do so on the CPU too. They would not see it but for our stand-in, so keeping their results
+right falls to us.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import Any
 from devicehub.plugin import after_import
 
 
-def keep_their_results() -> None:
+def patch_on_import() -> None:
     # It would turn an additive attention bias into a boolean mask.
     after_import(
         "transformers.integrations.sdpa_attention",

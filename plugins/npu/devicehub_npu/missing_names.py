@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 
-def names_of(module: str) -> Callable[[str], NoReturn]:
+def getattr_for(module: str) -> Callable[[str], NoReturn]:
     """A ``__getattr__`` for the module."""
 
     def refuse(name: str) -> NoReturn:

@@ -8,17 +8,17 @@ from types import ModuleType
 import torch
 
 from devicehub.plugin import block_launches
-from devicehub_npu import library, markers, missing, settings
+from devicehub_npu import library, missing_names, mstx, settings
 
 
 def add_to(module: ModuleType) -> None:
     vars(module).update(
-        __getattr__=missing.names_of(module.__name__),
+        __getattr__=missing_names.getattr_for(module.__name__),
         config=settings.config,
         conv=settings.conv,
         is_jit_compile_false=settings.is_jit_compile_false,
         matmul=settings.matmul,
-        mstx=markers.mstx,
+        mstx=mstx.mstx,
         set_compile_mode=settings.set_compile_mode,
     )
     vars(torch.version)["cann"] = library.cann_version()
