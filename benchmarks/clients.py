@@ -13,15 +13,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from devicehub_npu import emulate
+
 ROOT = Path(__file__).parent.parent
 WITNESS = ROOT / ".witness"
-# The genuine wheel in each of its task-queue modes, with and without CANN's executor cache.
+# Huawei's wheel with TASK_QUEUE_ENABLE=n is Qn, and +c adds CANN's cache of executors.
 TORCH_NPU = [f"Q{queue}{cache}" for cache in ("+c", "") for queue in range(3)]
 
 
-def environment(name: str, kernels: str) -> dict[str, str]:
-    from devicehub_npu import emulate
-
+def _environment(name: str, kernels: str) -> dict[str, str]:
     if name in ("cpu", "cpu_ref"):
         return dict(os.environ)
     if name == "npu":
@@ -32,11 +32,12 @@ def environment(name: str, kernels: str) -> dict[str, str]:
 
 class Client:
     def __init__(self, name: str, kernels: str) -> None:
+        self.kernels = kernels
         self.connection, theirs = Pipe()
         self.process = subprocess.Popen(
             [sys.executable, "-W", "ignore", "-m", __name__, name, str(theirs.fileno())],
             cwd=ROOT,
-            env=environment(name, kernels),
+            env=_environment(name, kernels),
             pass_fds=[theirs.fileno()],
             stdout=subprocess.DEVNULL,
         )

@@ -1,24 +1,17 @@
-"""Collectives on a device, as ratios of the time that torch's Gloo takes for CPU tensors.
-
-Usage: devicehub run -d DEVICE -- torchrun --nproc-per-node 2 benchmarks/distributed.py
-"""
+"""Collectives between two ranks, beside torch's Gloo on CPU tensors."""
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from rich.console import Console
-from rich.table import Table
 
 SIZES = {"1 KiB": (1 << 8, 20), "16 MiB": (1 << 22, 1)}  # elements, and calls in a round
-ROUNDS = 9
 
 
-def collectives(count: int, device: torch.device | str) -> dict[str, Callable[[], object]]:
+def _collectives(count: int, device: str) -> dict[str, Callable[[], object]]:
     whole, other = torch.zeros(2, count, device=device)
     part = torch.zeros(count // dist.get_world_size(), device=device)
     return {
@@ -30,7 +23,7 @@ def collectives(count: int, device: torch.device | str) -> dict[str, Callable[[]
     }
 
 
-def seconds(call: Callable[[], object], repeats: int) -> float:
+def _seconds(call: Callable[[], object], repeats: int) -> float:
     dist.barrier()
     start = time.perf_counter()
     for _ in range(repeats):
@@ -39,27 +32,18 @@ def seconds(call: Callable[[], object], repeats: int) -> float:
     return time.perf_counter() - start
 
 
-def main() -> None:
-    torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
-    device = torch.accelerator.current_accelerator()
-    assert device
-    dist.init_process_group(f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}")
-    rows: dict[str, list[str]] = {}
-    for count, repeats in SIZES.values():
-        on_cpu = collectives(count, "cpu")
-        for name, call in collectives(count, device).items():
-            times = [
-                (seconds(call, repeats), seconds(on_cpu[name], repeats)) for _ in range(ROUNDS)
-            ]
+def measure(device: str, rank: int, folder: str, rounds: int) -> dict[str, dict[str, float]]:
+    """The device's time over Gloo's, by size and collective. The ranks meet in ``folder``."""
+    torch.set_num_threads(1)  # as under torchrun
+    torch.accelerator.set_device_index(rank)
+    backends = f"cpu:gloo,{device}:{dist.get_default_backend_for_device(device)}"
+    dist.init_process_group(backends, f"file://{folder}/store", world_size=2, rank=rank)
+    ratios: dict[str, dict[str, float]] = {}
+    for size, (count, repeats) in SIZES.items():
+        on_cpu = _collectives(count, "cpu")
+        for name, call in _collectives(count, device).items():
+            times = [[_seconds(c, repeats) for c in (call, on_cpu[name])] for _ in range(rounds)]
             ours, gloo = map(min, zip(*times, strict=True))
-            rows.setdefault(name, []).append(f"{ours / gloo:.2f}")
-    if dist.get_rank() == 0:
-        table = Table(f"{device.type} / Gloo, best of {ROUNDS}", *SIZES)
-        for name, ratios in rows.items():
-            table.add_row(name, *ratios)
-        Console().print(table)
+            ratios.setdefault(f"{device}, {size}", {})[name] = ours / gloo
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()
+    return ratios

@@ -37,14 +37,8 @@ _unseen_sizes = itertools.count(5)
 def _operands(device: str, n: int) -> dict[str, Any]:
     shapes = {
         **dict.fromkeys("abc", (n, 4)),
-        **{
-            "w": (4, 4),
-            "v": (4,),
-            "mean": (4,),
-            "variance": (4,),
-            "cube": (1, 4, 4),
-            "kernel": (4, 4, 1, 1),
-        },
+        **dict.fromkeys(("v", "mean", "variance"), (4,)),
+        **{"w": (4, 4), "cube": (1, 4, 4), "kernel": (4, 4, 1, 1)},
         **{"batch": (1, n, 4), "image": (1, 4, n, 4)},
     }
     # Only the CPU computes; elsewhere the kernels are null and read nothing.

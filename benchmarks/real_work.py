@@ -13,15 +13,21 @@ MODELS = ["distilgpt2", "ResNet-50"]
 COPIES = ["upload", "download", "on the card", "cast to FRACTAL_NZ", "cast to NC1HWC0"]
 
 
+def distilgpt2(**changes: int) -> Any:
+    import transformers
+
+    torch.manual_seed(0)
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, **changes))
+
+
 @functools.lru_cache(maxsize=1)
 def _model(device: str, name: str) -> tuple[Any, torch.Tensor]:
     """The published architecture with random weights, which cost the same to compute."""
     import transformers
 
-    torch.manual_seed(0)
     if name == "distilgpt2":
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6))
-        return model.eval().to(device), torch.randint(50_000, (1, 128)).to(device)
+        return distilgpt2().eval().to(device), torch.randint(50_000, (1, 128)).to(device)
+    torch.manual_seed(0)
     model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
     return model.eval().to(device), torch.randn(4, 3, 224, 224).to(device)
 

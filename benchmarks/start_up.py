@@ -2,17 +2,13 @@
 
 import importlib
 import json
-import resource
 import time
 
 import torch
 
+from benchmarks.timing import peak_mebibytes
 
-def resident_mebibytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-
-
-start, before = time.perf_counter(), resident_mebibytes()
+before, start = peak_mebibytes(), time.perf_counter()
 x = torch.ones(4, 4, device=importlib.import_module("devicehub").use("npu"))
 (x + x).cpu()
-print(json.dumps([time.perf_counter() - start, resident_mebibytes() - before]))
+print(json.dumps([time.perf_counter() - start, peak_mebibytes() - before]))

@@ -4,6 +4,7 @@ import gc
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -35,3 +36,8 @@ def timed(device: str, work: Callable[[], object], repetitions: int) -> Time:
     wall, cpu = time.perf_counter() - wall, _cpu_time() - cpu
     gc.enable()
     return Time(wall / repetitions * 1e6, cpu / repetitions * 1e6)
+
+
+def peak_mebibytes() -> float:
+    """Of this process alone: ``ru_maxrss`` starts from the peak of the one that launched it."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024

@@ -1,0 +1,235 @@
+"""What is measured for each section of docs/performance.md."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import subprocess
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from statistics import geometric_mean
+from typing import Any
+
+from devicehub_npu import emulate
+
+from benchmarks import distributed, operators, parity, real_work, steps
+from benchmarks.clients import ROOT, TORCH_NPU, Client, started
+from benchmarks.tables import Row, Table, at_least, at_most, markdown
+from benchmarks.timing import Time
+
+#: One subject's time under each client.
+Times = dict[str, Time]
+RIVALS = ["npu", *TORCH_NPU]
+SHOWN = ["a + b", "a.sum()", "F.linear(a, w, v)", "F.conv2d(image, kernel)", "a.view(-1)"]
+
+
+@dataclass(frozen=True)
+class Run:
+    quick: bool
+    details: bool
+
+    def turns(self, usually: int) -> int:
+        return 1 if self.quick else usually
+
+    def best_of(
+        self,
+        turns: int,
+        clients: dict[str, Client],
+        function: Callable[..., Time],
+        subjects: Iterable[str],
+        *arguments: Any,
+        numbered: bool = False,
+    ) -> dict[str, Times]:
+        """Each client's minimum for each subject.
+
+        A turn goes through all of both, so that no disturbance lasts for all turns of one.
+        """
+        times: dict[str, dict[str, list[Time]]] = {each: defaultdict(list) for each in subjects}
+        for turn, subject, name in itertools.product(range(self.turns(turns)), times, clients):
+            given = (subject, *arguments, *[turn] * numbered)
+            times[subject][name].append(clients[name].call(function, *given))
+        best = {
+            subject: {name: Time(*map(min, zip(*runs, strict=True))) for name, runs in row.items()}
+            for subject, row in times.items()
+        }
+        if self.details:
+            kernels = next(iter(clients.values())).kernels
+            title = f"{function.__name__}, {kernels} kernels: microseconds, wall / CPU"
+            rows = (
+                (subject, *(f"{wall:.2f} / {cpu:.2f}" for wall, cpu in row.values()))
+                for subject, row in best.items()
+            )
+            print(markdown([(title, *clients), *rows]), end="\n\n")
+        return best
+
+
+def _torch_npus_best(times: Times, clock: str = "wall") -> float:
+    return min(getattr(times[mode], clock) for mode in TORCH_NPU)
+
+
+def _ratios(rows: Iterable[Times], clock: str = "wall") -> list[float]:
+    return [getattr(times["npu"], clock) / _torch_npus_best(times, clock) for times in rows]
+
+
+def _costed(what: str, rows: dict[str, Times]) -> Iterator[Row]:
+    for clock, label, goal in (("wall", "wall", 1.05), ("cpu", "CPU", 1)):
+        worst = max(_ratios(rows.values(), clock))
+        yield at_most(goal, f"The worst {what} with costed kernels, in {label} time", worst)
+
+
+def _unrepeatable(run: Run, kernels: str) -> Row:
+    with started(RIVALS, kernels) as clients:
+        rows = run.best_of(8, clients, operators.repeated, operators.UNREPEATABLE, 200)
+    measure = f"The worst of {len(rows)} calls whose executor cannot be kept, {kernels} kernels"
+    return at_most(1.05, measure, max(_ratios(rows.values())))
+
+
+def single_operators(run: Run) -> Iterator[Table]:
+    kernels, views = operators.KERNELS, operators.VIEWS
+    with started(["cpu", "cpu_ref", *RIVALS], "null") as clients:
+        rows = run.best_of(12, clients, operators.repeated, kernels + views, 500)
+    with started(RIVALS, "null") as clients:
+        unseen = run.best_of(12, clients, operators.unseen, kernels, 150, numbered=True)
+    with started(RIVALS, "costed") as clients:
+        costed = run.best_of(12, clients, operators.repeated, kernels, 400)
+
+    def microseconds(op: str) -> Row:
+        cpu, cpu_ref, npu, default = (rows[op][n].wall for n in ("cpu", "cpu_ref", "npu", "Q1+c"))
+        return f"`{op}`", cpu, cpu_ref, npu, _torch_npus_best(rows[op]), default
+
+    clients_shown = ("torch's CPU", "cpu_ref", "npu", "torch_npu, best", "torch_npu, default")
+    yield [("Microseconds a call", *clients_shown), *map(microseconds, SHOWN)]
+    ratios, add = _ratios(rows[op] for op in kernels), rows["a + b"]
+    yield [
+        ("One operator: npu's time over torch_npu's", "Ratio", "Goal"),
+        at_most(0.45, f"Geometric mean of {len(ratios)} operators", geometric_mean(ratios)),
+        at_most(0.8, "The worst of those operators", max(ratios)),
+        at_most(1, "The worst view or allocation", max(_ratios(rows[op] for op in views))),
+        at_most(1.3, "`a + b`, over torch's CPU instead", add["npu"].wall / add["cpu"].wall),
+        at_most(
+            0.8,
+            "Geometric mean with shapes never seen before",
+            geometric_mean(_ratios(unseen.values())),
+        ),
+        *_costed("operator", costed),
+        *(_unrepeatable(run, each) for each in ("null", "costed")),
+    ]
+
+
+def whole_steps(run: Run) -> Iterator[Table]:
+    with started(RIVALS, "null") as clients:
+        rows = run.best_of(40, clients, steps.measure, steps.STEPS, 4)
+        graphs = run.best_of(15, {"graph": clients["npu"]}, steps.measure, steps.STEPS, 4, True)
+        (reserved, steady), (theirs, _) = (
+            clients[name].call(steps.allocations) for name in ("npu", "Q1+c")
+        )
+    with started(RIVALS, "costed") as clients:
+        costed = run.best_of(20, clients, steps.measure, steps.STEPS, 2)
+    eager = zip(rows, _ratios(rows.values()), strict=True)
+    replays = (graphs[name]["graph"].wall / _torch_npus_best(rows[name]) for name in rows)
+    yield [
+        ("One step: npu's time over torch_npu's", "Ratio", "Goal"),
+        *(at_most(0.75, f"Eager {name}", ratio) for name, ratio in eager),
+        at_most(0.1, "The worst replay of a graph, over torch_npu's eager step", max(replays)),
+        *_costed("step", costed),
+    ]
+    yield [
+        ("Device memory", "Figure", "Goal"),
+        at_most(1, "Peak reserved with varying shapes, over torch_npu's", reserved / theirs),
+        at_most(0, "Allocations from CANN in ten steps of one shape", steady),
+    ]
+
+
+def _python(*arguments: str, **settings: str) -> bytes:
+    """Runs on the emulator only if given its settings."""
+    variables = emulate.environment(**settings) if settings else None
+    return subprocess.check_output(
+        [sys.executable, *arguments], cwd=ROOT, env=variables, stderr=subprocess.DEVNULL
+    )
+
+
+def _cann_calls(repetitions: int) -> Counter[str]:
+    code = (
+        "from benchmarks import clients, operators as o\n"
+        f"for op in o.KERNELS: o.repeated(clients.activate('npu'), op, {repetitions})"
+    )
+    with tempfile.NamedTemporaryFile("r") as trace:
+        _python("-c", code, kernels="null", trace=trace.name)
+        return Counter(json.loads(line)["call"] for line in trace)
+
+
+def overheads(run: Run) -> Iterator[Table]:
+    starts = [json.loads(_python("-m", "benchmarks.start_up")) for _ in range(run.turns(5))]
+    seconds, mebibytes = map(min, zip(*starts, strict=True))
+    cheap = ("aclSetTensorAddr", "aclrtMemcpyAsync")
+    costly = sum(
+        count
+        for call, count in (_cann_calls(11) - _cann_calls(1)).items()
+        if call not in cheap and (call.endswith("GetWorkspaceSize") or not call.startswith("aclnn"))
+    )
+    yield [
+        ("Overhead", "Figure", "Goal"),
+        at_most(0.2, 'Seconds that `use("npu")` and one operator add to `import torch`', seconds),
+        at_most(40, "MiB of host memory that they add", mebibytes),
+        at_most(0, "CANN calls of repeated operators besides launches, rebinds and copies", costly),
+    ]
+
+
+def real_kernels(run: Run) -> Iterator[Table]:
+    models: list[Row] = [("Time over torch's CPU", "Ratio", "Goal")]
+    with started(["cpu", "cpu_ref", "npu"], "real") as clients:
+        for name, mode in itertools.product(real_work.MODELS, ("forward", "training")):
+            row = run.best_of(8, clients, real_work.model, [name], mode == "training")[name]
+            for device, goal in (("cpu_ref", 1.05), ("npu", 1.25)):
+                ratio = row[device].wall / row["cpu"].wall
+                models.append(at_most(goal, f"{name} {mode} on {device}", ratio))
+        shares = {name: clients["npu"].call(real_work.copy, name) for name in real_work.COPIES}
+    yield models
+    plain = min(shares.pop(name) for name in ("upload", "download", "on the card"))
+    yield [
+        ("Rate on npu over memcpy's", "Ratio", "Goal"),
+        at_least(0.5, "The slowest of upload, download and a copy on the card", plain),
+        *(at_least(0.5, f"A {name}", share) for name, share in shares.items()),
+    ]
+
+
+def collectives(run: Run) -> Iterator[Table]:
+    columns = {}
+    for device in ("cpu_ref", "npu"):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            started([device], "real") as first,
+            started([device], "real") as second,
+            ThreadPoolExecutor() as threads,
+        ):
+            ranks = [
+                threads.submit(each[device].call, distributed.measure, rank, folder, run.turns(9))
+                for rank, each in enumerate((first, second))
+            ]
+            columns |= ranks[0].result()
+    names = next(iter(columns.values()))
+    rows = ((f"`{name}`", *(column[name] for column in columns.values())) for name in names)
+    yield [("Time over Gloo's", *columns), *rows]
+
+
+def parity_tool(run: Run) -> Iterator[Table]:
+    with started(["cpu_ref"], "real") as clients:
+        figures = clients["cpu_ref"].call(parity.measure, run.quick)
+    yield [("Cost of parity", "Figure"), *figures.items()]
+
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        single_operators,
+        whole_steps,
+        overheads,
+        real_kernels,
+        collectives,
+        parity_tool,
+    )
+}
