@@ -1,133 +1,109 @@
-"""Prints docs/operators.md from the JSON of `devicehub test -d npu --full`."""
+"""Rewrites the second half of docs/operators.md from the JSON of `devicehub test -d npu --full`."""
 
 import argparse
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from devicehub_npu import library
-
 from devicehub.suite.report.results import SCALAR_BYTES, Report, Row
-from devicehub.suite.selection import DTYPES
 
-EVIDENCE = Path(__file__).parent.parent / "tests" / "witness"
-HEADINGS = ("f32", "f16", "bf16", "f64", "i64", "bool", "c64", "grad")
-#: From worst to best.
-MARKS = {"failed": "x", "fallback": "**F**", "decomposed": "D", "native": "N", "view": "V"}
-SECTIONS = {"opinfo": "Functions", "module": "Modules", "extra": "Foreach, optimizers and others"}
-
-
-def mark(samples: Counter[str]) -> str:
-    return next((letter for route, letter in MARKS.items() if samples[route]), "")
-
-
-def listing(names: Iterable[str]) -> str:
-    return " ".join(f"`{name.replace('nn.functional.', 'F.')}`" for name in sorted(names))
+PAGE = Path(__file__).with_name("operators.md")
+MARKER = "<!-- make_operators.py writes the rest of this page. -->"
+WIDTH = 120
+#: The suite's word for each route and the page's, from best to worst.
+ROUTES = {
+    "view": "no kernel",
+    "native": "native",
+    "decomposed": "decomposed",
+    "fallback": "CPU",
+    "failed": "fails",
+}
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [headings, ["---"] * len(headings), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def worst(samples: Counter[str]) -> int:
+    """A position in ROUTES, or -1 if no sample ran."""
+    return max((rank for rank, route in enumerate(ROUTES) if samples[route]), default=-1)
 
 
-def paragraph(text: str) -> str:
-    return textwrap.fill(" ".join(text.split()), 100, break_on_hyphens=False)
-
-
-def routes_table(report: Report, source: str) -> str:
-    groups = defaultdict(list)
-    for subject in {row.subject for row in report.rows.values() if row.source == source}:
-        rows = [report.rows.get(f"{subject}/{d}", Row(subject, d, source)) for d in DTYPES]
-        marks = (*(mark(row.forward) for row in rows), mark(rows[0].backward))
-        if any(marks):
-            groups[marks].append(subject)
-    rank = [*reversed(MARKS.values()), ""].index
-    order = sorted(groups, key=lambda marks: [rank(each) for each in marks])
-    return table((*HEADINGS, "Names"), ((*marks, listing(groups[marks])) for marks in order))
-
-
-def reasons_table(report: Report) -> str:
-    groups = defaultdict(set)
-    for row in report.rows.values():
-        if (row.source, row.dtype) != ("opinfo", "float32") or row.stays_on_device:
-            continue
-        reasons = set(row.forward_fallbacks.values())
-        if row.forward["failed"]:
-            reasons.add("a sample fails")
-        elif not reasons and row.downloaded > SCALAR_BYTES:
-            reasons.add("torch reads an operand on the host")
-        for reason in reasons or ["torch has no CPU form of it to compare with"]:
-            groups[reason].add(row.subject)
-    rows = ((reason.replace("|", "/"), listing(names)) for reason, names in sorted(groups.items()))
-    return table(("Why", "Names"), rows)
-
-
-def listed_in(name: str) -> set[str]:
-    lines = (EVIDENCE / name).read_text().splitlines()
-    return {line.split()[0] for line in lines if not line.startswith("#")}
-
-
-def evidence_section() -> str:
-    called = {operator.name for operator in library.operators()}
-    witnessed, read = called & listed_in("witnessed.txt"), called & listed_in("read.txt")
-    kinds = {
-        "both": witnessed & read,
-        "witnessed only": witnessed - read,
-        "read only": read - witnessed,
-        "neither": called - witnessed - read,
-    }
-    introduction = paragraph(
-        f"""The plugin can call {len(called)} aclnn operators. One is *witnessed* if Huawei's
-        torch_npu launches it on the [emulator](emulator.md) with right results. It is *read* if its
-        first phase in [CANN's source](cann.md#what-vouches-for-it) was compared with the limits of
-        the plugin and of the emulator."""
-    )
-    rows = ((kind, str(len(names)), listing(names)) for kind, names in kinds.items())
-    return f"{introduction}\n\n{table(('Evidence', 'Count', 'Operators'), rows)}"
-
-
-def page(report: Report) -> str:
-    totals = report.totals()
-    parts = [
-        "# Operators on npu",
-        paragraph(
-            f"""Generated from a full run of the [suite](suite.md) on {report.label}, with torch
-            {report.versions["torch"]}. **{totals["float32_entries_on_device"]} of the
-            {totals["float32_entries"]} OpInfo entries that take float32** pass every forward sample
-            with no CPU fallback, and no download but scalars and sizes. To make this page again,
-            optionally adding later reports of `--full --op NAME`:"""
-        ),
-        "```sh\ndevicehub test -d npu --full --json npu.json\n"
-        "python docs/make_operators.py npu.json > docs/operators.md\n```",
-        paragraph(
-            """Each cell is the worst route that a forward sample took; `grad` is the same for
-            backward in float32. N is a native kernel, D a decomposition into other kernels, **F**
-            the CPU fallback, V no kernel (a view, an allocation or a plain copy) and x a failure. A
-            cell is empty where the CPU refuses the dtype too. Names that share a line share all
-            its cells, and `F.` is `torch.nn.functional`."""
-        ),
+def answer(rows: dict[str, Row]) -> str:
+    """The route in float32, and then each worse one with the dtypes that take it."""
+    ranks = {dtype: worst(row.forward) for dtype, row in sorted(rows.items())}
+    usual = ranks.get("float32", -1)
+    ranks["gradient"] = worst(rows["float32"].backward) if "float32" in rows else -1
+    words = list(ROUTES.values())
+    worse = [
+        f"{words[rank]}: {', '.join(names)}"
+        for rank in range(usual + 1, len(words))
+        if (names := [name for name in ranks if ranks[name] == rank])
     ]
-    for source, title in SECTIONS.items():
-        parts += [f"## {title}", routes_table(report, source)]
-    parts += ["## What leaves the device in float32", reasons_table(report)]
-    parts += ["## Evidence for each aclnn operator", evidence_section()]
-    return "\n\n".join(parts)
+    return "; ".join([words[usual]] * (usual >= 0) + worse)
+
+
+def table(heading: str, answers: Mapping[str, str]) -> Iterator[str]:
+    """Names with one answer share a row, as far as they fit a line."""
+    groups = defaultdict(list)
+    for name, text in sorted(answers.items()):
+        groups[text].append(f"`{name.replace('nn.functional.', 'F.')}`")
+    yield f"| Operators | {heading} |\n|---|---|"
+    for text, names in groups.items():
+        width = max(WIDTH - len(f"|  | {text} |"), 1)
+        for line in textwrap.wrap(" ".join(names), width, break_long_words=False):
+            yield f"| {line} | {text} |"
+
+
+def why_it_leaves(row: Row) -> str:
+    reasons = set(row.forward_fallbacks.values())
+    if row.forward["failed"]:
+        reasons.add("a sample fails")
+    elif not reasons and row.downloaded > SCALAR_BYTES:
+        reasons.add("torch reads an operand on the host")
+    return "; ".join(sorted(reasons)) or "torch has no CPU form of it to compare with"
+
+
+def routes(rows: Iterable[Row]) -> dict[str, str]:
+    subjects: dict[str, dict[str, Row]] = defaultdict(dict)
+    for row in rows:
+        subjects[row.subject][row.dtype] = row
+    return {name: text for name, dtypes in subjects.items() if (text := answer(dtypes))}
+
+
+def sections(report: Report) -> Iterator[str]:
+    rows = report.rows.values()
+    entries = [row for row in rows if (row.source, row.dtype) == ("opinfo", "float32")]
+    staying = Counter(list(ROUTES)[worst(row.forward)] for row in entries if row.stays_on_device)
+    summary = (
+        f"On {report.label} with torch {report.versions['torch']}, **{staying.total()} of the "
+        f"{len(entries)} entries that take float32** stay on the device: {staying['native']} are "
+        f"native, {staying['decomposed']} are decomposed and {staying['view']} need no kernel. The "
+        "decompositions of linear algebra take at most 128 columns, and send larger matrices to "
+        "the CPU. These are the other entries:"
+    )
+    yield f"\n## Coverage\n\n{textwrap.fill(summary, WIDTH)}\n"
+    leaving = {row.subject: why_it_leaves(row) for row in entries if not row.stays_on_device}
+    yield from table("Why it does not count", leaving)
+    yield "\n## Routes\n"
+    # The suite's other subjects are its own inventions, under names that no program uses.
+    listed = (
+        row
+        for row in rows
+        if row.source in ("opinfo", "module") or row.subject.startswith(("_foreach", "optim."))
+    )
+    yield from table("Route in float32; worse routes, and where", routes(listed))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("report", type=Path)
-    parser.add_argument(
-        "later", type=Path, nargs="*", help="reports whose subjects replace its own"
-    )
+    parser.add_argument("later", type=Path, nargs="*", help="reports that replace some of its rows")
     args = parser.parse_args()
     report = Report.load(args.report)
     if (report.device, report.partial) != ("npu", False) or report.sampling == "quick":
         parser.error("the report must be of a whole --full run on npu")
     for file in args.later:
         report.rows |= Report.load(file).rows
-    print(page(report))
+    introduction = PAGE.read_text().partition(MARKER)[0]
+    PAGE.write_text("\n".join([introduction + MARKER, *sections(report), ""]))
 
 
 if __name__ == "__main__":
