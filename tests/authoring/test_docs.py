@@ -3,6 +3,8 @@
 import inspect
 import re
 import shlex
+import subprocess
+import sys
 
 from authoring.headers import structs
 from processes import ROOT
@@ -20,18 +22,23 @@ def without_times(report):
 
 def test_the_guide_builds_a_plugin(installation):
     folder, said = installation.folder / "guide", ""
-    folder.mkdir()
+    (folder / "ctoy").mkdir(parents=True)
     for language, text in re.findall(r"```(\w*)\n(.*?)```", GUIDE, re.S):
-        if language in ("python", "toml"):
+        if language in ("python", "toml", "c"):
             with (folder / text.split()[1]).open("a") as file:
                 file.write(text)
         elif language == "sh":
             for line in text.splitlines():
+                if line.startswith("cc "):
+                    line = line.replace("$(python", f"$({sys.executable}")
+                    subprocess.run(line, shell=True, cwd=folder, check=True)
+                    continue
                 done = installation.run("-m", *shlex.split(line), cwd=folder)
                 said += done.stdout + done.stderr
         elif language == "text":
             assert without_times(text) in without_times(said)
-    assert "1 passed" in said and " 0 failed" in said
+    assert "1 passed" in said and said.count(" 0 failed,") == 2
+    assert len(re.findall(r"Passed by route: .*\b[1-9]\d* native", said)) == 2
 
 
 def test_the_guide_lists_the_primitives():
@@ -43,13 +50,22 @@ def test_the_guide_lists_the_primitives():
 
 def test_the_reference_has_every_hook_and_function():
     assert set(re.findall(r"^\| `(devicehub_\w+)`", REFERENCE, re.M)) == set(registry.HOOKS)
-    assert set(re.findall(r"`(dh_\w+\.\w+)`", REFERENCE)) == {
-        f"{struct}.{name}"
-        for struct, members in structs().items()
-        for name, is_function in members.items()
-        if is_function
+    members = {
+        f"{struct}.{name}": is_function
+        for struct, declared in structs().items()
+        for name, is_function in declared.items()
     }
+    functions = set(filter(members.get, members))
+    assert functions <= set(re.findall(r"`(dh_\w+\.\w+)`", REFERENCE)) <= set(members)
     for kind in (plugin.Allocator, plugin.Stream, plugin.Event, plugin.Launch):
         methods = {name for name, _ in inspect.getmembers(kind, inspect.isfunction)}
-        public = {f"`{kind.__name__}.{name}`" for name in methods if not name.startswith("_")}
+        public = {f"`{kind.__name__}.{name}(" for name in methods if not name.startswith("_")}
         assert public and not {name for name in public if name not in REFERENCE}
+
+
+def test_the_reference_names_every_class_field_and_flag():
+    names = {*plugin.Takes.__members__}
+    for name, kind in inspect.getmembers(plugin, inspect.isclass):
+        if kind.__module__ == plugin.__name__:
+            names |= {name, *getattr(kind, "__dataclass_fields__", ())}
+    assert names <= set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", REFERENCE))))

@@ -1,4 +1,4 @@
-"""Runs the manual's code. The pages on writing a plugin have tests of their own."""
+"""Runs the manual's code. The guide to writing a plugin has tests of its own."""
 
 import argparse
 import inspect
@@ -14,13 +14,12 @@ from processes import ROOT, environment
 
 from devicehub import cli
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # What the fragments on a page take for granted.
 CONTEXT = """
 import torch
 from pathlib import Path
-from devicehub.plugin import Collectives, Conformance, Native, hookimpl
-from devicehub_npu.library import PATH as LIBRARY
+from devicehub.plugin import Conformance, hookimpl
 
 model, x, my_layer = torch.nn.Linear(4, 2), torch.ones(3, 4), torch.nn.ReLU()
 
@@ -35,15 +34,18 @@ def blocks(text, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.S)
 
 
+def page_text(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
 def the_hunt():
-    page = (ROOT / "docs" / "parity.md").read_text()
-    return page.partition("## A hunt")[2].partition("\n## ")[0]
+    return page_text("parity").partition("## A hunt")[2].partition("\n## ")[0]
 
 
 CODE = {
     f"{page.stem}-{number}": code
     for page in PAGES
-    if not page.stem.startswith("plugin")
+    if page.stem != "plugins"
     for number, code in enumerate(blocks(page.read_text(), "python"))
     if code not in the_hunt()
 }
@@ -63,7 +65,7 @@ def test_the_code_in_the_docs_runs(device, code, tmp_path, monkeypatch):
     names = {"__name__": "__main__", "__file__": str(tmp_path / "page.py")}
     if "import torch" not in code:
         exec(CONTEXT, names)
-    exec(code.replace("my_collectives", "devicehub_npu_collectives"), names)
+    exec(code, names)
     for name in re.findall(r"^def ((?:devicehub|test)_\w+)", code, re.M):
         names[name](*[device] * len(inspect.signature(names[name]).parameters))
 
@@ -120,8 +122,24 @@ def test_the_demo_follows_the_cpu(device):
 
 
 def test_every_aclnn_operator_has_evidence_and_the_page_says_which():
-    import runpy
+    from devicehub_npu import library
 
-    section = runpy.run_path(ROOT / "docs" / "make_operators.py")["evidence_section"]()
-    assert section in (ROOT / "docs" / "operators.md").read_text()
-    assert "| neither | 0 |" in section
+    called = {operator.name for operator in library.operators()}
+    witnessed, read = (
+        set(re.findall(r"^aclnn\w+", (ROOT / "tests" / "witness" / name).read_text(), re.M))
+        for name in ("witnessed.txt", "read.txt")
+    )
+    count, rest = re.search(r"can call (\d+)(.*)", page_text("cann"), re.S).groups()
+    assert called <= read and int(count) == len(called)
+    assert set(re.findall(r"`(aclnn\w+)`", rest)) == called - witnessed
+
+
+def test_the_readme_repeats_the_figures_of_the_pages():
+    figures = (ROOT / "README.md").read_text().partition("## Figures")[2].partition("\n## ")[0]
+    ratios, _, coverage = figures.partition("|---|")[2].partition("\n\n")
+    counts = page_text("operators").partition("## Coverage")[2].partition("|")[0]
+    assert sorted(re.findall(r"\b\d\d+\b(?!\.\d)", counts)) == sorted(
+        re.findall(r"\b\d+\b", coverage)
+    )
+    cells = re.findall(r"\| [\d.]+ \|", ratios)
+    assert cells and all(cell in page_text("performance") for cell in cells)
