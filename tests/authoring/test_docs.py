@@ -22,7 +22,7 @@ def without_times(report):
 
 def test_the_guide_builds_a_plugin(installation):
     folder, said = installation.folder / "guide", ""
-    (folder / "ctoy").mkdir(parents=True)
+    (folder / "in_c").mkdir(parents=True)
     for language, text in re.findall(r"```(\w*)\n(.*?)```", GUIDE, re.S):
         if language in ("python", "toml", "c"):
             with (folder / text.split()[1]).open("a") as file:
