@@ -74,11 +74,11 @@ def missing_kernels() -> Iterator[MissingKernels]:
 
     decompositions.load()  # or the first call would be charged for it
     report, started = MissingKernels(), time.perf_counter()
-    bridge.start_measuring_detours()
+    bridge.start_measuring_missing_kernels()
     try:
         yield report
     finally:
-        kernels = (MissingKernel(*row) for row in bridge.stop_measuring_detours())
+        kernels = (MissingKernel(*row) for row in bridge.stop_measuring_missing_kernels())
         report.kernels = sorted(kernels, key=lambda kernel: -kernel.seconds)
         report.seconds = time.perf_counter() - started
 

@@ -6,6 +6,8 @@ target_include_directories(_bridge PRIVATE .)
 target_include_directories(_bridge SYSTEM PRIVATE "${TORCH_ROOT}/include/torch/csrc/api/include")
 # pybind11 is torch's own copy, since the two exchange objects and exceptions.
 target_link_libraries(_bridge PRIVATE devicehub_abi torch_cpu_library torch_python)
+# Without this, some of torch's small headers bring in every operator's.
+target_compile_definitions(_bridge PRIVATE AT_PER_OPERATOR_HEADERS)
 # GCC takes the inline buffer of every c10::SmallVector for an uninitialised read.
 target_compile_options(_bridge PRIVATE -fno-plt $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 # From release 13 it also takes an element of a temporary c10::ArrayRef for a temporary.
@@ -20,11 +22,11 @@ function(compile_as_one group)
   file(GLOB members ${ARGN})
   set_source_files_properties(${members} PROPERTIES UNITY_GROUP ${group})
 endfunction()
-compile_as_one(calls dispatch/*.cpp tensors/*.cpp runtime/*.cpp)
-compile_as_one(setup dispatch/attention.cpp dispatch/autocast.cpp dispatch/operator.cpp dispatch/registration.cpp
-               dispatch/sparse.cpp dispatch/vendor.cpp runtime/autograd_threads.cpp runtime/graph.cpp runtime/watch.cpp
-               runtime/streams.cpp runtime/torch_interfaces.cpp)
-compile_as_one(rules rules/*.cpp)
-compile_as_one(distributed distributed/*.cpp)
+compile_as_one(calls runtime/*.cpp storage/*.cpp calls/*.cpp plans/*.cpp dispatch/*.cpp)
+compile_as_one(setup torch_glue/*.cpp calls/operator.cpp storage/graph.cpp runtime/abi.cpp
+               runtime/streams.cpp runtime/timeline.cpp)
+compile_as_one(calls torch_glue/tensor_operators.cpp)
+compile_as_one(rules shape_rules/*.cpp)
 compile_as_one(python python/*.cpp)
+compile_as_one(distributed distributed/*.cpp python/process_groups.cpp)
 set_target_properties(_bridge PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)

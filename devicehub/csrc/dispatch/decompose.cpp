@@ -2,10 +2,10 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "dispatch/detours.h"
+#include "dispatch/missing_kernels.h"
 #include "dispatch/routes.h"
-#include "tensors/copy.h"
-#include "tensors/storage.h"
+#include "storage/copy.h"
+#include "storage/tensors.h"
 
 namespace devicehub {
 namespace {
@@ -15,16 +15,16 @@ Decompositions& python = *new Decompositions;
 struct Frame {
   const Operator* op;
   Source source;
-  bool trial;
+  bool is_attempt;  // it can be abandoned
   Frame* outer;
   std::string obstacle;
 };
 
 thread_local Frame* innermost = nullptr;
 
-Frame* nearest_trial() {
+Frame* nearest_attempt() {
   Frame* frame = innermost;
-  while (frame && !frame->trial) frame = frame->outer;
+  while (frame && !frame->is_attempt) frame = frame->outer;
   return frame;
 }
 
@@ -71,8 +71,8 @@ void conform(const Call& call, Tensors& results, const Results& expected) {
 }
 
 // `op` is the call's own operator, or its functional variant.
-bool attempt(Call& call, const Operator& op, Source source, const Results& expected,
-             std::string& reason) {
+bool decompose(Call& call, const Operator& op, Source source, const Results& expected,
+               std::string& reason) {
   if (already_running(op, source)) return false;
   const auto arguments = call.arguments().slice(0, op.argument_count);
   Stack stack(arguments.begin(), arguments.end());
@@ -92,7 +92,7 @@ bool attempt(Call& call, const Operator& op, Source source, const Results& expec
       if (op.destinations.empty()) results = tensors_in(stack);
       if (call.op.destinations.empty()) conform(call, results, expected);
     } catch (const std::exception& error) {
-      if (!frame.trial || failure_count() != failures || python.is_interrupt(error)) throw;
+      if (!frame.is_attempt || failure_count() != failures || python.is_interrupt(error)) throw;
       // What failed of itself, and not for want of a kernel, may work for the next call.
       thread_state.observations += frame.obstacle.empty();
       // If the call is invalid, the CPU will now say so in torch's own words.
@@ -112,11 +112,11 @@ bool attempt(Call& call, const Operator& op, Source source, const Results& expec
   return true;
 }
 
-bool attempt_in_python(Call& call, Source source, const Results& expected, std::string& reason) {
+bool decompose_in_python(Call& call, Source source, const Results& expected, std::string& reason) {
   const Operator& op = call.op;
-  if (python.has(op, source) && attempt(call, op, source, expected, reason)) return true;
+  if (python.has(op, source) && decompose(call, op, source, expected, reason)) return true;
   return op.functional && op.functional != &op && python.has(*op.functional, source) &&
-         attempt(call, *op.functional, source, expected, reason);
+         decompose(call, *op.functional, source, expected, reason);
 }
 
 bool has_cuda_dtype(const Call& call) {
@@ -137,40 +137,31 @@ bool has_cuda_dtype(const Call& call) {
 
 void set_decompositions(Decompositions decompositions) { python = std::move(decompositions); }
 
-void call_composite(const Operator& op, Stack& stack) {
-  for (auto key :
-       {c10::DispatchKey::CompositeExplicitAutogradNonFunctional,
-        c10::DispatchKey::CompositeExplicitAutograd, c10::DispatchKey::CompositeImplicitAutograd}) {
-    if (op.handle.hasKernelForDispatchKey(key))
-      return op.handle.callBoxedForDispatchKey(key, stack);
-  }
-}
-
 bool try_decomposing(Call& call, const Results& expected, std::string& reason) {
-  const DetourTimer timer(call, reason);
+  const MissingKernelTimer timer(call, reason);
   const Operator& op = call.op;
   constexpr Source kComposite = Source::kComposite;
-  if (attempt_in_python(call, Source::kPython, expected, reason)) return true;
+  if (decompose_in_python(call, Source::kPython, expected, reason)) return true;
   if (op.sparse) return false;
-  if (op.composite) return attempt(call, op, kComposite, expected, reason);
+  if (op.composite) return decompose(call, op, kComposite, expected, reason);
   return op.functional && op.functional->composite && op.functional->served_by &&
-         attempt(call, *op.functional, kComposite, expected, reason);
+         decompose(call, *op.functional, kComposite, expected, reason);
 }
 
 bool try_as_cuda_does(Call& call) {
   if (!call.op.cuda_dtypes || !has_cuda_dtype(call)) return false;
   std::string reason;
-  return attempt_in_python(call, Source::kCuda, kUnknown, reason);
+  return decompose_in_python(call, Source::kCuda, kUnknown, reason);
 }
 
 bool inside_decomposition() { return innermost; }
 
-void abandon_trial(const Operator& op, const std::string& reason) {
-  Frame* trial = nearest_trial();
-  if (!trial) return;
-  trial->obstacle = c10::str("needs ", op.name, " (",
-                             reason.substr(0, reason.find(", and its decomposition")), ")");
-  TORCH_CHECK(false, trial->obstacle);
+void abandon_attempt(const Operator& op, const std::string& reason) {
+  Frame* attempt = nearest_attempt();
+  if (!attempt) return;
+  attempt->obstacle = c10::str("needs ", op.name, " (",
+                               reason.substr(0, reason.find(", and its decomposition")), ")");
+  TORCH_CHECK(false, attempt->obstacle);
 }
 
 }  // namespace devicehub

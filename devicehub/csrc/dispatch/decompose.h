@@ -1,25 +1,13 @@
 // The second route: an operator written in others. It is taken only if none of them needs the CPU,
-// since one fallback is cheaper than several; so a decomposition runs on trial, and is abandoned at
-// the first operator that would fall back.
+// since one fallback is cheaper than several; so a decomposition runs as an attempt, and is
+// abandoned at the first operator that would fall back.
 #pragma once
-
-#include <ATen/core/LegacyTypeDispatch.h>
 
 #include <functional>
 
-#include "dispatch/call.h"
+#include "calls/call.h"
 
 namespace devicehub {
-
-// Operators called on a kernel's behalf are not seen by autograd or a trace, nor cast by autocast.
-struct InsideKernel {
-  c10::impl::ExcludeDispatchKeyGuard guard{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                           c10::autocast_dispatch_keyset |
-                                           c10::DispatchKeySet(c10::DispatchKey::Tracer)};
-};
-
-// Runs torch's composite kernel for the operator.
-void call_composite(const Operator& op, Stack& stack);
 
 // Where a decomposition comes from: torch, the core's or the plugin's Python, or the core's
 // definitions of the calls that only CUDA takes.
@@ -41,8 +29,8 @@ bool try_decomposing(Call& call, const Results& expected, std::string& reason);
 // For a call that is about to reach the CPU, in a dtype that only CUDA has for the operator.
 bool try_as_cuda_does(Call& call);
 
-// To be called before any use of the CPU route: throws if a decomposition is on trial.
-void abandon_trial(const Operator& op, const std::string& reason);
+// To be called before any use of the CPU route: throws inside an attempt.
+void abandon_attempt(const Operator& op, const std::string& reason);
 bool inside_decomposition();
 
 }  // namespace devicehub

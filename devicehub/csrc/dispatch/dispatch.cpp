@@ -2,17 +2,16 @@
 
 #include <ATen/TracerMode.h>
 
+#include "calls/shape_inference.h"
 #include "dispatch/decompose.h"
 #include "dispatch/fallback.h"
-#include "dispatch/plan_cache.h"
-#include "dispatch/plan_check.h"
-#include "dispatch/registration.h"
 #include "dispatch/routes.h"
-#include "dispatch/shapes.h"
-#include "runtime/capture.h"
-#include "tensors/copy.h"
-#include "tensors/formats.h"
-#include "tensors/storage.h"
+#include "plans/plan_cache.h"
+#include "plans/plan_check.h"
+#include "storage/copy.h"
+#include "storage/graph.h"
+#include "storage/kernels.h"
+#include "storage/tensors.h"
 
 namespace devicehub {
 namespace {
@@ -38,12 +37,12 @@ template <class Use>
 bool with_plan(const Call& call, Use use) {
   // A graph keeps what it launches, so it shares no plan with eager calls.
   if (Capture* capture = Stream::current(call.card).capture_for_work()) [[unlikely]] {
-    for (const Call::Item& item : call.tensors) capture->use(*item.tensor);
+    for (const Call::Item& item : call.tensors) note_use(*capture, *item.tensor);
     Plan once(call, false);
     if (!use(once)) return false;
     for (const at::Tensor& result :
          tensors_in(torch::jit::last(call.stack, call.op.returned.size())))
-      capture->use(result);
+      note_use(*capture, result);
     return true;
   }
   if (const Signature signature(call); signature.is_complete) [[likely]] {
@@ -112,10 +111,10 @@ bool run_kernel(Call& call, Plan& plan) {
 
 bool run_any_kernel(Call& call, Plan& plan) {
   while (true) {
-    if (plan.step == Step::kOffer) plan.offer_to_kernels(call);
+    if (plan.step == Step::kAdapt) plan.find_kernel(call);
     if (plan.step != Step::kKernel) return false;
     if (run_kernel(call, plan)) return true;
-    plan.step = Step::kOffer;
+    plan.step = Step::kAdapt;
     plan.reason = "its kernel declined: " + plan.kernel->refusal;
   }
 }
@@ -190,11 +189,11 @@ void route(Call& call) {
   }
   if (backend.cpu_kernels && op.runs_on_cpu && !op.served_by && !op.decomposed_by_plugin)
     return run_cpu_kernel(call);
-  if (op.sparse || (op.runs_on_cpu && !plugin_has_kernels())) {
+  if (op.sparse || (op.runs_on_cpu && !backend.has_kernels)) {
     call.check_devices();
     std::string reason = op.sparse ? "the core has no sparse or nested form of it"
                                    : "the plugin has no kernel for it";
-    if (!plugin_has_kernels() || !try_decomposing(call, kUnknown, reason)) fall_back(call, reason);
+    if (!backend.has_kernels || !try_decomposing(call, kUnknown, reason)) fall_back(call, reason);
     return;
   }
   if (op.dtype_from_destination >= 0) default_dtype_to_destination(call);
@@ -204,17 +203,6 @@ void route(Call& call) {
 Operator& copy_operator() {
   static Operator& op = operator_named("aten::copy_").resolved();
   return op;
-}
-
-}  // namespace
-
-void dispatch(Operator& op, Stack& stack) {
-  Call call(op.resolved(), stack);
-  if (thread_state.probing) [[unlikely]] {
-    return answer_probe(call);
-  }
-  const OnCard on_card(call.card);
-  naming_failures([&] { route(call); }, [&] { return call.describe(); });
 }
 
 void run_copy(const at::Tensor& to, const at::Tensor& from) {
@@ -235,14 +223,6 @@ bool try_copy_kernel(const at::Tensor& to, const at::Tensor& from) {
   return !run_only_kernels(call);
 }
 
-bool try_fill_kernel(const at::Tensor& tensor, const at::Scalar& value) {
-  static Operator& op = operator_named("aten::fill_.Scalar").resolved();
-  if (!op.served_by) return false;
-  Stack stack{tensor, value};
-  Call call(op, stack);
-  return !run_only_kernels(call);
-}
-
 void run_repack(const at::Tensor& to, const at::Tensor& from) {
   static Operator& op = operator_named("devicehub::repack").resolved();
   Stack stack{from, to};
@@ -251,5 +231,26 @@ void run_repack(const at::Tensor& to, const at::Tensor& from) {
   TORCH_CHECK(!refusal, backend.name,
               " laid out a format that devicehub::repack cannot convert: ", *refusal);
 }
+
+}  // namespace
+
+void dispatch(Operator& op, Stack& stack) {
+  Call call(op.resolved(), stack);
+  if (thread_state.inferring_shapes) [[unlikely]] {
+    return answer_with_shapes(call);
+  }
+  const OnCard on_card(call.card);
+  naming_failures([&] { route(call); }, [&] { return call.describe(); });
+}
+
+bool try_fill_kernel(const at::Tensor& tensor, const at::Scalar& value) {
+  static Operator& op = operator_named("aten::fill_.Scalar").resolved();
+  if (!op.served_by) return false;
+  Stack stack{tensor, value};
+  Call call(op, stack);
+  return !run_only_kernels(call);
+}
+
+void serve_storage_kernels() { storage_kernels = {run_copy, try_copy_kernel, run_repack}; }
 
 }  // namespace devicehub

@@ -1,20 +1,16 @@
 #include "dispatch/fallback.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/ops/_nested_view_from_buffer.h>
 #include <ATen/ops/copy_sparse_to_sparse.h>
-#include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
 
 #include "dispatch/decompose.h"
-#include "dispatch/detours.h"
-#include "dispatch/registration.h"
+#include "dispatch/missing_kernels.h"
 #include "dispatch/routes.h"
+#include "runtime/copy_bytes.h"
 #include "runtime/generator.h"
-#include "runtime/watch.h"
-#include "tensors/copy.h"
-#include "tensors/formats.h"
-#include "tensors/storage.h"
+#include "storage/copy.h"
+#include "storage/tensors.h"
 
 namespace devicehub {
 namespace {
@@ -25,16 +21,6 @@ bool is_dense(const at::Tensor& tensor) {
 
 bool has_memory(const at::Tensor& tensor) {
   return tensor.is_privateuseone() && is_dense(tensor) && !tensor._is_zerotensor();
-}
-
-template <class Convert>
-c10::IValue map_tensors(const c10::IValue& value, Convert&& convert) {
-  if (value.isTensor()) return value.toTensor().defined() ? convert(value.toTensor()) : value;
-  if (!is_tensor_list(value)) return value;
-  c10::impl::GenericList list(value.toList().elementType());
-  list.reserve(value.toListRef().size());
-  for (const c10::IValue& item : value.toListRef()) list.push_back(map_tensors(item, convert));
-  return list;
 }
 
 // Its whole buffer moves, since `to` takes only a contiguous one.
@@ -194,7 +180,7 @@ class HostCall {
     }
     const c10::Storage& storage = host.storage();
     // A plugin's further kernels can reach only the memory that it allocated.
-    if (backend.cpu_kernels && !plugin_has_kernels() && host.use_count() == 1 &&
+    if (backend.cpu_kernels && !backend.has_kernels && host.use_count() == 1 &&
         storage.use_count() == 1 && storage.allocator() == c10::GetCPUAllocator()) {
       const size_t bytes = storage.nbytes();
       return rebased(
@@ -220,37 +206,15 @@ class HostCall {
 
 }  // namespace
 
-bool cpu_refuses_zeros(const Call& call) {
-  const InsideKernel inside;
-  const at::DisableRecordFunctionGuard unprofiled;
-  const WithoutWarnings quiet;
-  Stack stack;
-  for (const c10::IValue& value : call.arguments()) {
-    stack.push_back(map_tensors(value, [](const at::Tensor& tensor) -> at::Tensor {
-      if (tensor.is_cpu()) return tensor;
-      const at::Tensor zeros = at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type());
-      std::fill_n(static_cast<char*>(zeros.mutable_data_ptr()), zeros.nbytes(), 0);
-      return zeros;
-    }));
-    if (value.isDevice()) stack.back() = c10::Device(c10::DeviceType::CPU);
-  }
-  try {
-    call.op.handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
-  } catch (const c10::NotImplementedError&) {
-    return false;  // for want of a dtype
-  } catch (const c10::Error&) {
-    return true;
-  }
-  return false;
-}
-
 void run_cpu_kernel(Call& call) {
   call.check_devices();
   if (try_as_cuda_does(call)) return;
   HostCall host(call, true);
-  Watch watch(call.op.name.c_str(), Stream::current(call.card));
+  const Stream stream = Stream::current(call.card);
+  SpanTimer timer(call.op.name.c_str(), stream);
   host.run();
-  watch.launched();
+  timer.launched();
+  wait_if_blocking(call.op.name.c_str(), stream);
   count_route(call.op, Route::kNative);
   host.finish();
 }
@@ -258,12 +222,12 @@ void run_cpu_kernel(Call& call) {
 void fall_back(Call& call, const std::string& reason) {
   if (backend.cpu_kernels && call.op.runs_on_cpu) return run_cpu_kernel(call);
   if (try_as_cuda_does(call)) return;
-  abandon_trial(call.op, reason);
+  abandon_attempt(call.op, reason);
   TORCH_CHECK(!Stream::current(call.card).capture_for_work(), call.op.name,
               " cannot be captured into a graph: it runs on the CPU, because ", reason, ".");
   TORCH_CHECK_NOT_IMPLEMENTED(call.op.runs_on_cpu, call.op.name, " cannot run on ", backend.name,
                               ": ", reason, ", and it has no CPU kernel either.");
-  const DetourTimer timer(call, reason);
+  const MissingKernelTimer timer(call, reason);
   // The CPU goes first, on copies if the fallback is forbidden, so that an invalid call is
   // reported as what it is and nothing has changed when either error is raised.
   HostCall host(call,

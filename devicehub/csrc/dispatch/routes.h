@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "dispatch/operator.h"
+#include "calls/operator.h"
 #include "runtime/thread_state.h"
 
 namespace devicehub {

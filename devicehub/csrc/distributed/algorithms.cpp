@@ -4,7 +4,7 @@
 
 #include <deque>
 
-#include "tensors/formats.h"
+#include "storage/tensors.h"
 
 namespace devicehub::distributed {
 namespace {

@@ -26,15 +26,15 @@ class LibraryCommunicator final : public Communicator {
         sizeof membership,      card_,      rank, size, invitation.data(),
         member.timeout.count(), member.pair};
     succeeds(api.join(api.table.context, &membership, &handle_), "joining the other ranks");
-    const std::lock_guard lock(watched_.mutex);
-    watched_.communicators.insert(this);
+    const std::lock_guard lock(joined_.mutex);
+    joined_.communicators.insert(this);
     host_wait_check = report_new_failure;
   }
 
   ~LibraryCommunicator() override {
     {
-      const std::lock_guard lock(watched_.mutex);
-      watched_.communicators.erase(this);
+      const std::lock_guard lock(joined_.mutex);
+      joined_.communicators.erase(this);
     }
     if (backend.may_release()) api_.leave(api_.table.context, handle_);
   }
@@ -42,12 +42,12 @@ class LibraryCommunicator final : public Communicator {
   bool blocks() const override { return false; }
 
   void check() override {
-    const std::lock_guard lock(watched_.mutex);
+    const std::lock_guard lock(joined_.mutex);
     raise_failure();
   }
 
   bool failure_was_raised() override {
-    const std::lock_guard lock(watched_.mutex);
+    const std::lock_guard lock(joined_.mutex);
     return !failure_.empty();
   }
 
@@ -91,15 +91,15 @@ class LibraryCommunicator final : public Communicator {
   }
 
  private:
-  struct Watched {
+  struct Joined {
     std::mutex mutex;
     std::set<LibraryCommunicator*> communicators;
   };
 
   // Each failure interrupts one wait, so that a program can still save its state afterwards.
   static void report_new_failure() {
-    const std::lock_guard lock(watched_.mutex);
-    for (LibraryCommunicator* communicator : watched_.communicators) {
+    const std::lock_guard lock(joined_.mutex);
+    for (LibraryCommunicator* communicator : joined_.communicators) {
       if (communicator->failure_.empty()) communicator->raise_failure();
     }
   }
@@ -130,7 +130,7 @@ class LibraryCommunicator final : public Communicator {
     return status == DH_OK;
   }
 
-  static inline Watched& watched_ = *new Watched;
+  static inline Joined& joined_ = *new Joined;
   const dh_collectives_api api_;
   const int card_;
   dh_communicator handle_ = nullptr;

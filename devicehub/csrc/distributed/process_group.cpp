@@ -6,7 +6,7 @@
 
 #include "distributed/algorithms.h"
 #include "distributed/connections.h"
-#include "tensors/storage.h"
+#include "storage/tensors.h"
 
 namespace devicehub::distributed {
 namespace {

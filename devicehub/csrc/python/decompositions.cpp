@@ -1,18 +1,11 @@
-#include "python/decompositions.h"
-
+// Calls the decompositions that are written in Python.
 #include <torch/csrc/Layout.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/csrc/utils/tensor_memoryformats.h>
 
 #include "dispatch/decompose.h"
+#include "python/bindings.h"
 #include "python/convert.h"
-
-namespace torch::jit {
-// From torch/csrc/jit/python/pybind_utils.h, which takes longer to compile than the rest of this
-// file.
-TORCH_PYTHON_API c10::IValue toIValue(pybind11::handle object, const c10::TypePtr& type,
-                                      std::optional<int32_t> length);
-TORCH_PYTHON_API pybind11::object toPyObject(c10::IValue value);
-}  // namespace torch::jit
 
 namespace devicehub {
 namespace {
@@ -67,7 +60,7 @@ bool run(const Operator& op, Source source, Stack& stack) {
   const auto& returns = op.schema().returns();
   for (size_t i = 0; i < returns.size(); ++i) {
     const py::object item = returns.size() == 1 ? result : py::object(result[py::int_(i)]);
-    stack.push_back(torch::jit::toIValue(item, returns[i].type(), std::nullopt));
+    stack.push_back(torch::jit::toIValue(item, returns[i].type()));
   }
   return true;
 }

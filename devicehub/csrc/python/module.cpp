@@ -4,47 +4,22 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "dispatch/detours.h"
-#include "dispatch/plan_cache.h"
-#include "dispatch/plan_check.h"
-#include "dispatch/registration.h"
+#include "dispatch/missing_kernels.h"
 #include "dispatch/routes.h"
-#include "dispatch/vendor.h"
-#include "distributed/python.h"
+#include "plans/plan_cache.h"
+#include "python/bindings.h"
 #include "python/convert.h"
-#include "python/decompositions.h"
-#include "python/lifetime.h"
-#include "python/python_plugin.h"
+#include "runtime/copy_bytes.h"
 #include "runtime/generator.h"
-#include "runtime/graph.h"
-#include "runtime/watch.h"
-#include "tensors/copy.h"
-#include "tensors/formats.h"
-#include "tensors/storage.h"
+#include "storage/formats.h"
+#include "storage/graph.h"
+#include "storage/tensors.h"
+#include "torch_glue/registration.h"
 
 namespace devicehub {
 namespace {
 
 using ReleaseGil = py::call_guard<py::gil_scoped_release>;
-
-void bind_activation(py::module_& module) {
-  module.def("device_table", device_table);
-  module.def("allocator_table", allocator_table);
-  module.def("storage_table", storage_table);
-  module.def("kernel_table", kernel_table);
-  module.def("bind", [](std::string name, uintptr_t device, uintptr_t allocator, uintptr_t storage,
-                        std::vector<uintptr_t> kernels, std::vector<std::string> decomposed,
-                        std::vector<std::string> disabled, bool cpu_kernels) {
-    bind_plugin({name, device, allocator, storage, kernels, decomposed, disabled, cpu_kernels});
-  });
-  module.def("install", [](py::object find_decomposition) {
-    use_python_decompositions(std::move(find_decomposition));
-    install();
-  });
-  module.def("add_cuda_dtypes", add_cuda_dtypes);
-  module.def("add_autograd_shortcut", add_autograd_shortcut);
-  module.def("prepare_for_exit", prepare_for_exit);
-}
 
 void bind_cards(py::module_& module) {
   module.def("card_count", card_count);
@@ -60,9 +35,7 @@ void bind_cards(py::module_& module) {
     const MemoryInfo memory = memory_info(card);
     return std::pair(memory.free, memory.total);
   });
-  module.def("block_launches", [](bool blocking) {
-    blocking ? watch_reasons |= kBlocking : watch_reasons &= ~kBlocking;
-  });
+  module.def("block_launches", [](bool blocking) { backend.blocking_launches = blocking; });
   module.def("set_memory_limit", set_memory_limit);
   module.def("default_generator", [](int card) {
     check_card(card);
@@ -102,16 +75,16 @@ void bind_routes(py::module_& module) {
     return std::pair(
         route, route == static_cast<int>(Route::kFallback) ? last_fallback_reason_on_thread() : "");
   });
-  module.def("start_measuring_detours", start_measuring_detours);
-  module.def("stop_measuring_detours", [] {
+  module.def("start_measuring_missing_kernels", start_measuring_missing_kernels);
+  module.def("stop_measuring_missing_kernels", [] {
     py::list all;
-    for (const auto& [op, each] : stop_measuring_detours()) {
+    for (const auto& [op, each] : stop_measuring_missing_kernels()) {
       all.append(py::make_tuple(op, each.seconds, each.decomposed, each.fallback, each.longest_call,
                                 each.reason, each.shapes_unknown));
     }
     return all;
   });
-  module.def("downloaded_bytes", downloaded_bytes);
+  module.def("downloaded_bytes", [] { return downloaded_bytes.load(); });
   module.def("forget_plans", PlanCache::invalidate_all);
   module.def("plans_forgotten", PlanCache::invalidations);
   module.def("check_plans", [](bool checking) { checking_plans = checking; });
@@ -134,7 +107,7 @@ void bind_graphs(py::module_& module) {
   });
   module.def("new_graph_pool", Graph::new_pool);
   module.def("can_capture", [] { return backend.device.capture_begin != nullptr; });
-  module.def("thread_is_capturing", [] { return Capture::of_this_thread() != nullptr; });
+  module.def("thread_is_capturing", [] { return capture_of_this_thread() != nullptr; });
   module.def("capturing", [] { return Stream::current(thread_state.card).capture() != nullptr; });
 }
 
@@ -162,7 +135,8 @@ PYBIND11_MODULE(_bridge, module) {
   bind_graphs(module);
   bind_formats(module);
   bind_launch(module);
-  distributed::bind_process_groups(module);
+  bind_process_groups(module);
+  bind_exit(module);
 }
 
 }  // namespace devicehub

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 
+#include "python/bindings.h"
 #include "python/convert.h"
 #include "python/python_plugin.h"
 

@@ -25,16 +25,12 @@ struct PythonLaunch {
   const py::object object;
 };
 
-void bind_launch(py::module_& module);
-
 // The allocator's buffer that holds a device address, and the offset in it.
 py::tuple locate(const void* address);
 py::object stream_object(dh_stream stream);
 
 dh_table python_table(size_t size, py::object context);
-inline bool is_python(const dh_table& table) {
-  return table.message == python_table(0, py::none()).message;
-}
+bool is_python(const dh_table& table);
 dh_status declined_or_rethrow(py::error_already_set& error);
 
 inline py::handle object_at(void* pointer) { return static_cast<PyObject*>(pointer); }

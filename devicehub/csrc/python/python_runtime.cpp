@@ -11,6 +11,8 @@ namespace {
 
 thread_local std::string last_message;
 
+const char* python_message(void*) { return last_message.c_str(); }
+
 // Buffers by the address of their first byte; the GIL guards it.
 auto& buffers = *new std::map<uintptr_t, py::object>;
 
@@ -109,9 +111,10 @@ dh_status copy_buffer(void* context, int32_t, void* to, const void* from, size_t
 }  // namespace
 
 dh_table python_table(size_t size, py::object context) {
-  return {size, DH_ABI_VERSION, context.release().ptr(),
-          [](void*) { return last_message.c_str(); }};
+  return {size, DH_ABI_VERSION, context.release().ptr(), python_message};
 }
+
+bool is_python(const dh_table& table) { return table.message == python_message; }
 
 dh_status declined_or_rethrow(py::error_already_set& error) {
   if (!error.matches(py::module_::import("devicehub.plugin").attr("Declined"))) {
@@ -129,9 +132,8 @@ py::tuple locate(const void* address) {
 
 py::object stream_object(dh_stream stream) {
   if (!stream) return py::none();
-  const bool from_python = backend.device.table.message == python_table(0, {}).message;
-  return from_python ? py::reinterpret_borrow<py::object>(object_at(stream))
-                     : py::int_(reinterpret_cast<uintptr_t>(stream));
+  return is_python(backend.device.table) ? py::reinterpret_borrow<py::object>(object_at(stream))
+                                         : py::int_(reinterpret_cast<uintptr_t>(stream));
 }
 
 uintptr_t device_table(py::object device) {

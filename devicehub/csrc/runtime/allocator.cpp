@@ -6,8 +6,9 @@
 
 #include "runtime/block_pool.h"
 #include "runtime/capture.h"
+#include "runtime/copy_bytes.h"
 #include "runtime/deferred.h"
-#include "runtime/watch.h"
+#include "runtime/timeline.h"
 
 namespace devicehub {
 namespace {
@@ -204,7 +205,7 @@ class CardAllocator {
     count(stats_.allocation, small, sign);
     count(stats_.allocated_bytes, small, sign * static_cast<int64_t>(block.size));
     count(stats_.requested_bytes, small, sign * static_cast<int64_t>(block.requested));
-    if (watch_reasons.load(std::memory_order_relaxed) & kProfiling) [[unlikely]] {
+    if (profiling.load(std::memory_order_relaxed)) [[unlikely]] {
       c10::reportMemoryUsageToProfiler(
           block.address, sign * static_cast<int64_t>(block.size), stats_.allocated_bytes[0].current,
           stats_.reserved_bytes[0].current, device_of(block.stream.card));
@@ -350,11 +351,7 @@ class TorchAllocator final : public c10::DeviceAllocator {
   }
 
   void copy_data(void* to, const void* from, size_t bytes) const override {
-    const Stream stream = Stream::current(resolve_card(-1));
-    const auto& api = backend.allocator;
-    check(api.copy(api.table.context, stream.card, to, from, bytes, DH_ON_DEVICE, stream.handle(),
-                   false),
-          api.table, "a copy");
+    copy_bytes(to, from, bytes, DH_ON_DEVICE, Stream::current(resolve_card(-1)), false);
   }
 
   bool initialized() override { return any_card_started(); }
@@ -391,7 +388,7 @@ c10::DeviceAllocator* device_allocator() {
 c10::DataPtr allocate(int card, size_t bytes) {
   ensure_started(card);
   const ThreadState& thread = thread_state;
-  if (bytes == 0 || thread.probing) return {nullptr, device_of(card)};
+  if (bytes == 0 || thread.inferring_shapes) return {nullptr, device_of(card)};
   return owning(cards[card].allocate({card, thread.stream[card]}, bytes));
 }
 

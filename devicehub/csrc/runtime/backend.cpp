@@ -5,8 +5,6 @@
 
 #include <mutex>
 
-#include "runtime/watch.h"
-
 namespace devicehub {
 
 // Never destroyed: tensors may be freed after static destructors have run.
@@ -43,7 +41,7 @@ void fail(dh_status status, const dh_table& table, const std::string& action) {
   const std::string text = c10::str(backend.name, ": ", action, " failed: ", message_of(table));
   TORCH_CHECK_WITH(OutOfMemoryError, status != DH_OUT_OF_MEMORY, text);
   const bool may_be_late =
-      backend.asynchronous() && any_card_started() && !(watch_reasons & kBlocking);
+      backend.asynchronous() && any_card_started() && !backend.blocking_launches;
   throw c10::AcceleratorError(
       {__func__, __FILE__, __LINE__}, status,
       may_be_late ? text +

@@ -25,6 +25,8 @@ struct Backend {
   dh_allocator_api allocator{};
   dh_storage_api storage{};
   bool cpu_kernels = false;  // torch's CPU kernels are the plugin's own
+  bool has_kernels = false;  // or decompositions, other than those
+  std::atomic<bool> blocking_launches = false;
 
   std::array<std::atomic<bool>, kMaxCards> ready{};  // started, and usable in this process
   std::atomic<bool> forked = false;                  // from a process that had started a card

@@ -1,12 +1,10 @@
-// A graph capture in progress: the streams that take part in it, and what it has gathered.
+// A graph capture in progress, and what it has gathered. Graphs are in storage/graph.h.
 #pragma once
 
 #include <ATen/core/Generator.h>
 #include <ATen/core/TensorBase.h>
 
 #include <unordered_map>
-
-#include "runtime/streams.h"
 
 namespace devicehub {
 
@@ -23,21 +21,12 @@ struct GraphGenerator {
 inline std::atomic<uint64_t> storage_moves = 0;
 
 struct Capture {
-  // The one that this thread has begun, or that one of its current streams takes part in.
-  static Capture* of_this_thread();
-  static void set_begun(std::weak_ptr<Capture> capture);
-
-  GraphGenerator& entry_for(const at::Generator& generator);
-  // Advances the generator within the graph. The second result is what this call adds to `offset`.
-  std::pair<const GraphGenerator&, uint64_t> draw(const std::optional<at::Generator>& generator,
-                                                  int card, uint64_t increment);
-
-  // Notes that the graph reads or writes the tensor, and keeps one from before the capture alive.
-  void use(const at::TensorBase& tensor);
-  // Fixes the addresses of the storages in use, at the end of the capture.
-  void close();
-  // Whether one of them has since moved, or changed its format.
-  bool is_stale();
+  GraphGenerator& entry_for(const at::Generator& generator) {
+    static std::atomic<uint64_t> last_id = 0;
+    const auto known = std::ranges::find(generators, generator, &GraphGenerator::generator);
+    if (known != generators.end()) return *known;
+    return generators.emplace_back(GraphGenerator{generator, ++last_id});
+  }
 
   struct Use {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;

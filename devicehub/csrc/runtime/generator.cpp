@@ -3,8 +3,8 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 
-#include "runtime/backend.h"
 #include "runtime/capture.h"
+#include "runtime/streams.h"
 
 namespace devicehub {
 namespace {
@@ -15,7 +15,7 @@ constexpr uint64_t kOffsetStep = 4;
 constexpr uint64_t kWithinReplay = 1;
 
 void require_no_capture(const char* what) {
-  TORCH_CHECK(!Capture::of_this_thread(), what,
+  TORCH_CHECK(!capture_of_this_thread(), what,
               " cannot be captured into a graph, whose replays go on from wherever the generator "
               "then is: move it out of the capture.");
 }
@@ -76,7 +76,7 @@ class DeviceGenerator final : public c10::GeneratorImpl {
 
  private:
   GraphGenerator* in_capture() const {
-    Capture* capture = Capture::of_this_thread();
+    Capture* capture = capture_of_this_thread();
     if (!capture) return nullptr;
     return &capture->entry_for(at::Generator(
         c10::intrusive_ptr<GeneratorImpl>::reclaim_copy(const_cast<DeviceGenerator*>(this))));

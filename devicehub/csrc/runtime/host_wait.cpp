@@ -41,7 +41,8 @@ void poll_until(c10::function_ref<bool()> done) {
       check_signals();
       checked = now;
     }
-    // Naps grow with the wait, so that they lengthen it by half a percent at most.
+    // Naps grow with the wait, so that they lengthen it by half a percent at most. But the system
+    // lets none be shorter than about 60 us, so the first millisecond only yields.
     const Clock::duration nap = std::min<Clock::duration>((now - start) / 200, 20ms);
     nap < 5us ? std::this_thread::yield() : std::this_thread::sleep_for(nap);
   }

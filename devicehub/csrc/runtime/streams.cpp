@@ -22,6 +22,8 @@ auto* const slots = new Slot[kMaxCards][kStreamsPerCard]();
 // No mark is destroyed under it: that calls the plugin, which may need the GIL.
 std::mutex& awaited_mutex = *new std::mutex;
 
+thread_local std::weak_ptr<Capture> begun;
+
 template <class Function, class... Arguments>
 void call(const char* action, Function function, int card, Arguments... arguments) {
   ensure_started(card);
@@ -146,8 +148,7 @@ Capture* Stream::find_capture() const { return slots[card][index].capture; }
 
 Capture* Stream::find_capture_for_work() const {
   Capture* found = find_capture();
-  TORCH_CHECK(found || !Capture::of_this_thread(), "Work on stream ", index, " of ",
-              device_of(card),
+  TORCH_CHECK(found || !capture_of_this_thread(), "Work on stream ", index, " of ", device_of(card),
               " cannot be captured into a graph: a graph holds one card's work, on the captured "
               "stream and on those that have waited for it. Move it out of the capture.");
   return found;
@@ -182,6 +183,17 @@ bool Stream::idle() const {
   return !slots[card][index].created ||
          query("querying a stream", backend.device.stream_query, card, handle());
 }
+
+Capture* capture_of_this_thread() {
+  if (!capture_count.load(std::memory_order_relaxed)) return nullptr;
+  for (int card = 0; card < kMaxCards; ++card) {
+    if (Capture* capture = Stream::current(card).capture()) return capture;
+  }
+  const auto capture = begun.lock();
+  return capture && capture->open ? capture.get() : nullptr;
+}
+
+void set_begun_capture(std::weak_ptr<Capture> capture) { begun = std::move(capture); }
 
 void synchronize_card(int card) {
   for (int index = 0; index < kStreamsPerCard; ++index) Stream{card, index}.synchronize();

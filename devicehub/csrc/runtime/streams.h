@@ -66,6 +66,10 @@ struct Stream {
   Capture* find_capture_for_work() const;
 };
 
+// The one that this thread has begun, or that one of its current streams takes part in.
+Capture* capture_of_this_thread();
+void set_begun_capture(std::weak_ptr<Capture> capture);
+
 // The current card for -1; otherwise `card`, started.
 inline int resolve_card(int card) {
   if (card < 0) card = thread_state.card;

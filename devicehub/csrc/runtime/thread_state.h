@@ -2,23 +2,25 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 
 #include "runtime/backend.h"
 
 namespace devicehub {
 
-struct Operator;
-
 struct ThreadState {
   int card = 0;
   std::array<uint8_t, kMaxCards> stream{};  // the current one of each card
   // Set while only shapes are worked out: tensors get no memory and kernels do not run.
-  const Operator* probing = nullptr;
+  bool inferring_shapes = false;
   int worst_route = -1;
   // Rises whenever the host learns of a tensor's values, or a generator advances.
   uint64_t observations = 0;
 };
 
 inline constinit thread_local ThreadState thread_state;
+
+// Ends shape inference that asks for a tensor's values.
+struct ShapeDependsOnData : std::exception {};
 
 }  // namespace devicehub

@@ -176,3 +176,10 @@ struct OperatorBase : Library {
 };
 
 }  // namespace npu::acl
+
+namespace npu {
+
+inline const acl::Runtime* runtime = nullptr;      // set when Python names the installation
+inline const acl::OperatorBase* opbase = nullptr;  // set when the first card starts
+
+}  // namespace npu

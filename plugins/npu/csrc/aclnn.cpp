@@ -8,6 +8,7 @@
 #include <string>
 
 #include "cann.h"
+#include "errors.h"
 #include "export.h"
 
 namespace npu {
@@ -71,6 +72,13 @@ void Operator::resolve() const {
   void* launch = find_operator_function(name_);
   if (phase_one && launch) functions_ = {phase_one, acl::Symbol{launch}};
   resolved_.store(true, std::memory_order_release);
+}
+
+// Loads the runtime in a lib64 folder. Returns null, or why it cannot.
+NPU_EXPORT const char* devicehub_npu_load(const char* folder) {
+  if (guarded([&] { load_runtime(folder); }) != DH_OK) return message();
+  Operator::limit_all_to(cann_release());
+  return nullptr;
 }
 
 // A line for each declared operator: name, type of phase one, leading parameter, rank, whether it

@@ -8,15 +8,10 @@
 #include <string>
 #include <vector>
 
-#include "aclnn.h"
 #include "errors.h"
 #include "export.h"
 
 namespace npu {
-
-const acl::Runtime* runtime = nullptr;
-const acl::OperatorBase* opbase = nullptr;
-
 namespace {
 
 constexpr Release kOldestRelease{8, 5};
@@ -61,17 +56,6 @@ void check_release(acl::Library library) {
   }
 }
 
-void load_runtime(const char* folder) {
-  installation.folder = folder;
-  // libascendcl.so has, or depends on, all of the runtime, but is due to be retired.
-  std::string path = installation.folder + "/libascendcl.so";
-  if (access(path.c_str(), F_OK) != 0) path = installation.folder + "/libacl_rt.so";
-  acl::Library library = open_library(path);
-  check_release(library);
-  Operator::limit_all_to(installation.release);
-  runtime = new acl::Runtime{library};
-}
-
 }  // namespace
 
 acl::Symbol acl::Library::find(const char* name) const { return {dlsym(handle, name)}; }
@@ -81,6 +65,16 @@ acl::Symbol acl::Library::need(const char* name) const {
   if (!symbol.address)
     stop(DH_FAILED, "the CANN in %s lacks %s", installation.folder.c_str(), name);
   return symbol;
+}
+
+void load_runtime(const char* folder) {
+  installation.folder = folder;
+  // libascendcl.so has, or depends on, all of the runtime, but is due to be retired.
+  std::string path = installation.folder + "/libascendcl.so";
+  if (access(path.c_str(), F_OK) != 0) path = installation.folder + "/libacl_rt.so";
+  acl::Library library = open_library(path);
+  check_release(library);
+  runtime = new acl::Runtime{library};
 }
 
 Release cann_release() { return installation.release; }
@@ -121,10 +115,5 @@ void* find_operator_function(const char* name) {
 }
 
 }  // namespace npu
-
-// Loads the runtime in a lib64 folder. Returns null, or why it cannot.
-NPU_EXPORT const char* devicehub_npu_load(const char* folder) {
-  return npu::guarded([&] { npu::load_runtime(folder); }) == DH_OK ? nullptr : npu::message();
-}
 
 NPU_EXPORT const char* devicehub_npu_cann_version() { return npu::installation.version.text; }

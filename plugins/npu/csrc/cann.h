@@ -13,8 +13,8 @@ struct Release {
   auto operator<=>(const Release&) const = default;
 };
 
-extern const acl::Runtime* runtime;      // set when Python names the installation
-extern const acl::OperatorBase* opbase;  // set when the first card starts
+// Opens the runtime in a lib64 folder.
+void load_runtime(const char* folder);
 
 Release cann_release();
 

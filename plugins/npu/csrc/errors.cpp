@@ -3,8 +3,6 @@
 #include <cstdarg>
 #include <cstdio>
 
-#include "cann.h"
-
 namespace npu {
 namespace {
 

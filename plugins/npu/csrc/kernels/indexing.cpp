@@ -1,5 +1,5 @@
 // Gathering and scattering by indices and masks.
-#include "indexing.h"
+#include "kernels/indexing.h"
 
 namespace npu {
 namespace {

@@ -98,11 +98,11 @@ void dropout_bits(Plan& plan, const Tensor& input, double p, const Tensor& bits)
   plan.call(DropoutGenMaskInGraph, {sizes, p, seed, offset, dtype, bits});
 }
 
-// CANN's mask is one bit an element.
+// CANN's mask is one bit an element, in blocks of 128.
+int64_t mask_bits(int64_t count) { return (count + 127) / 128 * 128; }
+
 Tensor new_dropout_bits(Plan& plan, const Tensor& input, double p) {
-  constexpr int64_t kMaskAlignment = 128;
-  int64_t bytes = (input.numel() + kMaskAlignment - 1) / kMaskAlignment * kMaskAlignment / 8;
-  Tensor bits = plan.scratch(DH_UINT8, {bytes});
+  Tensor bits = plan.scratch(DH_UINT8, {mask_bits(input.numel()) / 8});
   dropout_bits(plan, input, p, bits);
   return bits;
 }
@@ -186,9 +186,8 @@ void dropout(Plan& plan, const Tensor& input, double p, Value train) {
 
 // The bits alone, for flash attention.
 void dropout_mask(Plan& plan, Tensor weights, int64_t count, double keep_prob) {
-  constexpr int64_t kBlockBits = 128;
   decline_if(count == 0 || !weights.is(kCoreFloats), "CANN's attention has no use for this mask");
-  weights.sizes = {(count + kBlockBits - 1) / kBlockBits * kBlockBits};
+  weights.sizes = {mask_bits(count)};
   Tensor bits = plan.make_output(DH_UINT8, {weights.sizes[0] / 8});
   dropout_bits(plan, weights, 1 - keep_prob, bits);
 }

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "indexing.h"
+#include "kernels/indexing.h"
 
 namespace npu {
 namespace {
