@@ -1,10 +1,11 @@
-"""Plugins that are already built rely on every number here. Structs may only grow at the end."""
+"""Plugins that are already built rely on every number here. plugin.h says what may change."""
 
 import re
 import subprocess
 
 import pytest
 from authoring.headers import constants, structs
+from processes import ROOT, declare_plugins, environment, run_code
 
 import devicehub
 
@@ -36,7 +37,8 @@ dh_collectives_api=128 table=0 invitation_bytes=32 invite=40 join=48 leave=56 ch
     all_gather=80 exchange=88 all_reduce=96 reduce=104 reduce_scatter=112 all_to_all=120
 """
 CONSTANTS = """
-DH_ABI_VERSION=1 DH_OK=0 DH_DECLINED=1 DH_NOT_READY=2 DH_OUT_OF_MEMORY=3 DH_FAILED=4 DH_TO_DEVICE=0
+DH_ABI_MAJOR=1 DH_ABI_MINOR=1 DH_ABI_VERSION=0x10001
+DH_OK=0 DH_DECLINED=1 DH_NOT_READY=2 DH_OUT_OF_MEMORY=3 DH_FAILED=4 DH_TO_DEVICE=0
 DH_TO_HOST=1 DH_ON_DEVICE=2 DH_UINT8=0 DH_INT8=1 DH_INT16=2 DH_INT32=3 DH_INT64=4 DH_FLOAT16=5
 DH_FLOAT32=6 DH_FLOAT64=7 DH_COMPLEX32=8 DH_COMPLEX64=9 DH_COMPLEX128=10 DH_BOOL=11 DH_BFLOAT16=15
 DH_UINT16=27 DH_UINT32=28 DH_UINT64=29 DH_DTYPE_LIMIT=255 DH_MAX_PACKED_RANK=16 DH_NONE=0
@@ -57,6 +59,10 @@ def pinned_constants():
     return dict(word.split("=") for word in CONSTANTS.split())
 
 
+def offset_of(struct, member):
+    return next(int(members[member]) for name, _, members in pinned_structs() if name == struct)
+
+
 def test_everything_in_the_headers_is_pinned():
     assert {struct: list(members) for struct, _, members in pinned_structs()} == {
         struct: list(members) for struct, members in structs().items()
@@ -74,3 +80,68 @@ def test_the_layout_is_unchanged(compiler):
     lines += [f'static_assert({fact}, "{fact}");' for fact in facts]
     strict = ["-fsyntax-only", "-pedantic-errors", "-I", devicehub.get_include(), "-"]
     subprocess.run([*compiler.split(), *strict], input="\n".join(lines), text=True, check=True)
+
+
+@pytest.fixture(scope="module")
+def run_with_plugin(released, tmp_path_factory):
+    """Runs code beside the release's C scaffold, built against the release's header."""
+    folder = tmp_path_factory.mktemp("abi")
+    sources = (released / "stored/old_c/csrc").glob("*.c")
+    command = ["cc", "-shared", "-fPIC", "-I", released / "devicehub/include", *sources]
+    subprocess.run([*command, "-o", folder / "plugin.so"], check=True)
+    declare_plugins(folder, resized="authoring.resized")
+    start = "import pytest, torch, devicehub; from authoring import resized\n"
+    env = environment(folder, ROOT / "tests")
+    return lambda *parts: run_code(start + "\n".join(parts), env=env, cwd=folder)
+
+
+#: A second length releases the first plan, which calls dh_kernel.release if there is one.
+WORKS = """
+device = devicehub.use("resized", fallback="error")
+for length in (2, 3):
+    x = torch.arange(-1.0, length - 1).to(device)
+    assert (x + x).relu().tolist() == [0, 0, 2][:length]
+assert torch.resized.mem_get_info()[1] == 4 << 30
+"""
+#: Each struct's first optional member.
+OPTIONAL = {
+    "dh_device_api": "start",
+    "dh_allocator_api": "copy_between_cards",
+    "dh_kernel": "release",
+}
+SHORTEST = {struct: offset_of(struct, member) for struct, member in OPTIONAL.items()}
+LONGER = {struct: int(size) + 16 for struct, size, _ in pinned_structs()}
+
+
+@pytest.mark.parametrize("sizes", [{}, SHORTEST, LONGER], ids=["released", "shorter", "longer"])
+def test_a_plugin_of_another_time_works(run_with_plugin, sizes):
+    run_with_plugin(f"resized.sizes = {sizes}", WORKS)
+
+
+def test_a_struct_or_version_that_cannot_work_is_refused(run_with_plugin):
+    least = SHORTEST | {"dh_kernel_api": 48}
+    refusals = [
+        *(
+            ({name: size - 8}, 1, f"size is {size - 8}.*take {size}")
+            for name, size in least.items()
+        ),
+        ({"dh_kernel": 60}, 1, "size is 60"),
+        ({"dh_device_api": 8}, 1, "size is 8"),
+        ({}, 1 | 999 << 16, r"ABI version 1\.999, and this .* 1\.1; upgrade devicehub"),
+        ({}, 0, r"ABI version 0\.0, and this .* 1\.1; rebuild"),
+    ]
+    code = f"""
+for resized.sizes, resized.version, cause in {refusals}:
+    with pytest.raises(devicehub.ActivationError, match=cause):
+        devicehub.use("resized")
+
+import ctypes, datetime, devicehub._bridge
+group = torch.distributed.HashStore(), 0, 1, datetime.timedelta(1)
+for size, version, cause in [(88, 1, "take 96"), (96, 1, "must fill in"), (96, 2, "version 2.0")]:
+    table = (ctypes.c_size_t * 12)(size, version)
+    with pytest.raises(RuntimeError, match="devicehub_collectives.*" + cause):
+        devicehub._bridge.library_process_group("any", ctypes.addressof(table), *group)
+
+resized.sizes, resized.version = dict(), 1 | 1 << 16
+"""
+    run_with_plugin(code, WORKS)

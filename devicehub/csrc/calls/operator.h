@@ -24,8 +24,9 @@ extern const std::vector<std::string> kCpuOnlyComposites;
 
 struct Kernel {
   dh_table table;
-  const dh_kernel* entry;
-  bool takes(uint32_t flag) const { return entry->flags & flag; }
+  dh_kernel entry;
+  const dh_kernel* address;  // of the plugin's own entry, which may be a part of something larger
+  bool takes(uint32_t flag) const { return entry.flags & flag; }
 };
 
 struct Operator {

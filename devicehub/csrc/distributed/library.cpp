@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "distributed/communicator.h"
+#include "runtime/abi.h"
 #include "runtime/host_wait.h"
 #include "runtime/streams.h"
 
@@ -140,12 +141,7 @@ class LibraryCommunicator final : public Communicator {
 }  // namespace
 
 Connect through_library(uintptr_t table) {
-  const auto api = read_sized<dh_collectives_api>(reinterpret_cast<const void*>(table));
-  TORCH_CHECK(api.table.abi_version == DH_ABI_VERSION && api.invite && api.join && api.leave &&
-                  api.check && api.broadcast && api.all_gather && api.exchange,
-              "devicehub_collectives must give a table of ABI version ", DH_ABI_VERSION,
-              " with invite, join, leave, check, broadcast, all_gather and exchange");
-  return [api](const Membership& member) {
+  return [api = read_collectives_table(table)](const Membership& member) {
     return std::make_unique<LibraryCommunicator>(api, member);
   };
 }

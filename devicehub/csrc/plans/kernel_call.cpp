@@ -119,8 +119,8 @@ KernelCall::KernelCall(const Kernel& kernel, const Operator& op, int card, bool 
 }
 
 KernelCall::~KernelCall() {
-  if (prepared_ && kernel.entry->release && backend.may_release())
-    kernel.entry->release(kernel.table.context, plan_);
+  if (prepared_ && kernel.entry.release && backend.may_release())
+    kernel.entry.release(kernel.table.context, plan_);
 }
 
 template <class Item>
@@ -212,7 +212,7 @@ bool KernelCall::prepare(const Call& call, c10::ArrayRef<dh_value> arguments,
   description_.outputs = outputs.data();
   description_.slot_count = slot_count;
   return prepared_ = settle(
-             kernel.entry->prepare(kernel.table.context, kernel.entry, &description_, &plan_),
+             kernel.entry.prepare(kernel.table.context, kernel.address, &description_, &plan_),
              call);
 }
 
@@ -231,7 +231,7 @@ bool KernelCall::run(const Call& call, void* const* addresses, Tensors& made, c1
   SpanTimer timer(call.op.name.c_str(), stream);
   dh_status status = DH_FAILED;
   try {
-    status = kernel.entry->run(kernel.table.context, plan_, &launch);
+    status = kernel.entry.run(kernel.table.context, plan_, &launch);
   } catch (...) {
     if (!launch.failure) throw;  // a Python kernel's own
   }

@@ -181,7 +181,7 @@ void Plan::find_kernel(const Call& call) {
     temporaries.clear();
     kernel.emplace(candidate, *served_by, call.card, reused);
     const KernelAnswer answer =
-        adapt(call, results, candidate.entry->flags & ~kWithheld[level], *this);
+        adapt(call, results, candidate.entry.flags & ~kWithheld[level], *this);
     next_adaptation +=
         answer.used_formats ? 1 : (answer.used_host_scalars ? 2 : kAdaptations) - level;
     if (answer.accepted) {

@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cstring>
 #include <string>
 
 namespace devicehub {
@@ -38,14 +37,6 @@ struct Backend {
 };
 
 extern Backend& backend;
-
-// Copies a struct that starts with its own size; members that the plugin does not know stay zero.
-template <class Struct>
-Struct read_sized(const void* address) {
-  Struct copy{};
-  std::memcpy(&copy, address, std::min(sizeof copy, *static_cast<const size_t*>(address)));
-  return copy;
-}
 
 std::string message_of(const dh_table& table);
 

@@ -1,6 +1,8 @@
 // The one way by which bytes move to, from and within a card.
 #pragma once
 
+#include <cstring>
+
 #include "runtime/blocking_launches.h"
 #include "runtime/timeline.h"
 

@@ -1,6 +1,7 @@
 #include "torch_glue/registration.h"
 
 #include "dispatch/dispatch.h"
+#include "runtime/abi.h"
 #include "runtime/backend.h"
 #include "torch_glue/install.h"
 
@@ -74,15 +75,14 @@ std::string input_names(const c10::FunctionSchema& schema) {
 }  // namespace
 
 void add_kernels(const dh_kernel_api& api, const std::vector<std::string>& disabled) {
-  for (const dh_kernel* entry : c10::ArrayRef(api.kernels, api.count)) {
-    TORCH_CHECK(entry->size >= sizeof(dh_kernel) && entry->op && entry->prepare && entry->run,
-                "a dh_kernel lacks its size, op, prepare or run");
-    if (std::find(disabled.begin(), disabled.end(), entry->op) != disabled.end()) continue;
-    const c10::OperatorHandle handle = checked_handle(entry->op);
-    TORCH_CHECK(!entry->arguments || input_names(handle.schema()) == entry->arguments,
-                "the kernel for ", entry->op, " was written for the arguments (", entry->arguments,
+  for (const dh_kernel* address : c10::ArrayRef(api.kernels, api.count)) {
+    const dh_kernel entry = read_kernel(address);
+    if (std::find(disabled.begin(), disabled.end(), entry.op) != disabled.end()) continue;
+    const c10::OperatorHandle handle = checked_handle(entry.op);
+    TORCH_CHECK(!entry.arguments || input_names(handle.schema()) == entry.arguments,
+                "the kernel for ", entry.op, " was written for the arguments (", entry.arguments,
                 "), but this torch has ", handle.schema(), "; update the kernel");
-    pending.kernels.emplace_back(handle, Kernel{api.table, entry});
+    pending.kernels.emplace_back(handle, Kernel{api.table, entry, address});
   }
 }
 
@@ -99,7 +99,7 @@ void add_cuda_dtypes(const std::string& name, const std::vector<c10::ScalarType>
 }
 
 std::vector<std::string> served_operators(std::vector<std::string> names) {
-  for (const auto& [handle, kernel] : pending.kernels) names.push_back(kernel.entry->op);
+  for (const auto& [handle, kernel] : pending.kernels) names.push_back(kernel.entry.op);
   for (std::string& name : operators_with_rules()) names.push_back(std::move(name));
   std::vector<std::string> served;
   for (const std::string& name : names) {

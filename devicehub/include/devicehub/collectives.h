@@ -1,4 +1,5 @@
-/* The optional table behind the hook devicehub_collectives. The rules of plugin.h apply.
+/* The optional table behind the hook devicehub_collectives. The rules and the version of
+ * plugin.h apply.
  *
  * These are a communication library's primitives; the core makes all of torch.distributed from
  * them. Buffers are contiguous device memory that is never empty, aligned to its element type, and

@@ -1,8 +1,7 @@
 /* The native plugin ABI: plain C, no torch.
  *
  * A plugin's Python hooks hand the core the addresses of up to four tables. Tables and all they
- * point to live as long as the process. Structs that start with `size` only ever grow at the end:
- * set it to sizeof, and the core treats members past it as NULL.
+ * point to live as long as the process.
  *
  * Any function may be called from any thread, with or without the GIL. A function that acts on a
  * card is told which; there is no "current device" at this boundary. Unless a comment says
@@ -18,7 +17,22 @@
 extern "C" {
 #endif
 
-#define DH_ABI_VERSION 1
+/* The minor version rises with each addition: a member at the end of a struct, a constant or a
+ * table. The major version rises with any other change, and every plugin must then be rebuilt.
+ *
+ * - A struct that starts with `size` may grow. Set that to sizeof. The core never reads past it,
+ *   takes missing optional members for NULL, and ignores members that it does not know.
+ * - dh_tensor and dh_packing may grow too: the core makes them, and never in arrays.
+ * - dh_table, dh_value and dh_transfer lie inside structs or arrays, so they never change.
+ *
+ * A table states the version that its plugin needs. The core takes its own major version, up to its
+ * own minor version. To run on older cores too, state an older minor version, and use a later
+ * member only where the `size` of the core's struct covers it.
+ *
+ * Minor version 1 added dh_call.modes and, with it, dh_tensor.storage_size. */
+#define DH_ABI_MAJOR 1
+#define DH_ABI_MINOR 1
+#define DH_ABI_VERSION (DH_ABI_MAJOR | DH_ABI_MINOR << 16)
 
 typedef enum dh_status {
   DH_OK = 0,
@@ -156,7 +170,7 @@ typedef struct dh_tensor {
   int64_t offset;            /* in elements */
   const dh_packing* packing; /* NULL in the base format */
   /* The storage holds at least this many elements: all that it holds if the view has gaps or
-   * repeats. The field exists where dh_call has `modes`. */
+   * repeats. It exists where dh_call has `modes`. */
   int64_t storage_size;
 } dh_tensor;
 
