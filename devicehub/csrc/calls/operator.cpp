@@ -1,68 +1,63 @@
 #include "calls/operator.h"
 
-#include <map>
-#include <set>
-
 namespace devicehub {
 namespace {
 
 using c10::DispatchKey;
 using c10::OperatorHandle;
 
-// torch's own tag misses some, more in older releases, and covers a few that are not elementwise.
-const std::set<std::string_view> kAlsoPointwise = {"_prelu_kernel",
-                                                   "celu",
-                                                   "complex",
-                                                   "conj_physical",
-                                                   "elu",
-                                                   "elu_backward",
-                                                   "floor_divide",
-                                                   "gelu",
-                                                   "hardshrink",
-                                                   "hardshrink_backward",
-                                                   "hardsigmoid",
-                                                   "hardsigmoid_backward",
-                                                   "hardswish",
-                                                   "hardswish_backward",
-                                                   "hardtanh",
-                                                   "hardtanh_backward",
-                                                   "leaky_relu",
-                                                   "leaky_relu_backward",
-                                                   "mish",
-                                                   "mish_backward",
-                                                   "polar",
-                                                   "rsub",
-                                                   "silu_backward",
-                                                   "softplus",
-                                                   "softplus_backward",
-                                                   "softshrink",
-                                                   "softshrink_backward",
-                                                   "threshold"};
-const std::set<std::string_view> kNotPointwise = {"clone", "equal"};
-const std::set<std::string_view> kAccumulateInDestination = {"cumprod", "cumsum", "mean",
-                                                             "nansum",  "prod",   "sum"};
-// The CPU refuses these a destination that is one of their inputs, but for a scatter's first.
-const std::set<std::string_view> kGathers = {"cat",          "gather",        "index",
-                                             "index_select", "masked_select", "take"};
-const std::set<std::string_view> kScatters = {"_index_put_impl_", "index_add",    "index_copy",
-                                              "index_fill_",      "index_reduce", "put_",
-                                              "scatter",          "scatter_add",  "scatter_reduce"};
-// These update their running statistics, though their schemas do not say so.
-const std::set<std::string_view> kHiddenWriters = {"batch_norm_update_stats", "native_batch_norm"};
+enum Trait {
+  kAlsoPointwise = 1,  // torch's own tag misses these, more of them in older releases
+  kNotPointwise = 2,   // and covers these, which are not elementwise
+  kAccumulatesInDestination = 4,
+  kGathers = 8,                   // the CPU refuses it a destination that is one of its inputs
+  kScatters = 16,                 // likewise, but for the first input
+  kWritesRunningStatistics = 32,  // though its schema does not say so
+  kNoGenerator = 64,              // so on the CPU it would ignore the device's seed
+};
+
+struct Row {
+  std::string_view names;
+  int traits = 0;
+  Family family = Family::kOther;
+};
+
+// All that the core knows of operators by name. A name stands for its overloads and their variants.
+constexpr Row kTraits[] = {
+    {"_prelu_kernel celu complex conj_physical elu elu_backward floor_divide gelu hardshrink "
+     "hardshrink_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh "
+     "hardtanh_backward leaky_relu leaky_relu_backward mish mish_backward polar rsub silu_backward "
+     "softplus softplus_backward softshrink softshrink_backward threshold",
+     kAlsoPointwise},
+    {"clone equal", kNotPointwise},
+    {"cumprod cumsum mean nansum prod sum", kAccumulatesInDestination},
+    {"gather index index_select masked_select take", kGathers},
+    {"_index_put_impl_ index_add index_copy index_fill_ index_reduce put_ scatter scatter_add "
+     "scatter_reduce",
+     kScatters},
+    {"batch_norm_update_stats native_batch_norm", kWritesRunningStatistics},
+    {"native_dropout", kNoGenerator},
+    {"cat", kGathers, Family::kCat},
+    {"copy_", 0, Family::kCopy},
+    {"devicehub::repack", 0, Family::kRepack},
+    {"convolution", 0, Family::kConvolution},
+    {"arange range linspace logspace", 0, Family::kRange},
+    {"mul div", 0, Family::kScale},
+};
 
 std::string_view bare_name(const c10::FunctionSchema& schema) {
   const std::string_view name = schema.name();
   return name.starts_with("aten::") ? name.substr(6) : name;
 }
 
-Family family_by_name(std::string_view bare) {
-  if (bare == "copy_") return Family::kCopy;
-  if (bare == "devicehub::repack") return Family::kRepack;
-  if (bare == "cat") return Family::kCat;
-  if (bare == "convolution") return Family::kConvolution;
-  if (bare == "arange" || bare == "range" || bare == "linspace" || bare == "logspace")
-    return Family::kRange;
-  return bare.starts_with("_foreach_") ? Family::kForeach : Family::kOther;
+Row row_of(const Operator& op) {
+  const std::string_view own = bare_name(op.schema());
+  for (const Row& row : kTraits) {
+    if (is_listed(own, row.names) ||
+        (op.functional && is_listed(bare_name(op.functional->schema()), row.names)))
+      return row;
+  }
+  return {own, 0, own.starts_with("_foreach_") ? Family::kForeach : Family::kOther};
 }
 
 bool is_written(const c10::Argument& argument) {
@@ -140,13 +135,18 @@ void Operator::resolve() {
   std::lock_guard lock(mutex);
   if (resolved_) return;
   const auto& arguments = schema().arguments();
-  const std::string_view bare = bare_name(schema());
   argument_count = arguments.size();
   input_count = count_inputs(schema());
+  if (!schema().is_mutable()) {
+    functional = this;
+  } else if (const auto sibling = functional_of(handle)) {
+    functional = &operator_for(*sibling, sparse).resolved();
+  }
+  const Row row = row_of(*this);
 
   for (size_t i = 0; i < argument_count; ++i) {
     if (is_written(arguments[i]) ||
-        (kHiddenWriters.contains(bare) && arguments[i].name().starts_with("running_"))) {
+        (row.traits & kWritesRunningStatistics && arguments[i].name().starts_with("running_"))) {
       written.push_back(i);
     }
     const c10::TypePtr& type = arguments[i].type();
@@ -168,11 +168,6 @@ void Operator::resolve() {
                  [&](size_t i) { return !is_out() || i >= input_count; });
   }
 
-  if (!schema().is_mutable()) {
-    functional = this;
-  } else if (const auto sibling = functional_of(handle)) {
-    functional = &operator_for(*sibling, sparse).resolved();
-  }
   if (!kernels.empty()) {
     served_by = this;
   } else if (functional && !functional->kernels.empty()) {
@@ -180,24 +175,21 @@ void Operator::resolve() {
   }
 
   rule = find_rule(name);
-  family = family_by_name(bare);
+  family = row.family;
   waits =
       handle.hasTag(at::Tag::data_dependent_output) || handle.hasTag(at::Tag::dynamic_output_shape);
   if (functional && functional != this) {
     pointwise = functional->pointwise;
     decomposed_by_plugin |= functional->decomposed_by_plugin;
     cuda_dtypes |= functional->cuda_dtypes;
-    if (kAccumulateInDestination.contains(bare_name(functional->schema()))) {
+    if (row.traits & kAccumulatesInDestination)
       dtype_from_destination = schema().argumentIndexWithName("dtype").value_or(-1);
-    }
   } else {
-    pointwise = (handle.hasTag(at::Tag::pointwise) || kAlsoPointwise.contains(bare)) &&
-                !kNotPointwise.contains(bare);
+    pointwise = (handle.hasTag(at::Tag::pointwise) || row.traits & kAlsoPointwise) &&
+                !(row.traits & kNotPointwise);
   }
-  for (const std::string_view each : {bare, functional ? bare_name(functional->schema()) : bare}) {
-    if (kGathers.contains(each)) kept_apart = ~uint64_t{0};
-    if (kScatters.contains(each)) kept_apart = ~uint64_t{1};
-  }
+  if (row.traits & kGathers) kept_apart = ~uint64_t{0};
+  if (row.traits & kScatters) kept_apart = ~uint64_t{1};
   const bool has_cpu = handle.hasKernelForDispatchKey(DispatchKey::CPU);
   const bool non_functional =
       handle.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional);
@@ -206,11 +198,14 @@ void Operator::resolve() {
       !structured &&
       (non_functional || handle.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
        handle.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd));
-  // native_dropout takes no generator, so on the CPU it would ignore the device's seed.
-  runs_on_cpu = sparse || ((has_cpu || composite) && bare != "native_dropout");
+  runs_on_cpu = sparse || ((has_cpu || composite) && !(row.traits & kNoGenerator));
   composite &= std::find(kCpuOnlyComposites.begin(), kCpuOnlyComposites.end(), name) ==
                kCpuOnlyComposites.end();
   resolved_.store(true, std::memory_order_release);
+}
+
+bool is_listed(std::string_view name, std::string_view names) {
+  return (" " + std::string(names) + " ").find(" " + std::string(name) + " ") != std::string::npos;
 }
 
 std::optional<OperatorHandle> find_handle(const std::string& name) {

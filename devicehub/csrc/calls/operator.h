@@ -17,7 +17,7 @@ using Stack = torch::jit::Stack;
 enum class Route { kNative, kDecomposed, kFallback };
 
 // The operators that the core plans in a way of their own.
-enum class Family { kOther, kCopy, kRepack, kCat, kForeach, kRange, kConvolution };
+enum class Family { kOther, kCopy, kRepack, kCat, kForeach, kRange, kScale, kConvolution };
 
 // torch's composite kernels for these only raise on a plugin device.
 extern const std::vector<std::string> kCpuOnlyComposites;
@@ -82,6 +82,9 @@ struct Operator {
   void resolve();
   std::atomic<bool> resolved_ = false;
 };
+
+// `names` are separated by spaces.
+bool is_listed(std::string_view name, std::string_view names);
 
 std::optional<c10::OperatorHandle> find_handle(const std::string& name);
 

@@ -120,14 +120,14 @@ bool decompose_in_python(Call& call, Source source, const Results& expected, std
 }
 
 bool has_cuda_dtype(const Call& call) {
-  const auto is_listed = [&](int64_t dtype) { return call.op.cuda_dtypes >> (dtype % 64) & 1; };
+  const auto is_cudas = [&](int64_t dtype) { return call.op.cuda_dtypes >> (dtype % 64) & 1; };
   for (const Call::Item& item : call.tensors) {
-    if (is_listed(static_cast<int64_t>(item.tensor->scalar_type()))) return true;
+    if (is_cudas(static_cast<int64_t>(item.tensor->scalar_type()))) return true;
   }
   for (size_t i = 0; i < call.op.input_count; ++i) {
     const c10::IValue& value = call.arguments()[i];
     if (value.isInt() && call.op.schema().arguments()[i].name().ends_with("dtype") &&
-        is_listed(value.toInt()))
+        is_cudas(value.toInt()))
       return true;
   }
   return false;

@@ -113,8 +113,7 @@ class Adapter {
       return false;
     const bool is_passed_as_number = tensor(1).is_cpu() && takes(DH_TAKES_HOST_SCALARS);
     return tensor(1).numel() == 1 && tensor(1).scalar_type() != *dtype_ && !is_passed_as_number &&
-           (served_by_.name == "aten::mul.Tensor" ||
-            served_by_.name.starts_with("aten::div.Tensor"));
+           served_by_.family == Family::kScale;
   }
 
   // Whether the kernel would overwrite this input while still reading it.

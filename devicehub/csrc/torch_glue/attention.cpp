@@ -36,10 +36,15 @@ Operator& output_only() {
   return op;
 }
 
+// Where torch's operator has each of the arguments of ours.
+std::vector<int> positions;
+
 // torch takes only the first of this operator's results.
 void attend(const c10::OperatorHandle& handle, Stack* stack) {
   const auto given = torch::jit::last(*stack, handle.schema().arguments().size());
-  Stack arguments{given[0], given[1], given[2], given[4], given[5], given[3], given[7]};
+  Stack arguments;
+  arguments.reserve(positions.size());
+  for (int position : positions) arguments.push_back(given[position]);
   dispatch(output_only(), arguments);
   torch::jit::drop(*stack, given.size());
   stack->push_back(std::move(arguments[0]));
@@ -82,9 +87,9 @@ int64_t choose(const at::Tensor& query, const at::Tensor& key, const at::Tensor&
     return at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout, causal, scale,
                                              grouped);
   });
-  if (choice != static_cast<int64_t>(at::SDPBackend::flash_attention) ||
-      output_only().kernels.empty() || needs_torchs_operator(query) || needs_torchs_operator(key) ||
-      needs_torchs_operator(value) || (mask && needs_torchs_operator(*mask)))
+  if (choice != static_cast<int64_t>(at::SDPBackend::flash_attention) || positions.empty() ||
+      needs_torchs_operator(query) || needs_torchs_operator(key) || needs_torchs_operator(value) ||
+      (mask && needs_torchs_operator(*mask)))
     return choice;
   return static_cast<int64_t>(at::SDPBackend::overrideable);
 }
@@ -94,9 +99,21 @@ int64_t choose(const at::Tensor& query, const at::Tensor& key, const at::Tensor&
 void install_attention() {
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose);
   if (output_only().kernels.empty()) return;
+  constexpr const char* kName = "aten::_scaled_dot_product_fused_attention_overrideable";
+  const auto handle = find_handle(kName);
+  for (const c10::Argument& argument : output_only().schema().arguments()) {
+    const std::string name = argument.name() == "attn_mask" ? "attn_bias" : argument.name();
+    const auto position = handle ? handle->schema().argumentIndexWithName(name) : std::nullopt;
+    if (!position) {
+      TORCH_WARN(
+          "This torch has no ", kName, " that takes '", name,
+          "', so devicehub::attention goes unused, and attention in inference may be slower.");
+      return positions.clear();
+    }
+    positions.push_back(*position);
+  }
   new_library("aten", c10::DispatchKey::PrivateUse1)
-      .impl("_scaled_dot_product_fused_attention_overrideable",
-            torch::CppFunction::makeFromBoxedFunction<attend>());
+      .impl(kName, torch::CppFunction::makeFromBoxedFunction<attend>());
 }
 
 }  // namespace devicehub
