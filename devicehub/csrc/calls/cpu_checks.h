@@ -11,7 +11,11 @@ class WithoutWarnings : c10::WarningHandler {
   c10::WarningUtils::WarningHandlerGuard guard_{this};
 };
 
-// Whether the CPU's kernel raises for tensors of zeros in the call's shapes.
-bool cpu_refuses_zeros(const Call& call);
+// For a call that has nothing to compute, such as one with an index into nothing.
+bool cpu_refuses_empty_call(const Call& call);
+
+// For an elementwise call with a destination of another dtype, which most operators cast to and
+// some refuse, or with a number outside a tensor's range, which some wrap and some refuse.
+bool cpu_refuses_dtypes(const Call& call, const Results& results);
 
 }  // namespace devicehub

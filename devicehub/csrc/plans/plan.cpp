@@ -75,18 +75,6 @@ bool needs_whole_uint64(const Call& call) {
          std::ranges::any_of(call.inputs(), is_huge);
 }
 
-// The CPU makes some checks only inside its kernel, such as that of an index into nothing.
-bool is_invalid_without_work(const Call& call) {
-  constexpr int64_t kMostElements = 1 << 16;
-  const Operator& op = call.op;
-  if (op.pointwise || !op.runs_on_cpu || op.family != Family::kOther || call.tensors.empty() ||
-      op.handle.hasTag(at::Tag::nondeterministic_seeded))
-    return false;
-  int64_t elements = 0;
-  for (const Call::Item& item : call.tensors) elements += item.tensor->numel();
-  return elements <= kMostElements && cpu_refuses_zeros(call);
-}
-
 bool casts_results(const Operator& op) {
   return op.pointwise || op.family == Family::kCat || op.family == Family::kForeach;
 }
@@ -159,8 +147,11 @@ Plan::Plan(const Call& call, bool reused) : reused(reused), results(checked_resu
   } else if (has_doubtful_overlap(call, !fits)) {
     step = Step::kCpu;
     reason = "it writes to memory that overlaps itself or an input";
+  } else if (fits && cpu_refuses_dtypes(call, results)) {
+    step = Step::kCpu;
+    reason = "the CPU may refuse its destination's dtype, or a number";
   } else if (fits && has_no_work(call, results)) {
-    step = is_invalid_without_work(call) ? Step::kCpu : Step::kNothing;
+    step = cpu_refuses_empty_call(call) ? Step::kCpu : Step::kNothing;
     reason = "the CPU may refuse these empty tensors";
   } else if (fits && needs_whole_uint64(call)) {
     step = Step::kDecompose;

@@ -43,11 +43,6 @@ const Rules kPointwise{
        return Specs{broadcast_spec(in, c10::toRealValueType(in.dtype(0)))};
      }},
     {"complex polar", from_two_parts},
-    {"complex.out polar.out",
-     [](const Inputs& in) {
-       require(in.destination().scalar_type() == c10::toComplexType(in.dtype(0)));
-       return from_two_parts(in);
-     }},
     {"nan_to_num",
      [](const Inputs& in) -> Results { return Specs{broadcast_spec(in, in.dtype(0))}; }},
     {"rsub.Tensor",
