@@ -52,7 +52,7 @@ void number_storages(Call& call) {
 
 }  // namespace
 
-Call::Call(Operator& op, Stack& stack) : op(op), stack(stack) {
+Call::Call(Operator& op, Stack& stack, bool only_shapes) : op(op), stack(stack) {
   const auto values = arguments();
   for (size_t i = 0; i < values.size(); ++i) {
     for_each_tensor(values[i], [&](const at::Tensor& tensor) {
@@ -61,7 +61,7 @@ Call::Call(Operator& op, Stack& stack) : op(op), stack(stack) {
     });
   }
   card = resolve_card(card < 0 ? card_of(values) : card);
-  if (!thread_state.inferring_shapes) number_storages(*this);
+  if (!only_shapes) number_storages(*this);
 }
 
 c10::SmallVector<int, 4> Call::destinations() const {

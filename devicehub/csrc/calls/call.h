@@ -35,7 +35,7 @@ c10::IValue map_tensors(const c10::IValue& value, Convert&& convert) {
 }
 
 struct Call {
-  Call(Operator& op, Stack& stack);
+  Call(Operator& op, Stack& stack, bool only_shapes = false);
 
   c10::ArrayRef<c10::IValue> arguments() const {
     return torch::jit::last(stack, op.argument_count);
@@ -74,7 +74,7 @@ struct Call {
   Operator& op;
   Stack& stack;
   c10::SmallVector<Item, 8> tensors;
-  // For each tensor, the position of the first on its storage. Empty during shape inference.
+  // For each tensor, the position of the first on its storage. Empty with `only_shapes`.
   c10::SmallVector<int, 8> storages;
   int card = -1;
 };

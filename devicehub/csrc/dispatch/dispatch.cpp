@@ -235,8 +235,9 @@ void run_repack(const at::Tensor& to, const at::Tensor& from) {
 }  // namespace
 
 void dispatch(Operator& op, Stack& stack) {
-  Call call(op.resolved(), stack);
-  if (thread_state.inferring_shapes) [[unlikely]] {
+  const bool only_shapes = thread_state.inferring_shapes;
+  Call call(op.resolved(), stack, only_shapes);
+  if (only_shapes) [[unlikely]] {
     return answer_with_shapes(call);
   }
   const OnCard on_card(call.card);

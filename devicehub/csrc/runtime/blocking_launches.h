@@ -6,7 +6,7 @@
 
 namespace devicehub {
 
-inline void wait_if_blocking(const char* name, Stream stream) {
+[[gnu::always_inline]] inline void wait_if_blocking(const char* name, Stream stream) {
   if (!backend.blocking_launches.load(std::memory_order_relaxed) || stream.capture()) [[likely]] {
     return;
   }

@@ -30,10 +30,6 @@ c10::Storage storage_over(c10::DataPtr memory, size_t bytes) {
                                                std::move(memory), device_allocator(), true);
 }
 
-c10::Storage new_storage(int card, size_t bytes) {
-  return storage_over(allocate(card, bytes), bytes);
-}
-
 at::Tensor new_tensor(const Spec& spec, int card) {
   return spec.defined() ? new_tensor(spec.sizes, spec.strides, spec.dtype, card) : at::Tensor();
 }

@@ -20,8 +20,10 @@ at::Tensor new_tensor(const Spec& spec, int card);
 at::Tensor new_tensor(c10::IntArrayRef sizes, c10::IntArrayRef strides, at::ScalarType dtype,
                       int card);
 
-c10::Storage new_storage(int card, size_t bytes);
 c10::Storage storage_over(c10::DataPtr memory, size_t bytes);
+[[gnu::always_inline]] inline c10::Storage new_storage(int card, size_t bytes) {
+  return storage_over(allocate(card, bytes), bytes);
+}
 
 // A plain tensor on `storage`, on the CPU or the device.
 at::Tensor tensor_on(c10::Storage storage, caffe2::TypeMeta dtype, c10::IntArrayRef sizes,

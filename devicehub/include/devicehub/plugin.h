@@ -270,7 +270,7 @@ typedef struct dh_kernel {
   const char* arguments;
   uint32_t flags;
   void* data;
-  /* Makes a plan or declines. A call declined with host scalars or packed inputs is offered again
+  /* Makes a plan or declines. A call declined with host scalars or packed inputs comes again
    * without them. `call`, and all it points to, stays valid until the plan is released. */
   dh_status (*prepare)(void* context, const struct dh_kernel* kernel, const dh_call* call,
                        void** plan);

@@ -72,7 +72,7 @@ struct Kernel {
   }
 };
 
-// Constructing one adds its kernels to those that the plugin offers.
+// Constructing one adds its kernels to the plugin's table.
 struct Kernels {
   Kernels(std::initializer_list<Kernel> kernels);
 };

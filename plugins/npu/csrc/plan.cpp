@@ -23,11 +23,11 @@ void for_each_argument(const Operator& op, Visit visit) {
 // A dtype of the operator's that holds every value of `dtype`. Computing in it and casting back is
 // what torch's CPU kernels do for half precision, and wraps as narrow integers do.
 dh_dtype wider_dtype(const Operator& op, dh_dtype dtype) {
-  auto offers = [&](Dtypes from, Dtypes to) { return (only(dtype) & from) && (op.dtypes & to); };
+  auto widens = [&](Dtypes from, Dtypes to) { return (only(dtype) & from) && (op.dtypes & to); };
   constexpr Dtypes kNarrow = kBool | kU8 | kI8 | kI16;
-  if (offers(kF16 | kBf16, kF32)) return DH_FLOAT32;
-  if (offers(kNarrow, kI32)) return DH_INT32;
-  if (offers(kNarrow | kI32, kI64)) return DH_INT64;
+  if (widens(kF16 | kBf16, kF32)) return DH_FLOAT32;
+  if (widens(kNarrow, kI32)) return DH_INT32;
+  if (widens(kNarrow | kI32, kI64)) return DH_INT64;
   stop(DH_DECLINED, "%s does not take %s", op.name(), facts(dtype).name);
 }
 
