@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from devicehub import _bridge
+from devicehub._torch import private
 
 
 class Packing(NamedTuple):
@@ -43,8 +44,8 @@ def cast_(tensor: torch.Tensor, format: int | None) -> torch.Tensor:
 
 def _is_being_recorded() -> bool:
     """A cast is no operator, so a graph would hold its result as a constant."""
-    modes = torch._C._TorchDispatchModeKey
-    return any(torch._C._get_dispatch_mode(mode) for mode in (modes.PROXY, modes.FAKE))
+    modes = private.TorchDispatchModeKey
+    return any(private.get_dispatch_mode(mode) for mode in (modes.PROXY, modes.FAKE))
 
 
 def _warn_unpacked(refusal: str) -> None:

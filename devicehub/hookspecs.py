@@ -119,7 +119,7 @@ def devicehub_collectives() -> Collectives:
 def devicehub_reference() -> Callable[[Any, tuple[Any, ...], Mapping[str, Any]], Any]:
     """Optional. Return ``reference(function, args, kwargs)``, against which devices are judged.
 
-    Called without activating the plugin, also while another one holds the device slot.
+    Called if the user chooses the plugin as the reference, without activating it.
     """
     raise NotImplementedError
 

@@ -263,6 +263,8 @@ class Conformance:
     before_suite: Callable[[], None] | None = None
     #: The plugin's own, which ``doctor --smoke`` runs before the checks that every device gets.
     smoke_checks: Sequence[SmokeCheck] = ()
+    #: For "matmul" or "conv": the bits that the vendor's switch leaves now, or None for all 23.
+    current_precision: Callable[[str], int | None] | None = None
 
 
 def forget_plans() -> None:

@@ -20,6 +20,8 @@ from devicehub.plugin import ActivationError, Status
 
 HOOKS = [name for name in vars(hookspecs) if name.startswith("devicehub_")]
 REQUIRED_HOOKS = ("devicehub_device", "devicehub_allocator")
+#: The plugin whose ``devicehub_reference`` judges devices, unless the user chooses another.
+DEFAULT_REFERENCE = "cpu_ref"
 
 
 @dataclass(frozen=True)

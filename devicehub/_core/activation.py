@@ -128,7 +128,7 @@ def _activate(
     hugging_face.check_no_device_is_chosen(name)
     _configure(name, hooks, options)
     torch = import_torch()
-    _check_slot(torch)
+    _check_torch()
     check_name_is_free(name, torch)
 
     from devicehub._core import binding
@@ -227,8 +227,12 @@ def torch_mismatch(version: str) -> str | None:
     )
 
 
-def _check_slot(torch: ModuleType) -> None:
-    holder = torch._C._get_privateuse1_backend_name()
+def _check_torch() -> None:
+    from devicehub._torch import private
+
+    if problem := private.problem("devicehub.use"):
+        raise ActivationError(problem)
+    holder = private.get_privateuse1_backend_name()
     if holder != "privateuseone":
         raise ActivationError(
             f"Another package already holds PyTorch's one plugin device slot, as {holder!r}. Call "

@@ -13,7 +13,7 @@ import torch
 
 from devicehub import _bridge, decompositions, registry
 from devicehub._core import distributed, signatures
-from devicehub._torch import compiling, patches, vendor_operators
+from devicehub._torch import patches, private, vendor_operators
 from devicehub._torch.device_module import graphs
 from devicehub.plugin import (
     ActivationError,
@@ -110,7 +110,7 @@ def _disabled_kernels() -> list[str]:
 def install(name: str, module: ModuleType) -> None:
     """The irreversible step."""
     torch.utils.rename_privateuse1_backend(name)
-    torch._register_device_module(name, module)
+    private.register_device_module(name, module)
     _bridge.install(decompositions.find)
     decompositions.install()
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
@@ -125,7 +125,6 @@ def install(name: str, module: ModuleType) -> None:
     torch.autograd.set_multithreading_enabled(False)
     # It may have been asked before there was an accelerator.
     torch.get_device_module.cache_clear()
-    compiling.install(name)
     atexit.register(_bridge.prepare_for_exit)
     # After a fork torch rebuilds a thread pool on first use, without a lock. Left to autograd's
     # threads, one for each card and all starting at once, that aborts the process.

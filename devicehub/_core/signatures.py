@@ -8,15 +8,16 @@ import keyword
 
 import torch
 
+from devicehub._torch import private
 from devicehub.plugin import Kernel, Takes
 
 
 def schema_of(op: str) -> torch.FunctionSchema:
     name, _, overload = op.partition(".")
     try:
-        return torch._C._dispatch_find_schema_or_throw(name, overload).schema()
+        return private.dispatch_find_schema_or_throw(name, overload).schema()
     except RuntimeError:
-        known = torch._C._dispatch_get_all_op_names()
+        known = private.dispatch_get_all_op_names()
         qualified = name if "::" in name else f"aten::{name}"
         overloads = sorted(each for each in known if each.partition(".")[0] == qualified)
         close = overloads or difflib.get_close_matches(op, known, n=3)

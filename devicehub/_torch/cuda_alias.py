@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.jit._builtins import _find_builtin, _register_builtin
-from torch.utils._device import DeviceContext, _device_constructors
 
+from devicehub._torch import private
 from devicehub._torch.device_module import cards
 
 LIKE = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
@@ -51,8 +50,8 @@ def _wrapped(function: Callable[..., Any], translate: Callable[[Any], Any]) -> C
             kwargs[key] = translate(kwargs[key])
         return function(*map(translate, args), **kwargs)
 
-    if builtin := _find_builtin(function):
-        _register_builtin(wrapper, builtin)  # for TorchScript
+    if builtin := private.find_builtin(function):
+        private.register_builtin(wrapper, builtin)  # for TorchScript
     return wrapper
 
 
@@ -108,19 +107,25 @@ def _alias_the_backend(backend: str) -> None:
 @functools.cache
 def alias_cuda(collective_backend: str) -> None:
     """From now on "cuda" means the active device, and "nccl" its backend for collectives."""
+    private.require("devicehub.alias_cuda")
     name = cards.device_type()
     _alias_the_module(name)
-    constructors = {function.__name__: function for function in _device_constructors()}
+    constructors = {function.__name__: function for function in private.device_constructors()}
     factories = [key for key, function in constructors.items() if vars(torch).get(key) is function]
     _wrap(torch, [*factories, *(f"{kind}_like" for kind in LIKE), *OTHER_FUNCTIONS])
     vars(torch.get_device_module)["cache_clear"] = torch.get_device_module.__wrapped__.cache_clear  # type: ignore[attr-defined]
     _wrap(torch.fft, ["fftfreq", "rfftfreq"])
     # `with torch.device(...)` knows the factories by identity, under either form.
-    _device_constructors().update(_device_constructors.__wrapped__())
+    private.device_constructors().update(private.device_constructors.__wrapped__())
     _wrap(torch.Tensor, [*TENSOR_METHODS, "new_full", "new_tensor"])
     _wrap(torch.nn.Module, ["to", "to_empty"])
     _wrap(torch.amp, ["custom_fwd", "custom_bwd"])
-    for configured in (torch.autocast, torch.GradScaler, torch.profiler.profile, DeviceContext):
+    for configured in (
+        torch.autocast,
+        torch.GradScaler,
+        torch.profiler.profile,
+        private.DeviceContext,
+    ):
         _wrap(configured, ["__init__"])
     vars(torch)["Generator"] = _subclass(torch.Generator)
     torch.serialization.register_package(15, lambda storage: None, _restore_cuda_storage)

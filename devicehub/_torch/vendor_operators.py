@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library import simple_registry
 from torch.autograd import forward_ad
 
 from devicehub import _bridge
+from devicehub._torch import private
 from devicehub.plugin import Decomposition, VendorOperator
 
+FEATURE = "A vendor's operator"
 Arguments = dict[str, Any]
 #: Where a tensor is among the arguments: a name, and a position if that is a list.
 Place = tuple[str, int | None]
@@ -44,11 +45,15 @@ def _define(operator: VendorOperator) -> Decomposition | None:
     if operator.composite:
         library.impl(name, registered.as_kernel(operator.definition), "CompositeImplicitAutograd")
         return None
+    if private.problem(FEATURE):
+        for key in ("CPU", "Autograd"):
+            library.impl(name, private.refusal(FEATURE), key)
+        return Decomposition(qualified, private.refusal(FEATURE))
     library.impl(name, registered.compute, "CPU")
     library.impl(name, registered.record, "Autograd")
     _bridge.add_autograd_shortcut(qualified)
     # torch.library.register_fake would search every loaded module for the caller's source.
-    simple_registry.singleton.find(qualified).fake_impl.register(
+    private.singleton.find(qualified).fake_impl.register(
         registered.as_kernel(operator.fake) if operator.fake else registered.compute,
         __name__,
         library,

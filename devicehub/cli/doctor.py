@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib
-import os
-import signal
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
-from typing import TYPE_CHECKING
 
 from devicehub import registry
 from devicehub._core import activation
-
-if TYPE_CHECKING:
-    from multiprocessing.connection import Connection
+from devicehub.isolation import Child, ChildEnded, Parent
 
 PATIENCE = 120
 
@@ -61,6 +56,9 @@ def _doctor(args: argparse.Namespace) -> int:
             f"{'ok  ' if diagnosis.ok else 'FAIL'} {diagnosis.step}: {diagnosis.text}", flush=True
         )
         failed |= not diagnosis.ok
+    # Last, since it imports parts of torch that a plugin's process should not inherit.
+    for problem in _disabled() if _check_torch().ok else ():
+        print(f"warn torch: {problem}")
     for rival in metadata.entry_points(group="torch.backends"):
         if rival.name != "devicehub" and rival.dist:
             print(
@@ -112,42 +110,23 @@ def _one_line(error: Exception) -> str:
 
 def _try(plugin: registry.PluginInfo, smoke: bool) -> Iterator[Diagnosis]:
     """Each plugin needs a process of its own, which also contains a crash or a hang."""
-    import multiprocessing
-
     if not plugin.available:
         cause = f"{plugin.status.summary.rstrip('.')}. {plugin.status.remedy}"
         yield Diagnosis(plugin.name, False, cause.strip())
         return
-    receiver, sender = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(
-        target=_take_steps, args=(plugin.name, smoke, sender), daemon=True
-    )
-    child.start()
-    sender.close()
-    step, remedy = plugin.name, ""
+    child = Child(functools.partial(_take_steps, plugin.name, smoke), limit=PATIENCE)
     try:
-        while receiver.poll(PATIENCE):
-            if (message := receiver.recv()) is None:
-                return
-            if isinstance(message, Diagnosis):
-                yield message
-            else:
-                step, remedy = message
-        yield Diagnosis(
-            step, False, f"It did not finish within {PATIENCE} seconds. {remedy}".strip()
-        )
-    except EOFError:
-        child.join()
-        status = child.exitcode or 0
-        how = signal.strsignal(-status) if status < 0 else f"status {status}"
-        yield Diagnosis(step, False, f"It ended the process: {how}. {remedy}".strip())
-    finally:
-        child.kill()
+        yield from child.messages()
+    except ChildEnded as ending:
+        step, remedy = child.step or (plugin.name, "")
+        hung = f"It did not finish within {PATIENCE} seconds."
+        cause = hung if ending.status is None else f"It ended the process: {ending.how}."
+        yield Diagnosis(step, False, f"{cause} {remedy}".strip())
 
 
-def _take_steps(name: str, smoke: bool, parent: Connection) -> None:
+def _take_steps(name: str, smoke: bool, parent: Parent) -> None:
     def take(step: str, check: Callable[[], str], remedy: str = "") -> bool:
-        parent.send((step, remedy))
+        parent.begin_step((step, remedy))
         try:
             diagnosis = Diagnosis(step, True, check())
         except Exception as error:
@@ -155,14 +134,22 @@ def _take_steps(name: str, smoke: bool, parent: Connection) -> None:
         parent.send(diagnosis)
         return diagnosis.ok
 
-    # What a plugin says as it starts, the report says better.
-    sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     if take(name, lambda: _start_every_card(name)) and smoke:
-        from devicehub.cli.smoke import checks
+        if not (problem := _disabled("The judge", "Parity")):
+            from devicehub.cli.smoke import checks
 
-        for check in checks(name):
-            take(f"{name} {check.subject}", check.run, check.remedy)
-    parent.send(None)
+            for check in checks(name):
+                take(f"{name} {check.subject}", check.run, check.remedy)
+        else:
+            parent.send(Diagnosis(f"{name} smoke checks", False, problem[0]))
+    parent.end_step()
+
+
+def _disabled(*features: str) -> list[str]:
+    """Why each of these features is disabled, or each of all, if it is."""
+    from devicehub._torch import private
+
+    return list(filter(None, map(private.problem, features or private.NEEDS)))
 
 
 def _start_every_card(name: str) -> str:

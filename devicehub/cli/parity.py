@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
+from devicehub import registry
 from devicehub.parity.calls import devices
 from devicehub.parity.crashes.supervisor import supervise
 from devicehub.parity.report import Report
@@ -48,6 +49,12 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
         action="append",
         metavar="OP=BITS",
         help="mantissa bits that the device keeps of float32 inputs, as in aten::mm=10",
+    )
+    add(
+        "--reference",
+        default=registry.DEFAULT_REFERENCE,
+        metavar="NAME",
+        help="the plugin that supplies the reference (default: %(default)s)",
     )
     add(
         "--no-end-to-end",
@@ -148,6 +155,7 @@ def _publish(args: argparse.Namespace, report: Report, failure: BaseException | 
 
 def _run(args: argparse.Namespace, program: list[str]) -> tuple[Report, BaseException | None]:
     options = {"rtol": args.rtol, "atol": args.atol, "precision": dict(args.precision or ())}
+    options["reference"] = args.reference
     if args.replay:
         from devicehub.parity.replaying import replay
 

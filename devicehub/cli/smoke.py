@@ -14,7 +14,6 @@ from devicehub._core import activation
 from devicehub.plugin import SmokeCheck
 from devicehub.suite import contract
 from devicehub.suite.contract.asserts import Inapplicable
-from devicehub.suite.selection import Selection
 
 #: Starting more interpreters would take most of the time.
 TOO_SLOW = "runtime.process"
@@ -24,9 +23,9 @@ def checks(name: str) -> Iterator[SmokeCheck]:
     device = torch.device(name)
     if plugin := activation.active():
         yield from plugin.conformance.smoke_checks
-    for job in contract.jobs(Selection()):
-        if job.subject != TOO_SLOW:
-            yield SmokeCheck(job.subject, functools.partial(_keep_contract, job.clauses, device))
+    for subject, clauses in contract.SUBJECTS.items():
+        if subject != TOO_SLOW:
+            yield SmokeCheck(subject, functools.partial(_keep_contract, clauses, device))
     for dtype in ("float32", "float16", "bfloat16"):
         train = functools.partial(_train, device, getattr(torch, dtype))
         yield SmokeCheck(f"training in {dtype}", train)

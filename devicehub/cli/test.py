@@ -62,6 +62,12 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
         help="when a case counts as hung (default: %(default)g)",
     )
     parser.add_argument(
+        "--reference",
+        default=registry.DEFAULT_REFERENCE,
+        metavar="NAME",
+        help="the plugin that supplies the reference (default: %(default)s)",
+    )
+    parser.add_argument(
         "--require-hardware",
         action="store_true",
         help="refuse an emulated device, and write a report to send to the plugin's authors",
@@ -113,7 +119,7 @@ def _test(args: argparse.Namespace) -> int:
     assert plugin is not None
     from devicehub.suite.run.runner import run
 
-    report = run(plugin, selection, args.workers, args.timeout)
+    report = run(plugin, selection, args.reference, args.workers, args.timeout)
     if file:
         report.save(file)
     console = Console(width=None if sys.stdout.isatty() else 200)

@@ -18,9 +18,8 @@ import pkgutil
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
-
 from devicehub import _bridge
+from devicehub._torch import private
 from devicehub.decompositions import cuda_dtypes, recurrent
 from devicehub.decompositions.table import CUDA, DENSE, SPARSE
 from devicehub.plugin import Declined, Decomposition
@@ -98,7 +97,7 @@ def find(op: str, table: str) -> Callable[..., Any] | None:
         candidates = [own.function for own in _plugins_own if own.op == op] + candidates
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
-        with torch._C.DisableTorchFunction():
+        with private.DisableTorchFunction():
             for candidate in candidates:
                 try:
                     result = candidate(*args, **kwargs)

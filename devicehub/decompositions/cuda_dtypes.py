@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from devicehub._torch import private
+from devicehub._torch.private import pytree
 from devicehub.decompositions.common import COMPLEX, HALVES, INTEGERS, aten, require
 from devicehub.decompositions.table import CUDA
 
@@ -64,13 +65,13 @@ def _widened(x: Tensor) -> Tensor:
 
 def _narrowed(result: Any, half: torch.dtype) -> Any:
     narrower = {torch.float32: half, torch.complex64: torch.complex32}
-    return tree_map_only(Tensor, lambda x: _cast(x, narrower.get(x.dtype, x.dtype)), result)
+    return pytree.tree_map_only(Tensor, lambda x: _cast(x, narrower.get(x.dtype, x.dtype)), result)
 
 
 def _in_single_precision(op: str, *args: Any, **kwargs: Any) -> Any:
     name, _, overload = op.partition(".")
     function = getattr(getattr(aten, name), overload or "default")
-    tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
+    tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, Tensor)]
     inexact = [x for x in tensors if x.is_floating_point() or x.is_complex()]
     dtypes = {x.dtype for x in inexact} | {kwargs.get("dtype")} - {None}
     require(torch.complex32 in dtypes or (len(dtypes) == 1 and dtypes <= HALVES))
@@ -78,7 +79,7 @@ def _in_single_precision(op: str, *args: Any, **kwargs: Any) -> Any:
     deciding = [x.dtype for x in inexact if x.dim()] or [x.dtype for x in inexact]
     if asked := kwargs.get("dtype"):
         deciding, kwargs["dtype"] = [asked], _WIDER.get(asked, asked)
-    result = function(*tree_map_only(Tensor, _widened, args), **kwargs)
+    result = function(*pytree.tree_map_only(Tensor, _widened, args), **kwargs)
     if all(dtype in _WIDER for dtype in deciding):
         return _narrowed(result, deciding[0].to_real())
     return result
@@ -154,7 +155,7 @@ for _name in ("_softmax", "_log_softmax"):
 
 def _transform(name: str, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     transform = functools.partial(
-        getattr(aten, name).default._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd
+        private.op_dk, getattr(aten, name).default, torch.DispatchKey.CompositeImplicitAutograd
     )
     if x.dtype not in (torch.float16, torch.complex32):
         return transform(x, *args, **kwargs)

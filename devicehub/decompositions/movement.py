@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from devicehub._torch import private
 from devicehub.decompositions.common import (
     FLOATS,
     NUMBERS,
@@ -138,8 +139,8 @@ def channel_shuffle(x: Tensor, groups: int) -> Tensor:
 
 def _as_torch_defines_it(name: str) -> None:
     """For the operators whose portable kernel the core would mistake for a structured one's."""
-    key = torch._C.DispatchKey.CompositeExplicitAutogradNonFunctional
-    decomposes(name)(lambda *args: getattr(aten, name).default._op_dk(key, *args))
+    key = torch.DispatchKey.CompositeExplicitAutogradNonFunctional
+    decomposes(name)(lambda *args: private.op_dk(getattr(aten, name).default, key, *args))
 
 
 for _name in ("pixel_shuffle", "pixel_unshuffle", "narrow_copy"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from devicehub._torch import private
 from devicehub.decompositions.table import decomposes
 
 _library: list[torch.library.Library] = []
@@ -71,7 +72,7 @@ def install_recurrent_cells() -> None:
     """Where the plugin has no kernel, a cell is written out above autograd."""
     library = torch.library.Library("aten", "IMPL")
     for name, cell in (("_thnn_fused_lstm_cell", _lstm_cell), ("_thnn_fused_gru_cell", _gru_cell)):
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "PrivateUse1"):
+        if not private.dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "PrivateUse1"):
             library.impl(name, cell, "PrivateUse1")
             library.impl(name, cell, "AutogradPrivateUse1")
     _library.append(library)

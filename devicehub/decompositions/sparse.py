@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from devicehub._torch import private
 from devicehub.decompositions.common import require
 from devicehub.decompositions.table import decomposes
 
 
 def _flat_positions(sparse: Tensor) -> Tensor:
-    indices = sparse._indices()
+    indices = private.indices(sparse)
     positions = indices.new_zeros(indices.shape[1])
     for row, size in zip(indices, sparse.shape, strict=False):
         positions = positions * size + row
@@ -30,7 +31,7 @@ def _rows(dense: Tensor, sparse: Any) -> Tensor:
 def add_into_dense(dense: Tensor, sparse: Any, *, alpha: Any = 1) -> Tensor:
     rows = _rows(dense, sparse)
     require(torch.result_type(dense, sparse) == dense.dtype)
-    rows.index_add_(0, _flat_positions(sparse), sparse._values().to(dense.dtype), alpha=alpha)
+    rows.index_add_(0, _flat_positions(sparse), private.values(sparse).to(dense.dtype), alpha=alpha)
     return dense
 
 
@@ -48,7 +49,7 @@ def sparse_mask(dense: Tensor, mask: Tensor) -> Tensor:
     require(mask.is_coalesced())
     values = rows.index_select(0, _flat_positions(mask))
     return torch.sparse_coo_tensor(
-        mask._indices().clone(), values, mask.shape, is_coalesced=True, check_invariants=False
+        private.indices(mask).clone(), values, mask.shape, is_coalesced=True, check_invariants=False
     )
 
 

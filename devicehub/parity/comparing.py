@@ -16,6 +16,7 @@ from devicehub.parity.end_to_end.workers import run_in_worker
 from devicehub.parity.report import Report
 from devicehub.parity.report.findings import ParityError
 from devicehub.parity.run_log import RunLog, compare_runs
+from devicehub.registry import DEFAULT_REFERENCE
 
 
 def compare(
@@ -29,6 +30,7 @@ def compare(
     rtol: float | None = None,
     atol: float | None = None,
     precision: Mapping[str, int] | None = None,
+    reference: str = DEFAULT_REFERENCE,
     record: str | os.PathLike[str] | None = None,
     **kwargs: Any,
 ) -> Report:
@@ -41,7 +43,8 @@ def compare(
     if not callable(function):
         raise TypeError(f"compare() needs a function or a module, not {type(function).__name__}.")
     program = FunctionProgram(function, args, kwargs, backward)
-    options = {"sample": sample, "rtol": rtol, "atol": atol, "precision": precision}
+    options: dict[str, Any] = {"sample": sample, "rtol": rtol, "atol": atol, "precision": precision}
+    options["reference"] = reference
     if devices is None:
         return run_here(program, _active_device(), {**options, "record": record}, end_to_end)
     if isinstance(devices, str) or len(devices) != 2:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from devicehub._core import routing
 from devicehub.parity.calls import devices
 from devicehub.parity.crashes import current_call
+from devicehub.registry import DEFAULT_REFERENCE
 
 if TYPE_CHECKING:
     import torch
@@ -26,6 +27,7 @@ def replay(
     rtol: float | None = None,
     atol: float | None = None,
     precision: Mapping[str, int] | None = None,
+    reference: str = DEFAULT_REFERENCE,
 ) -> Report:
     """Check ``device`` on the calls that ``watch(record=path)`` kept; sites are the recording's."""
     target = devices.open_device(str(device))
@@ -33,7 +35,7 @@ def replay(
     from devicehub.parity.recording.archive import Recording
     from devicehub.parity.session import Session
 
-    session = Session(rtol, atol, precision)
+    session = Session(rtol, atol, precision, reference)
     report = session.report
     report.device = devices.label(target)
     with contextlib.closing(Recording(path)) as recording:

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from devicehub._torch import private
 from devicehub.parity.calls.call import copy_to_cpu, unobserved
 from devicehub.parity.calls.check import RANDOM
 from devicehub.parity.report.findings import Drift, EndToEnd, Line, Site
-from devicehub.verdict.ties import SELECTIONS
+from devicehub.verdict import traits
 
 if TYPE_CHECKING:
     from devicehub.parity.session import Session
@@ -25,8 +26,6 @@ RESULT_VALUES = 1 << 16
 #: Drift builds up gradually. This many times all earlier drift, at one stroke, is something else.
 JUMP = 32
 KINKS = "at a kink, such as ReLU's, gradients magnify rounding"
-#: A run on the CPU skips these, where they only move data, or has another layout.
-TRANSFERS = ("aten::_to_copy", "aten::copy_", "aten::clone", "aten::_local_scalar_dense")
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class RunLog:
         self, operator: Operator, args: Any, kwargs: Any, values: list[Any], site: Site
     ) -> None:
         line = site.library_line or site.line
-        computes = site.phase == "forward" and operator.family not in TRANSFERS
+        computes = site.phase == "forward" and operator.family not in traits.TRANSFER
         if line and computes and len(self.lines) < MOST_LINES and self.lines[-1:] != [line]:
             self.lines.append(line)
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
@@ -75,7 +74,7 @@ class RunLog:
             self.excuse = f"the optimizer at {site.line and site.line.short} can magnify rounding"
         elif self.rounded and site.phase == "backward":
             self.excuse = KINKS
-        elif self.rounded and _chooses(operator):
+        elif self.rounded and (operator.name in traits.SELECTS or operator.name in traits.STEPS):
             self.excuse = f"{operator.name} at {site} can turn rounding into another choice"
 
     def note_checks(self, session: Session) -> None:
@@ -85,7 +84,7 @@ class RunLog:
         self.unchecked |= any(remark.reason != RANDOM for remark in latest)
 
     def note_module(self, path: str, output: Any) -> None:
-        if len(self.modules) < MOST_MODULE_CALLS and torch._C._current_autograd_node() is None:
+        if len(self.modules) < MOST_MODULE_CALLS and private.current_autograd_node() is None:
             for _, tensor in itertools.islice(_tensors("", output), 1):
                 self.modules.append(self._sample(path, tensor, MODULE_VALUES))
 
@@ -101,11 +100,6 @@ class RunLog:
                 values = values[torch.randint(values.numel(), (count,), generator=random)]
             values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
             return Excerpt(name, tuple(tensor.shape), values.clone(), self.excuse)
-
-
-def _chooses(operator: Operator) -> bool:
-    name = operator.family.removeprefix("aten::")
-    return name in SELECTIONS or name in ("round", "floor", "ceil", "trunc", "sign", "nonzero")
 
 
 def _tensors(name: str, value: Any, depth: int = 0) -> Any:

@@ -6,23 +6,28 @@ import functools
 import math
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from devicehub._core import routing
+from devicehub._torch import private
 from devicehub.parity.calls import devices
 from devicehub.parity.calls.call import Call, Effects, leaves, unobserved
-from devicehub.parity.calls.check import Finding, Uncheckable, check, require_valid
+from devicehub.parity.calls.check import Finding, Standard, Uncheckable, check, require_valid
 from devicehub.parity.calls.downloads import blocks
 from devicehub.parity.probes.scheduler import Prober
 from devicehub.parity.report import Report
 from devicehub.parity.report.findings import Divergence, Point, Remark, Site
 from devicehub.parity.reproduce.scripts import write_script
 from devicehub.parity.reproduce.shrinking import shrink
-from devicehub.verdict import Tolerance, working_bits
+from devicehub.registry import DEFAULT_REFERENCE
+from devicehub.verdict import Tolerance
+from devicehub.verdict.judging import working_bits
 from devicehub.verdict.operators import Operator
-from devicehub.verdict.reference import find_reference, is_plain
+from devicehub.verdict.reference import find_reference
+from devicehub.verdict.tensors import is_plain
 
 #: Each script holds on to a call's inputs until the end of the run.
 MOST_SCRIPTS = 8
@@ -34,9 +39,10 @@ class Session:
         rtol: float | None = None,
         atol: float | None = None,
         precision: Mapping[str, int] | None = None,
+        reference: str = DEFAULT_REFERENCE,
     ) -> None:
         given = rtol is not None or atol is not None
-        self._tolerance = Tolerance(rtol or 0.0, atol or 0.0) if given else None
+        self._standard = Standard(reference, Tolerance(rtol or 0.0, atol or 0.0) if given else None)
         self._precision = dict(precision or {})
         for name, bits in self._precision.items():
             if "::" not in name or not (isinstance(bits, int) and 1 <= bits <= 23):
@@ -44,8 +50,9 @@ class Session:
                     'precision maps operators to 1 to 23 mantissa bits, as in {"aten::mm": 10}, '
                     f"not {name!r} to {bits!r}"
                 )
-        find_reference()
-        self.report = Report()
+        private.require("The judge", "Parity")
+        find_reference(reference)
+        self.report = Report(reference=reference)
         self.prober = Prober()
         #: Whether any result has differed from the CPU's in a single bit.
         self.rounded = False
@@ -53,7 +60,7 @@ class Session:
         self._declared = functools.cache(devices.declared_precision)
         self._remarks: dict[tuple[int, str, str, object], Remark] = {}
         self._divergences: dict[tuple[str, object, str], Divergence] = {}
-        self._to_reproduce: list[tuple[Divergence, Call, Finding, torch.device, int | None]] = []
+        self._to_reproduce: list[tuple[Divergence, Call, Finding, torch.device, Standard]] = []
 
     def remark(self, remarks: list[Remark], op: str, reason: str, site: Site) -> None:
         key = (id(remarks), op, reason, site.line)
@@ -82,8 +89,9 @@ class Session:
         bits = working_bits(precision, [operator.name])
         bits = bits or devices.switched_bits(device, operator.family)
         self.fewest_bits = min(self.fewest_bits, bits or 23)
+        standard = replace(self._standard, bits=bits)
         try:
-            finding = check(call, effects, bits, self._tolerance)
+            finding = check(call, effects, standard)
             if not finding.verdict.ok and self._may_be_misled(call, site):
                 raise Uncheckable("what its forward call saved may be wrong")
         except Uncheckable as reason:
@@ -115,7 +123,7 @@ class Session:
         report.divergences.append(divergence)
         new = all(earlier.op != operator.name for earlier, *_ in self._to_reproduce)
         if new and len(self._to_reproduce) < MOST_SCRIPTS:
-            self._to_reproduce.append((divergence, call, finding, device, bits))
+            self._to_reproduce.append((divergence, call, finding, device, standard))
 
     def _may_be_misled(self, call: Call, site: Site) -> bool:
         """The reference computes saved values afresh, where the device has to trust them."""
@@ -144,8 +152,10 @@ class Session:
             divergences += list(self.prober.finish(divergences))
         divergences.sort(key=lambda divergence: divergence.index)
         while self._to_reproduce:
-            divergence, call, finding, device, bits = self._to_reproduce.pop()
-            fails = functools.partial(self._fails, device, bits, finding.verdict.kind == "accepted")
+            divergence, call, finding, device, standard = self._to_reproduce.pop()
+            fails = functools.partial(
+                self._fails, device, standard, finding.verdict.kind == "accepted"
+            )
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 smallest = shrink(call, fails)
@@ -155,7 +165,7 @@ class Session:
         blocks.release()
 
     def _fails(
-        self, device: torch.device, bits: int | None, invalid: bool, call: Call
+        self, device: torch.device, standard: Standard, invalid: bool, call: Call
     ) -> Finding | None:
         try:
             if not invalid:
@@ -163,7 +173,7 @@ class Session:
                     require_valid(call)
             effects = call.run(device)
             with unobserved():
-                finding = check(call, effects, bits, self._tolerance)
+                finding = check(call, effects, standard)
         except Exception:
             # Most of what the shrinker tries is no valid call at all.
             return None

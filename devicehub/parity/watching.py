@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from devicehub._core import routing
+from devicehub._torch import private
+from devicehub._torch.modes import UntracedMode
 from devicehub.parity.calls import devices
 from devicehub.parity.calls.call import Effects, capture, leaves, unobserved
 from devicehub.parity.calls.sites import Locator
@@ -22,8 +22,9 @@ from devicehub.parity.recording.archive import DEFAULT_LIMIT, Recorder
 from devicehub.parity.report import Report
 from devicehub.parity.run_log import RunLog
 from devicehub.parity.session import Session
+from devicehub.registry import DEFAULT_REFERENCE
 from devicehub.verdict.operators import Operator, describe
-from devicehub.verdict.reference import is_plain
+from devicehub.verdict.tensors import is_plain
 
 MOST_SIGNATURES = 1 << 16
 
@@ -36,6 +37,7 @@ def watch(
     rtol: float | None = None,
     atol: float | None = None,
     precision: Mapping[str, int] | None = None,
+    reference: str = DEFAULT_REFERENCE,
     record: str | os.PathLike[str] | None = None,
     record_limit: int = DEFAULT_LIMIT,
     log: RunLog | None = None,
@@ -44,11 +46,11 @@ def watch(
 
     ``sample`` checks only the 1st, 8th, 64th... call of each signature. ``rtol`` and ``atol``
     replace the automatic judgement. ``precision`` maps operators to the mantissa bits that the
-    device keeps of float32 inputs. ``record`` names a file for ``replay``, of at most
-    ``record_limit`` bytes. ``log`` also notes the run's course, for a comparison end to end.
-    The report is complete when the block ends.
+    device keeps of float32 inputs. ``reference`` names the plugin that supplies the reference.
+    ``record`` names a file for ``replay``, of at most ``record_limit`` bytes. ``log`` also notes
+    the run's course, for a comparison end to end. The report is complete when the block ends.
     """
-    session = Session(rtol, atol, precision)
+    session = Session(rtol, atol, precision, reference)
     locator = Locator(log.note_module, log.origin) if log else Locator()
     watched = None if device is None else devices.device_type(str(device))
     with contextlib.ExitStack() as stack:
@@ -61,13 +63,8 @@ def watch(
         yield session.report
 
 
-class _Watcher(TorchDispatchMode):
+class _Watcher(UntracedMode):
     supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """torch's way imports Dynamo, which takes as long as importing torch. Ours is below."""
-        return False
 
     def __init__(
         self,
@@ -96,7 +93,7 @@ class _Watcher(TorchDispatchMode):
             return func(*args, **kwargs)
         session, report = self._session, self._session.report
         site = self._locator.locate(args)
-        if not isinstance(func, torch._ops.OpOverload):
+        if not isinstance(func, private.OpOverload):
             session.remark(report.unchecked, func.name(), "it takes a function", site)
             return func(*args, **kwargs)
 
@@ -107,7 +104,9 @@ class _Watcher(TorchDispatchMode):
         if operator.composite and not operator.has_kernel(key):
             # Autograd would have taken it apart, but inference mode skips autograd.
             with self:
-                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return private.op_dk(
+                    func, torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs
+                )
         if not operator.computes:
             return func(*args, **kwargs)
         if self._log:
@@ -164,12 +163,6 @@ class _Watcher(TorchDispatchMode):
         return self._seen[signature]
 
 
-_SKIP = eval_frame._FrameAction.SKIP
-eval_frame.set_code_exec_strategy(
-    _Watcher.__torch_dispatch__.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
-)
-
-
 def _trait(value: Any) -> object:
     """What a kernel may branch on. Floats are left out, since optimizers change them each step."""
     if isinstance(value, torch.Tensor):
@@ -185,6 +178,6 @@ def _obstacle(operator: Operator, values: list[Any]) -> str | None:
     for value in values:
         if isinstance(value, torch.ScriptObject):
             return "it takes an object that cannot be copied"
-        if isinstance(value, torch.Tensor) and (value._is_zerotensor() or value.is_mkldnn):
+        if isinstance(value, torch.Tensor) and (private.is_zerotensor(value) or value.is_mkldnn):
             return "it takes a tensor that has no storage"
     return None

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from devicehub.verdict.reference import (
-    find_reference,
-    is_inexact,
-    is_plain,
-    mirror,
-    tensors_in,
-    windows,
-)
+from devicehub._torch import private
+from devicehub._torch.private import pytree
+from devicehub.verdict.reference import find_reference
+from devicehub.verdict.snapshot import mirror, take_apart
+from devicehub.verdict.tensors import at_least_single, is_inexact, is_plain, tensors_in
 from devicehub.verdict.ties import settle_ties
 
 NUDGE = 2.0**-30
@@ -30,7 +27,7 @@ def dense_leaves(result: Any) -> list[Any]:
         if not isinstance(leaf, torch.Tensor):
             return leaf
         leaf = leaf.detach()
-        if leaf._is_zerotensor():
+        if private.is_zerotensor(leaf):
             return torch.zeros(leaf.shape, dtype=leaf.dtype, device="cpu")
         if leaf.is_quantized:
             return leaf.dequantize()
@@ -50,13 +47,15 @@ def largest(values: torch.Tensor) -> float:
     return float(values.abs().nan_to_num(0.0, 0.0, 0.0).max()) if values.numel() else 0.0
 
 
+@dataclass
 class Evidence:
     """A call, and its runs on the reference, each made only when first needed."""
 
-    def __init__(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], name: str
-    ) -> None:
-        self.function, self.args, self.kwargs, self.name = function, args, kwargs, name
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    name: str
+    reference: str
 
     def settle(self, leaves: list[Any]) -> list[Any]:
         return settle_ties(self.name, self.args, self.kwargs, leaves)
@@ -85,12 +84,7 @@ class Evidence:
     def narrowed(self) -> list[Any]:
         """The CPU's results in single precision."""
         singles = {torch.float64: torch.float32, torch.complex128: torch.complex64}
-
-        def narrow(dtype: torch.dtype) -> torch.dtype:
-            return singles.get(dtype, dtype)
-
-        arguments = mirror((self.args, self.kwargs), "cpu", narrow)
-        args, kwargs = pytree.tree_map_only(torch.dtype, narrow, arguments)
+        args, kwargs = mirror((self.args, self.kwargs), "cpu", lambda d: singles.get(d, d))
         return self._attempt(lambda: self.function(*args, **kwargs))
 
     def nudged(self, seed: int) -> list[Any]:
@@ -99,12 +93,7 @@ class Evidence:
 
     def shaken(self, seed: int, size: float) -> list[Any]:
         """The CPU's results, in float32 or wider, for inputs that are off by about ``size``."""
-
-        def widen(dtype: torch.dtype) -> torch.dtype:
-            return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
-
-        arguments = mirror((self.args, self.kwargs), "cpu", widen)
-        args, kwargs = pytree.tree_map_only(torch.dtype, widen, arguments)
+        args, kwargs = mirror((self.args, self.kwargs), "cpu", at_least_single)
         return self._attempt(lambda: self._with_noise(seed, size, *args, **kwargs))
 
     def _with_noise(self, seed: int, size: float, /, *args: Any, **kwargs: Any) -> Any:
@@ -112,8 +101,10 @@ class Evidence:
         draw = functools.partial(torch.randn, generator=random, dtype=torch.float32, device="cpu")
         # Elements that share one stored number would otherwise move as one, and hide cancellation.
         args, kwargs = pytree.tree_map_only(torch.Tensor, _unexpanded, (args, kwargs))
-        for window in windows(filter(is_inexact, tensors_in((args, kwargs))), whole=True):
-            flat = window.flat()
+        for memory in take_apart(filter(is_inexact, filter(is_plain, tensors_in((args, kwargs)))))[
+            0
+        ]:
+            flat = memory.data
             flat.addcmul_(flat.nan_to_num(0.0, 0.0, 0.0), draw(flat.shape), value=size)
 
         def nudge(number: float) -> float:
@@ -126,7 +117,7 @@ class Evidence:
         return self.function(*args, **kwargs)
 
     def _on_reference(self, function: Callable[..., Any]) -> list[Any]:
-        reference = find_reference()
+        reference = find_reference(self.reference)
         return self._attempt(lambda: reference(function, self.args, self.kwargs))
 
     def _attempt(self, run: Callable[[], Any]) -> list[Any]:

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from devicehub.verdict import traits
 from devicehub.verdict.evidence import NUDGE, Evidence, largest
-from devicehub.verdict.reference import is_inexact
+from devicehub.verdict.tensors import is_inexact
 
 #: Allowances, in units of roundoff: for the result's dtype, and for the arithmetic behind it.
 RESULT_ROUNDINGS = 4
@@ -62,7 +63,7 @@ class Output:
 
     def __init__(
         self,
-        call: Evidence,
+        evidence: Evidence,
         position: int,
         got: torch.Tensor,
         cpu: torch.Tensor,
@@ -70,7 +71,12 @@ class Output:
         bits: int | None,
         tolerance: Tolerance | None,
     ) -> None:
-        self.call, self.position, self.shape, self.tolerance = call, position, cpu.shape, tolerance
+        self.evidence, self.position, self.shape, self.tolerance = (
+            evidence,
+            position,
+            cpu.shape,
+            tolerance,
+        )
         self.parts = 2 if cpu.is_complex() else 1
         self.got, self.cpu = self._flat(got), self._flat(cpu)
         self.sums = terms > 1
@@ -84,7 +90,9 @@ class Output:
         self.spread = arithmetic + SLACK * declared
         self.relative = RESULT_ROUNDINGS * self.unit + self.spread
         # The terms of a sum may each be rounded to the inputs' dtype.
-        terms_limits = call.coarsest if self.sums and call.coarsest.eps > limits.eps else limits
+        terms_limits = (
+            evidence.coarsest if self.sums and evidence.coarsest.eps > limits.eps else limits
+        )
         self.input_unit = terms_limits.eps / 2
         # Subnormal numbers may be flushed to zero, except in float16, where gradients live there.
         self.floor = terms_limits.smallest_normal
@@ -141,7 +149,7 @@ class Output:
 
     @functools.cached_property
     def exact(self) -> torch.Tensor:
-        exact = self._from(self.call.exact)
+        exact = self._from(self.evidence.exact)
         return self.cpu if exact is None else exact
 
     def _judge_integers(self) -> Verdict:
@@ -180,7 +188,7 @@ class Output:
             return doubtful[(error > self.tolerance.atol + self.tolerance.rtol * size)[:count]]
 
         # Beyond this the CPU differs from the reference in meaning, as in nan_to_num or at a jump.
-        own[own > max(largest(cpu) / SLACK, self.unit * self.call.largest_input)] = 0.0
+        own[own > max(largest(cpu) / SLACK, self.unit * self.evidence.largest_input)] = 0.0
         noise = (own > RESULT_ROUNDINGS * self.unit * size) & (own < self.unit**0.5 * largest(cpu))
         cancellation = largest(own[noise])
         known = self.relative * size + self.floor + SLACK * (own + cancellation / 2)
@@ -194,34 +202,34 @@ class Output:
             hopeless = nudges > FIRST_NUDGES + 1 and int((share > 1000).sum()) > 64
             if hopeless or share.isinf().any() or nudges == MOST_NUDGES:
                 break
-            slopes += (self._moved(self.call.nudged(nudges), at, exact) / NUDGE).square()
+            slopes += (self._moved(self.evidence.nudged(nudges), at, exact) / NUDGE).square()
             slope = (slopes / (nudges + 1)).sqrt()
             if nudges >= FIRST_NUDGES:
                 # Cancellation inside an operator shows only in arithmetic as coarse as a device's.
-                shaken = self.call.shaken(nudges, 2 * min(self.unit, 2.0**-24))
+                shaken = self.evidence.shaken(nudges, 2 * min(self.unit, 2.0**-24))
                 jitter = torch.maximum(jitter, self._moved(shaken, at, exact))
-                if "grid_sample" in self.call.name:
+                if self.evidence.name in traits.SAMPLES_A_GRID:
                     error[self._across_a_jump(nudges, at, got, exact)] = 0.0
             allowed = known + (SLACK * self.input_unit + self.spread) * slope + SLACK * jitter
         return wrong if wrong.numel() else doubtful
 
     def _own_error_in_float64(self, at: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
         """No wider reference shows it, so it is the CPU's error in float32, scaled down."""
-        return self._moved(self.call.narrowed, at, exact) * 2.0**-29
+        return self._moved(self.evidence.narrowed, at, exact) * 2.0**-29
 
     def _moved(self, results: list[Any], at: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
         """How far nudged inputs moved each element, jumps aside."""
         if (values := self._from(results)) is None:
             return torch.zeros_like(exact)
         moved = (values[at].double() - exact).abs().nan_to_num_(0.0, 0.0)
-        jump = 2.0**-12 * max(largest(exact), self.call.largest_input)
+        jump = 2.0**-12 * max(largest(exact), self.evidence.largest_input)
         return moved.masked_fill_(moved > jump, 0.0)
 
     def _across_a_jump(
         self, seed: int, at: torch.Tensor, got: torch.Tensor, exact: torch.Tensor
     ) -> torch.Tensor:
         """Where a computed coordinate was rounded into the next cell."""
-        if (values := self._from(self.call.shaken(seed, 2 * self.input_unit))) is None:
+        if (values := self._from(self.evidence.shaken(seed, 2 * self.input_unit))) is None:
             return torch.zeros_like(exact, dtype=torch.bool)
         across = values[at].double()
         jump = (across - exact).abs()

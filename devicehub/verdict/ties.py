@@ -7,18 +7,7 @@ from typing import Any
 
 import torch
 
-#: Operators that return indices last: the position of their argument ``dim``, and its default.
-SELECTIONS: dict[str, tuple[int, int | None]] = {
-    **dict.fromkeys(["argmax", "argmin", "max", "min", "median", "nanmedian"], (1, None)),
-    **dict.fromkeys(["sort", "argsort", "mode", "cummax", "cummin"], (1, -1)),
-    **dict.fromkeys(["topk", "kthvalue"], (2, -1)),
-}
-#: Results that are fixed only up to the sign or phase of each vector.
-UP_TO_SIGN = {
-    **dict.fromkeys(["_linalg_svd", "linalg_svd", "svd"], (0, 2)),
-    **dict.fromkeys(["_linalg_eigh", "linalg_eigh"], (1,)),
-    **dict.fromkeys(["linalg_qr", "qr"], (0, 1)),
-}
+from devicehub.verdict import traits
 
 
 def settle_ties(
@@ -28,13 +17,11 @@ def settle_ties(
 
     ``name`` is an operator ("aten::max.dim") or a function ("linalg.svd").
     """
-    if "::" in name:
-        name = name.partition("::")[2].partition(".")[0]
-    name = name.removeprefix("nn.functional.").replace(".", "_")
+    name = traits.short_name(name)
     if not (args and results and all(isinstance(t, torch.Tensor) for t in (args[0], *results))):
         return results
-    if name in UP_TO_SIGN and len(results) > 1:
-        return [t.abs() if i in UP_TO_SIGN[name] else t for i, t in enumerate(results)]
+    if (signed := traits.UP_TO_SIGN.get(name)) and len(results) > 1:
+        return [t.abs() if i in signed else t for i, t in enumerate(results)]
     source, indices = args[0].detach(), results[-1]
     has_indices = len(results) == (1 if name.startswith("arg") else 2)
     if not has_indices or indices.dtype != torch.int64 or 0 in (source.numel(), indices.numel()):
@@ -43,10 +30,10 @@ def settle_ties(
         planes = source.dim() - int(name.partition("max_pool")[2][0])
         picked = _pick(source.flatten(planes), -1, indices.flatten(planes), distinct=False)
         return [results[0], picked.view(indices.shape)]
-    if name not in SELECTIONS or kwargs.get("stable"):
+    if name not in traits.SELECTS or kwargs.get("stable"):
         return results
 
-    position, default = SELECTIONS[name]
+    position, default = traits.SELECTS.get(name)
     dim = args[position] if len(args) > position else kwargs.get("dim", default)
     if dim is None or source.dim() == 0:
         source, dim, along = source.flatten(), 0, indices.flatten()

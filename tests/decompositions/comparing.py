@@ -6,7 +6,8 @@ import torch
 
 from devicehub._core.routing import FallbackError
 from devicehub.verdict import judge
-from devicehub.verdict.reference import mirror, tensors_in
+from devicehub.verdict.snapshot import mirror
+from devicehub.verdict.tensors import tensors_in
 
 
 def with_gradients(function):

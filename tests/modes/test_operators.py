@@ -17,7 +17,7 @@ ALWAYS = ("__getitem__", "index_put", "nn.functional.conv2d", "nn.functional.con
 @functools.cache
 def samples():
     from devicehub.suite.samples import databases
-    from devicehub.verdict.reference import is_plain, tensors_in
+    from devicehub.verdict.tensors import is_plain, tensors_in
 
     found = []
     for subject in databases.subjects():

@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 from devicehub.suite.samples import databases, extras, layouts
 from devicehub.suite.samples.checks import all_checks
-from devicehub.verdict.reference import is_plain, mirror, tensors_in
+from devicehub.verdict.snapshot import mirror
+from devicehub.verdict.tensors import is_plain, tensors_in
 
 KEPT = 3
 

@@ -1,9 +1,9 @@
 """``compare()``: call by call on the device, and end to end against a clean process."""
 
+import processes
 import pytest
 import torch
 from parity.planting import Net
-from processes import environment_with_test_plugins
 
 import devicehub
 from devicehub.parity import ParityError, compare
@@ -64,8 +64,33 @@ def test_fallbacks_are_listed_with_their_reason_and_line(device):
     assert "airy_ai(x @ x)" in fallback.site.line.source
 
 
+def test_the_reference_is_cpu_refs_unless_another_is_chosen(tmp_path):
+    """This plugin sorts first, and its reference excuses a sine that is twice too large."""
+    processes.declare_plugins(tmp_path, aaa="lenient")
+    (tmp_path / "lenient.py").write_text(
+        "from devicehub_cpu_ref import *\n"
+        "@hookimpl\n"
+        "def devicehub_reference():\n"
+        "    return lambda function, args, kwargs: [2 * args[0].double().sin()]\n"
+    )
+    code = """
+        import torch, devicehub
+        from parity.planting import Planted, aten
+        for choice in ({}, {"reference": "aaa"}):
+            with Planted(aten.sin.default, lambda op, x: 2 * op(x)):
+                with devicehub.parity.watch("cpu", **choice) as report:
+                    torch.linspace(0.1, 1, 9).sin()
+            print(report.ok, report.reference, f"{report.reference}'s" in str(report))
+        devicehub.parity.watch(reference="npu").__enter__()
+    """
+    environment = processes.environment(tmp_path, processes.ROOT / "tests")
+    done = processes.run_code(code, env=environment, check=False)
+    assert done.stdout.splitlines() == ["False cpu_ref True", "True aaa True"], done.stderr
+    assert "'npu' cannot be the reference" in done.stderr
+
+
 def test_two_plugins_are_compared_in_workers(monkeypatch):
-    for folder in environment_with_test_plugins()["PYTHONPATH"].split(":"):
+    for folder in processes.environment_with_test_plugins()["PYTHONPATH"].split(":"):
         monkeypatch.syspath_prepend(folder)
     report = compare(
         lambda x: x[:, ::2].tanh(), torch.randn(6, 8), devices=("cpu_ref", "wrong_tanh")

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from devicehub.verdict import Tolerance, judge, working_bits
+from devicehub.verdict import Tolerance, judge
+from devicehub.verdict.judging import working_bits
 from devicehub.verdict.reference import find_reference
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]

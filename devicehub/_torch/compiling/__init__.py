@@ -9,9 +9,17 @@ from typing import Any
 import torch
 
 from devicehub import _bridge
+from devicehub._torch import private
+from devicehub._torch.compiling.layouts import AsTraced
+from devicehub._torch.compiling.replay import Replayed, nested_nodes
 
 
-def install(device_type: str) -> None:
+def disable(device_type: str, refuse: Callable[..., Any]) -> None:
+    """A backend that the user names still works."""
+    torch.compile = functools.wraps(torch.compile)(functools.partial(torch.compile, backend=refuse))
+
+
+def install(device_type: str, _: object) -> None:
     """Patches the default backend: torch has no interface to choose another for one device."""
     inductor = torch._TorchCompileInductorWrapper.__call__
 
@@ -20,18 +28,15 @@ def install(device_type: str) -> None:
         tensors = list(_tensors(graph))
         if not any(tensor.device.type == device_type for _, tensor in tensors):
             return inductor(self, graph, inputs, **options)
+        private.require("torch.compile")
         from torch._inductor import config
 
         replays = self.config.get("triton.cudagraphs", config.triton.cudagraphs)
         if replays and _bridge.can_capture():
-            from devicehub._torch.compiling.replay import Replayed
-
             # AOTAutograd gives a forward and a backward that mutate nothing, which makes it safe.
             return _through_aot_autograd(Replayed, graph, inputs)
         # Some of Dynamo's operators, a checkpoint among them, get their gradients only there.
         if any(node.op != "placeholder" and tensor.requires_grad for node, tensor in tensors):
-            from devicehub._torch.compiling.layouts import AsTraced
-
             return _through_aot_autograd(AsTraced, graph, inputs)
         return graph.forward
 
@@ -39,11 +44,10 @@ def install(device_type: str) -> None:
 
 
 def _tensors(graph: torch.fx.GraphModule) -> Iterator[tuple[torch.fx.Node, torch.Tensor]]:
-    for module in graph.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            for value in torch.utils._pytree.tree_leaves(node.meta.get("example_value")):
-                if isinstance(value, torch.Tensor):
-                    yield node, value
+    for node in nested_nodes(graph):
+        for value in torch.utils._pytree.tree_leaves(node.meta.get("example_value")):
+            if isinstance(value, torch.Tensor):
+                yield node, value
 
 
 def _through_aot_autograd(

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -132,6 +132,11 @@ class _Shape:
         return self.capture
 
 
+def nested_nodes(module: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
+    for part in module.modules():
+        yield from part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ()
+
+
 def _obstacle(module: torch.fx.GraphModule) -> str | None:
     """What a capture would take without an error, and replay wrongly."""
 
@@ -140,16 +145,15 @@ def _obstacle(module: torch.fx.GraphModule) -> str | None:
 
     placeholders = module.graph.find_nodes(op="placeholder")
     inputs = {storage(node) for node in placeholders if isinstance(node.meta.get("val"), Tensor)}
-    for part in module.modules():
-        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
-            # An operator that mutates its arguments is itself the argument of a wrapper.
-            for op in (node.target, *node.args):
-                if isinstance(op, torch._ops.OpOverload) and torch.Tag.cudagraph_unsafe in op.tags:
-                    return f"{op} is tagged cudagraph_unsafe"
-            if "with_effects" in str(node.target):
-                return "it has effects on the host"
-            if "as_strided" in str(node.target) and storage(node.args[0]) in inputs:
-                return "it reads an input's storage through as_strided"
+    for node in nested_nodes(module):
+        # An operator that mutates its arguments is itself the argument of a wrapper.
+        for op in (node.target, *node.args):
+            if isinstance(op, torch._ops.OpOverload) and torch.Tag.cudagraph_unsafe in op.tags:
+                return f"{op} is tagged cudagraph_unsafe"
+        if "with_effects" in str(node.target):
+            return "it has effects on the host"
+        if "as_strided" in str(node.target) and storage(node.args[0]) in inputs:
+            return "it reads an input's storage through as_strided"
     return None
 
 

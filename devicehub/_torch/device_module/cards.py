@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from devicehub import _bridge
+from devicehub._torch import private
 
 __all__ = [
     "_initialized",
@@ -80,7 +81,7 @@ def set_device(device: DeviceLike) -> None:
     """A negative index changes nothing."""
     if (card := card_index(device)) >= 0:
         _bridge.describe(card)  # torch would wrap an index past 127 around
-        torch._C._accelerator_setDeviceIndex(card)
+        private.accelerator_setDeviceIndex(card)
 
 
 class device:
@@ -125,7 +126,7 @@ def ipc_collect() -> None:
 
 
 def synchronize(device: DeviceLike = None) -> None:
-    torch._C._accelerator_synchronizeDevice(card_index(device))
+    private.accelerator_synchronizeDevice(card_index(device))
 
 
 def init() -> None:

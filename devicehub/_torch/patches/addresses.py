@@ -15,12 +15,7 @@ from devicehub import _bridge
 from devicehub._torch import imports
 
 
-def install(device_type: str) -> None:
-    _patch_dlpack(device_type)
-    _patch_storages(device_type)
-
-
-def _patch_dlpack(device_type: str) -> None:
+def patch_dlpack(device_type: str, _: object) -> None:
     def exporting(to_capsule: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(to_capsule)
         def export(data: Any, *args: Any, **options: Any) -> Any:
@@ -47,13 +42,19 @@ def _patch_dlpack(device_type: str) -> None:
     torch.Tensor.__dlpack_device__ = named_device  # type: ignore[method-assign, assignment]
 
 
-def _patch_storages(device_type: str) -> None:
-    get, swap = torch.UntypedStorage.__getitem__, torch.UntypedStorage._byteswap
+def patch_slices(device_type: str) -> None:
+    get = torch.UntypedStorage.__getitem__
 
     def get_in_base_format(storage: torch.UntypedStorage, index: Any) -> Any:
         if isinstance(index, slice) and storage.device.type == device_type:
             _bridge.export_address(storage)
         return get(storage, index)
+
+    torch.UntypedStorage.__getitem__ = get_in_base_format  # type: ignore[method-assign]
+
+
+def patch_byteswap(device_type: str, _: object) -> None:
+    swap = torch.UntypedStorage._byteswap
 
     def swap_on_host(storage: torch.UntypedStorage, size: int) -> None:
         if storage.device.type != device_type:
@@ -63,5 +64,4 @@ def _patch_storages(device_type: str) -> None:
         storage.copy_(host)
         return None
 
-    torch.UntypedStorage.__getitem__ = get_in_base_format  # type: ignore[method-assign]
     torch.UntypedStorage._byteswap = swap_on_host  # type: ignore[method-assign, assignment]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,15 @@ _BEFORE_TORCHS_OWN = 19
 _COMPRESSED_BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 
 
-def install(name: str) -> None:
+def disable(name: str, refuse: Callable[..., Any]) -> None:
+    torch.serialization.register_package(
+        _BEFORE_TORCHS_OWN,
+        lambda storage: refuse() if storage.device.type == name else None,
+        lambda storage, location: refuse() if location.startswith(name) else None,
+    )
+
+
+def install(name: str, _: object) -> None:
     def restore(storage: Any, location: str) -> Any:
         restored = torch.serialization._deserialize(name, storage, location)
         if restored is not None:

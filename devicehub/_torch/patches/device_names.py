@@ -8,32 +8,19 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
-
-from devicehub._torch import imports
+from torch import DispatchKey
 
 _AUTOCAST = DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 
 
-def install(device_type: str) -> None:
-    _let_autocast_through()
-    for module, patch in {
-        "torch._prims.rng_prims": _recompute_random_operators,
-        "torch.nn.attention.flex_attention": _accept_for_flex_attention,
-        "torch._higher_order_ops.flex_attention": _autocast_flex_attention,
-        "torch.nn.modules.linear_cross_entropy_options": _accumulate_as_the_cpu_does,
-    }.items():
-        imports.after_import(module, functools.partial(patch, device_type))
-
-
-def _let_autocast_through() -> None:
+def let_autocast_through(*_: object) -> None:
     """Or ``torch.cond`` and its like find no kernel under the device's autocast."""
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_AUTOCAST)
     for operator in torch._ops._higher_order_ops.values():
         operator.fallthrough(_AUTOCAST)
 
 
-def _recompute_random_operators(device_type: str, module: ModuleType) -> None:
+def recompute_random(device_type: str, module: ModuleType) -> None:
     """A compiled checkpoint saves the generator's state around each, to draw the same again."""
 
     def device_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device | None:
@@ -68,7 +55,7 @@ def _recompute_random_operators(device_type: str, module: ModuleType) -> None:
     restoring[key] = functools.partial(run_with, restoring[key])
 
 
-def _accept_for_flex_attention(device_type: str, module: ModuleType) -> None:
+def accept_for_flex_attention(device_type: str, module: ModuleType) -> None:
     validate = module._validate_device
 
     def validate_others(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
@@ -78,7 +65,7 @@ def _accept_for_flex_attention(device_type: str, module: ModuleType) -> None:
     vars(module)["_validate_device"] = validate_others
 
 
-def _autocast_flex_attention(device_type: str, module: ModuleType) -> None:
+def autocast_flex_attention(device_type: str, module: ModuleType) -> None:
     operator, key = module.flex_attention, _AUTOCAST
     if cudas := operator.py_kernels.get(DispatchKey.AutocastCUDA):
 
@@ -92,7 +79,7 @@ def _autocast_flex_attention(device_type: str, module: ModuleType) -> None:
                 )
 
 
-def _accumulate_as_the_cpu_does(device_type: str, module: ModuleType) -> None:
+def accumulate_as_the_cpu_does(device_type: str, module: ModuleType) -> None:
     """On a device that it does not know, chunked linear_cross_entropy sums in half precision."""
     defaults, options = module._AUTO_DEFAULTS, module.LinearCrossEntropyOptions
     for (kind, dtype), policy in list(defaults.items()):

@@ -12,67 +12,27 @@ from typing import Any
 import torch
 
 from devicehub._core import activation
+from devicehub._torch import private
 from devicehub.parity.calls.devices import wait_for
 from devicehub.parity.calls.downloads import download, download_if_changed
 from devicehub.parity.report.findings import TensorInfo
 from devicehub.verdict.operators import Operator
-from devicehub.verdict.reference import Window, is_plain, windows, with_flags
+from devicehub.verdict.snapshot import Memory, View, take_apart
+from devicehub.verdict.tensors import CPU, dtype_name, is_plain
 
-CPU = torch.device("cpu")
 _AUTOCAST_AND_MODES = functools.reduce(
-    torch._C.DispatchKeySet.add,
+    private.DispatchKeySet.add,
     (
         key
-        for name, key in torch._C.DispatchKey.__members__.items()
+        for name, key in torch.DispatchKey.__members__.items()
         if name.startswith("Autocast") or name == "PythonTLSSnapshot"
     ),
-    torch._C.DispatchKeySet(torch._C.DispatchKey.Python),
+    private.DispatchKeySet(torch.DispatchKey.Python),
 )
 
 
 class Placeholder(enum.Enum):
     DEVICE = "the device under test"
-
-
-@dataclass(frozen=True)
-class Memory:
-    """A stretch of a storage as a flat CPU tensor, or a whole tensor that has no strides.
-
-    ``packing`` is the plugin's format and the shape that it packed. ``recipe`` is an expression
-    that makes the data, where there is one.
-    """
-
-    data: torch.Tensor
-    on_host: bool = False
-    packing: tuple[int, tuple[int, ...]] | None = None
-    recipe: str | None = None
-
-
-@dataclass(frozen=True)
-class View:
-    """A tensor argument, by its place in one of the call's memories."""
-
-    memory: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...] | None
-    offset: int = 0
-    conjugate: bool = False
-    negative: bool = False
-
-    def of(self, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
-        if self.strides is None:
-            return buffers[self.memory]
-        tensor = buffers[self.memory].as_strided(self.shape, self.strides, self.offset)
-        return with_flags(tensor, self.conjugate, self.negative)
-
-    @property
-    def contiguous(self) -> bool:
-        step = 1
-        for size, stride in zip(self.shape[::-1], (self.strides or ())[::-1], strict=False):
-            if size > 1 and stride != step:
-                return False
-            step *= size
-        return True
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -90,10 +50,6 @@ def convert(value: Any, leaf: Callable[[Any], Any]) -> Any:
     if isinstance(value, dict):
         return {name: convert(item, leaf) for name, item in value.items()}
     return leaf(value)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)
@@ -181,18 +137,8 @@ def copy_to_cpu(value: Any) -> Any:
         return value
     if not is_plain(value):
         return download(value)
-    window = Window.around([value], whole=False)
-    return window.views(download(window.flat()))[id(value)]
-
-
-def _packing(tensor: torch.Tensor) -> tuple[int, tuple[int, ...]] | None:
-    plugin = activation.active()
-    if not (plugin and plugin.formats and plugin.name == tensor.device.type):
-        return None
-    from devicehub import formats
-
-    packing = formats.packing(tensor)
-    return (packing.format, tuple(packing.shape)) if packing else None
+    (memory,), views = take_apart([value], whole=False)
+    return views[id(value)].of([download(memory.data)])
 
 
 def capture(
@@ -200,28 +146,13 @@ def capture(
 ) -> tuple[Call, list[torch.Tensor]]:
     """Copy a call before it is made. Also returns the memories where they lie, to look again."""
     tensors = [t for t in leaves((args, *kwargs.values())) if isinstance(t, torch.Tensor)]
-    memories: list[Memory] = []
-    live: list[torch.Tensor] = []
-    views: dict[int, View] = {}
     wait_for(device)
-
-    def remember(source: torch.Tensor, packing: tuple[int, tuple[int, ...]] | None = None) -> None:
-        live.append(source)
-        memories.append(Memory(download(source), source.device.type != device.type, packing))
-
     # An explicit offset is counted from the start of the storage.
-    for window in windows(tensors, whole="storage_offset" in operator.parameters):
-        if packing := _packing(window.tensors[0]):
-            window = Window(window.tensors, 0, torch.Size(packing[1]).numel())
-        for t in window.tensors:
-            offset = int(t.storage_offset()) - window.start if t.numel() else 0
-            shape = tuple(t.shape)
-            views[id(t)] = View(len(live), shape, t.stride(), offset, t.is_conj(), t.is_neg())
-        remember(window.flat(), packing)
-    for t in tensors:
-        if id(t) not in views:
-            views[id(t)] = View(len(live), () if t.is_nested else tuple(t.shape), None)
-            remember(t)
+    found, views = take_apart(tensors, whole="storage_offset" in operator.parameters)
+    live = [memory.data for memory in found]
+    memories = [
+        Memory(download(m.data), m.data.device.type != device.type, m.packing) for m in found
+    ]
 
     def leaf(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -284,10 +215,10 @@ def tensor_arguments(
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Plain torch: no modes, autocast or graph, and none of the shortcuts taken inside a mode."""
-    included = torch._C._dispatch_tls_local_include_set() - _AUTOCAST_AND_MODES
+    included = private.dispatch_tls_local_include_set() - _AUTOCAST_AND_MODES
     with (
-        torch._C.DisableTorchFunction(),
-        torch._C._ForceDispatchKeyGuard(included, _AUTOCAST_AND_MODES),
+        private.DisableTorchFunction(),
+        private.ForceDispatchKeyGuard(included, _AUTOCAST_AND_MODES),
         torch.no_grad(),
     ):
         yield

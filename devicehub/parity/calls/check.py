@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from devicehub.parity.calls.call import CPU, Call, Effects, View, leaves, tensor_arguments
+from devicehub._torch import private
+from devicehub.parity.calls.call import Call, Effects, leaves, tensor_arguments
 from devicehub.parity.calls.downloads import download
-from devicehub.parity.recording.validation import check_pool_indices
-from devicehub.verdict import Tolerance, Verdict, identical, judge, portable
+from devicehub.verdict import Tolerance, Verdict, judge, portable, traits
 from devicehub.verdict.operators import Operator
-from devicehub.verdict.reference import find_reference, is_plain, mirror
+from devicehub.verdict.reference import find_reference
+from devicehub.verdict.snapshot import View, mirror, stray_writes
+from devicehub.verdict.tensors import CPU, at_least_single, identical, is_inexact, is_plain
 
 RANDOM = "its result is random"
-#: Writes by index, of which any one may win when an index is repeated, and the values written.
-RACING_WRITES = {
-    r"aten::_?index_put(_impl)?_?": "values",
-    r"aten::scatter_?": "src",
-    r"aten::(index_copy|put)_?": "source",
-}
 
 
 class Uncheckable(Exception):
@@ -40,14 +37,23 @@ class Finding:
     expected: Any = field(default=None, repr=False)
 
 
-def check(call: Call, effects: Effects, bits: int | None, tolerance: Tolerance | None) -> Finding:
+@dataclass(frozen=True)
+class Standard:
+    """What a call is held to. These are keywords of ``judge``."""
+
+    reference: str
+    tolerance: Tolerance | None
+    bits: int | None = None
+
+
+def check(call: Call, effects: Effects, standard: Standard) -> Finding:
     operator = call.operator
     before = [memory.data for memory in call.memories]
     written = _written(call, before, effects)
     if stray := _stray_write(call, before, effects, written):
         return stray
     if operator.is_random(call.args, call.kwargs):
-        return _check_random(call, effects, tolerance)
+        return _check_random(call, effects, standard)
 
     views = call.views
     args, kwargs = call.arguments(before, CPU)
@@ -68,13 +74,13 @@ def check(call: Call, effects: Effects, bits: int | None, tolerance: Tolerance |
         return chosen + [tensors[p] for p in written]
 
     try:
-        expected = _expect(call, function, {views[p][1].memory for p in written}, got)
+        expected = _expect(call, function, {views[p][1].memory for p in written}, got, standard)
     except IndexError as error:
         return Finding(Verdict("accepted", f"the CPU refuses this call: {error}"), "the call")
     if operator.family.endswith("_backward"):
         sums = operator.family == "aten::matmul_backward"
         got = [_as_autograd_takes_it(*pair, sums) for pair in zip(got, expected, strict=True)]
-    if operator.free_statistics:
+    if operator.name in traits.FREE_STATISTICS:
         got[1:], expected[1:] = _in_common_dtype(got[1:], expected[1:])
     verdict = judge(
         got,
@@ -82,10 +88,9 @@ def check(call: Call, effects: Effects, bits: int | None, tolerance: Tolerance |
         tuple(args),
         kwargs,
         name=operator.name,
-        bits=bits,
-        tolerance=tolerance,
         terms=operator.longest_sum(named),
         expected=expected,
+        **vars(standard),
     )
     if verdict.ok:
         return Finding(verdict)
@@ -101,11 +106,11 @@ def require_valid(call: Call) -> None:
         try:
             _on_cpu(call.operator, *mirror((args, kwargs)))
         except RuntimeError:
-            find_reference()(lambda *a, **k: _on_cpu(call.operator, a, k), tuple(args), kwargs)
+            _on_cpu(call.operator, *mirror((args, kwargs), CPU, at_least_single))
 
 
 def _returns_its_arguments(operator: Operator) -> bool:
-    return all(result.alias_info for result in operator.overload._schema.returns)
+    return all(result.alias_info for result in private.schema(operator.overload).returns)
 
 
 def _written(call: Call, before: Sequence[torch.Tensor], effects: Effects) -> list[int]:
@@ -140,18 +145,13 @@ def _stray_write(
     for position, (old, new, inside, targets) in enumerate(
         zip(before, effects.buffers, in_memory, written_in_memory, strict=True)
     ):
+        resized = any(name in effects.resized for name, _ in inside)
+        covered = any(_covers(view, old) for view in targets or [v for _, v in inside])
         if (
-            not is_plain(old)
-            or any(name in effects.resized for name, _ in inside)
-            or any(_covers(view, old) for view in targets or [v for _, v in inside])
-            or identical(old, new)
+            is_plain(old)
+            and not (resized or covered)
+            and (count := stray_writes(old, new, targets))
         ):
-            continue
-        changed = old.view(torch.uint8) != new.view(torch.uint8)
-        changed = changed.view(old.numel(), -1).any(1)
-        for view in targets:
-            changed.as_strided(view.shape, view.strides or (), view.offset).fill_(False)
-        if count := int(changed.sum()):
             message = f"{count} elements outside {inside[0][0]}, in its storage, were overwritten"
             return Finding(Verdict("overrun", message, 1.0), f"memory {position}", new, old)
     return None
@@ -168,15 +168,17 @@ def _on_cpu(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     try:
         return operator.overload(*args, **kwargs)
     except NotImplementedError:
-        from torch._decomp import decomposition_table
-
-        if operator.has_kernel("CPU") or operator.overload not in decomposition_table:
+        if operator.has_kernel("CPU") or operator.overload not in private.decomposition_table:
             raise
-        return decomposition_table[operator.overload](*args, **kwargs)
+        return private.decomposition_table[operator.overload](*args, **kwargs)
 
 
 def _expect(
-    call: Call, function: Callable[..., list[Any]], written: set[int], got: list[Any]
+    call: Call,
+    function: Callable[..., list[Any]],
+    written: set[int],
+    got: list[Any],
+    standard: Standard,
 ) -> list[Any]:
     """The CPU's results in the call's own dtypes, or else the reference's, rounded to them."""
     before = [memory.data for memory in call.memories]
@@ -200,22 +202,18 @@ def _expect(
         raise Uncheckable("it has no CPU kernel")
     args, kwargs = call.arguments(before, CPU)
     try:
-        exact = find_reference()(function, tuple(args), kwargs)
+        exact = find_reference(standard.reference)(function, tuple(args), kwargs)
     except Exception:
         raise Uncheckable(f"the CPU refuses it: {refusal}") from None
     return [
-        right.to(value.dtype) if _is_float(value) and _is_float(right) else right
+        right.to(value.dtype) if is_inexact(value) and is_inexact(right) else right
         for value, right in zip(got, exact, strict=True)
     ]
 
 
-def _is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
-
-
 def _as_autograd_takes_it(gradient: Any, expected: Any, sums: bool) -> Any:
     """Autograd narrows a gradient to its input's dtype, and sums it over what was broadcast."""
-    if not (_is_float(gradient) and _is_float(expected)):
+    if not (is_inexact(gradient) and is_inexact(expected)):
         return gradient
     if sums:
         with contextlib.suppress(RuntimeError):  # A shape that does not fit is the judge's to tell.
@@ -227,13 +225,13 @@ def _as_autograd_takes_it(gradient: Any, expected: Any, sums: bool) -> Any:
 def _in_common_dtype(got: list[Any], expected: list[Any]) -> tuple[list[Any], list[Any]]:
     got, expected = list(got), list(expected)
     for position, pair in enumerate(zip(got, expected, strict=True)):
-        if all(map(_is_float, pair)):
+        if all(map(is_inexact, pair)):
             coarser = min((tensor.dtype for tensor in pair), key=lambda dtype: dtype.itemsize)
             got[position], expected[position] = (tensor.to(coarser) for tensor in pair)
     return got, expected
 
 
-def _check_random(call: Call, effects: Effects, tolerance: Tolerance | None) -> Finding:
+def _check_random(call: Call, effects: Effects, standard: Standard) -> Finding:
     """Of the random operators, only dropout tells what it drew."""
     if call.operator.name != "aten::native_dropout":
         raise Uncheckable(RANDOM)
@@ -242,13 +240,13 @@ def _check_random(call: Call, effects: Effects, tolerance: Tolerance | None) -> 
     if kept.dtype != torch.bool or kept.shape != result.shape or result.shape != x.shape or p == 1:
         raise Uncheckable(RANDOM)
     got = portable.refill_dropout(result, kept, x, p)
-    verdict = judge(got, lambda x: x / (1 - p), (x,), tolerance=tolerance, terms=1)
+    verdict = judge(got, lambda x: x / (1 - p), (x,), terms=1, **vars(standard))
     return Finding(verdict, "result 0", got, x / (1 - p))
 
 
 def _writes_race(call: Call) -> bool:
     operator = call.operator
-    source = next((v for k, v in RACING_WRITES.items() if re.fullmatch(k, operator.family)), None)
+    source = traits.RACING_WRITES.get(operator.name)
     named = operator.named(*call.arguments([memory.data for memory in call.memories], CPU))
     if source not in named or named.get("accumulate") or named.get("reduce") or operator.has_out:
         return False
@@ -260,3 +258,12 @@ def _writes_race(call: Call) -> bool:
     else:
         return bool(named["index"].unique().numel() < named["index"].numel())
     return bool(hits.max() > 1)
+
+
+def check_pool_indices(operator: Operator, named: Mapping[str, Any]) -> None:
+    """torch's CPU kernels write wherever these point."""
+    pool = "indices" in named and re.search(r"max_pool([23])d\w*_backward", operator.family)
+    if pool:
+        indices, plane = named["indices"], math.prod(named["self"].shape[-int(pool[1]) :])
+        if indices.dtype == torch.int64 and ((indices < -1) | (indices >= plane)).any():
+            raise IndexError(f"an index is out of bounds for a plane of {plane} elements")

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from devicehub import registry
@@ -19,13 +18,6 @@ if TYPE_CHECKING:
 #: Before a name, asks for torch's own device of that name although a plugin has it too.
 NOT_A_PLUGIN = "torch:"
 
-FAMILIES = {
-    "matmul": re.compile(
-        r"aten::(_?(add|badd|addb|b)?mm_?|_addmm_activation|(add)?mv_?|matmul\w*|linear\w*"
-        r"|_scaled_dot_product\w+|_native_multi_head_attention|_transformer_encoder_layer_fwd)"
-    ),
-    "conv": re.compile(r"aten::\w*conv(olution|_transpose|_depthwise|\dd)\w*"),
-}
 #: Mantissa bits by the values of torch's ``fp32_precision`` settings.
 BITS = {"tf32": 10, "bf16": 7}
 
@@ -79,9 +71,9 @@ def label(device: torch.device) -> str:
 
 @functools.cache
 def dispatch_key(kind: str) -> str:
-    import torch
+    from devicehub._torch import private
 
-    return str(torch._C._dispatch_key_for_device(kind))
+    return str(private.dispatch_key_for_device(kind))
 
 
 @functools.cache
@@ -107,21 +99,27 @@ def declared_precision(device: torch.device) -> Mapping[str, int]:
 
 
 @functools.cache
-def _family(operator: str) -> str | None:
-    return next((name for name, pattern in FAMILIES.items() if pattern.fullmatch(operator)), None)
+def _vendors_switches(kind: str) -> Callable[[str], int | None] | None:
+    """A plugin knows them also where another package's device has its name."""
+    hooks = registry.load(kind) if kind in registry.installed() else None
+    conformance = hooks and hooks.devicehub_conformance()
+    return conformance.current_precision if conformance else None
 
 
 def switched_bits(device: torch.device, operator: str) -> int | None:
     """The mantissa bits that torch's switches, as they stand now, leave to float32 inputs."""
     import torch
 
-    if (family := _family(operator)) is None:
+    from devicehub.verdict import traits
+
+    if (family := traits.PRECISION_SWITCH.get(operator)) is None:
         return None
     if device.type == "cuda":
         backend = torch.backends.cuda if family == "matmul" else torch.backends.cudnn
         return BITS.get(getattr(backend, family).fp32_precision)
     if device.type in ("cpu", "xpu"):
         return BITS.get(getattr(torch.backends.mkldnn, family).fp32_precision)
+    if vendors := _vendors_switches(device.type):
+        return vendors(family)
     switches = getattr(getattr(torch, device.type, None), family, None)
-    reduced = any(getattr(switches, name, False) for name in ("allow_tf32", "allow_hf32"))
-    return BITS["tf32"] if reduced else None
+    return BITS["tf32"] if getattr(switches, "allow_tf32", False) else None

@@ -8,8 +8,7 @@ import weakref
 import numpy
 import torch
 
-from devicehub.verdict import identical
-from devicehub.verdict.reference import is_plain
+from devicehub.verdict.tensors import identical, is_plain
 
 LARGE = 1 << 20
 ALIGNMENT = 64

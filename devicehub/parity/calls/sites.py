@@ -21,6 +21,7 @@ import torch
 from torch.nn.modules import module as module_hooks
 
 import devicehub
+from devicehub._torch import private
 from devicehub.parity.calls.call import leaves
 from devicehub.parity.report.findings import Line, Site
 
@@ -82,7 +83,7 @@ class Locator:
         self._modules = weakref.WeakValueDictionary()
         self._names: dict[int, str] = {}
         self._latest = Site()
-        self._next_node = torch.autograd._get_sequence_nr()
+        self._next_node = private.get_sequence_nr()
         # A ring, so that memory is the same after any number of steps.
         self._numbers = array.array("q", [-1]) * REMEMBERED_NODES
         self._sites: list[Site] = [self._latest] * REMEMBERED_NODES
@@ -115,20 +116,20 @@ class Locator:
 
     def locate(self, args: Any) -> Site:
         """The site of the call that is being dispatched."""
-        node = torch._C._current_autograd_node()
+        node = private.current_autograd_node()
         if node is None:
             site = self._from_stack()
             self._claim_new_nodes(site, args)
             self._recomputed.clear()
             self._latest = site
             return site
-        task = torch._C._current_graph_task_id()
+        task = private.current_graph_task_id()
         if torch.is_grad_enabled() and self._stack.modules:
             # Checkpointing runs the forward pass again, and then maybe its own backward pass.
             site = self._from_stack()
-            self._recomputed.setdefault(torch.autograd._get_sequence_nr() - 1, (task, site))
+            self._recomputed.setdefault(private.get_sequence_nr() - 1, (task, site))
             return site
-        number = node._sequence_nr()
+        number = private.sequence_nr(node)
         made_in, site = self._recomputed.get(number, (task, self._latest))
         if made_in == task:
             slot = number % REMEMBERED_NODES
@@ -137,10 +138,10 @@ class Locator:
 
     def _claim_new_nodes(self, site: Site, args: Any) -> None:
         """A node is made just before its operator runs; a write to a view adds more just after."""
-        first, self._next_node = self._next_node, torch.autograd._get_sequence_nr()
+        first, self._next_node = self._next_node, private.get_sequence_nr()
         if first >= self._next_node:
             return
-        in_custom_function = not torch._C._is_fwd_grad_enabled()
+        in_custom_function = not private.is_fwd_grad_enabled()
         makes_node = in_custom_function or (
             torch.is_grad_enabled() and any(getattr(a, "requires_grad", 0) for a in leaves(args))
         )

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import io
-import itertools
-import mmap
 import pickle
-import struct
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from devicehub.isolation import Parent
 from devicehub.parity.calls import devices
 from devicehub.parity.report import Report
 from devicehub.parity.report.findings import Divergence, Site
@@ -24,19 +21,12 @@ if TYPE_CHECKING:
 
 #: Bytes of one call's inputs that are kept. Its script has random numbers for the rest.
 MOST_DATA = 8 << 20
-SIZE = 2 * MOST_DATA
+ROOM = 2 * MOST_DATA
 MOST_EARLIER_DIVERGENCES = 8
-#: The memory starts with the call's number, which is 0 between calls. Two pickles follow.
-NUMBER = struct.Struct("Q")
 
 #: Set in a supervised process.
-memory: mmap.mmap | None = None
-_numbers = itertools.count(1)
+parent: Parent | None = None
 _lock = threading.Lock()
-
-
-def number(shared: mmap.mmap) -> int:
-    return int(NUMBER.unpack_from(shared)[0])
 
 
 @contextlib.contextmanager
@@ -44,26 +34,21 @@ def running(
     op: str, call: Call | None, device: torch.device, site: Site, report: Report
 ) -> Iterator[None]:
     """``call`` is None if the inputs were not copied."""
-    if memory is None:
+    if parent is None:
         yield
         return
     earlier = report.divergences[:MOST_EARLIER_DIVERGENCES]
-    so_far = devices.label(device), report.calls + 1, report.checked, earlier
+    so_far = devices.label(device), report.calls + 1, report.checked, earlier, report.reference
+    note = op, site, device.type, devices.is_plugin(device), so_far
     with _lock:
-        NUMBER.pack_into(memory, 0, 0)
-        memory.seek(NUMBER.size)
-        pickle.dump((op, site, device.type, devices.is_plugin(device), so_far), memory)
-        start = memory.tell()
         try:
-            pickle.dump(call and _packed(call), memory, protocol=5)
+            parent.begin_step((*note, call and _packed(call)))
         except (pickle.PicklingError, TypeError, ValueError, RuntimeError):
-            memory.seek(start)
-            pickle.dump(None, memory)
-        NUMBER.pack_into(memory, 0, next(_numbers))
+            parent.begin_step((*note, None))
     try:
         yield
     finally:
-        NUMBER.pack_into(memory, 0, 0)
+        parent.end_step()
 
 
 def _packed(call: Call) -> Any:
@@ -85,8 +70,9 @@ def _packed(call: Call) -> Any:
 def _unpacked(op: str, args: Any, kwargs: Any, packed: list[Any]) -> Call | None:
     import torch
 
-    from devicehub.parity.calls.call import Call, Memory
+    from devicehub.parity.calls.call import Call
     from devicehub.verdict.operators import find
+    from devicehub.verdict.snapshot import Memory
 
     memories = []
     for raw, count, dtype, on_host, packing in packed:
@@ -100,16 +86,15 @@ def _unpacked(op: str, args: Any, kwargs: Any, packed: list[Any]) -> Call | None
     return Call(operator, args, kwargs, memories) if operator else None
 
 
-def last_report(shared: mmap.mmap, kind: str, message: str, seconds: float) -> Report:
+def last_report(note: Any, kind: str, message: str, seconds: float) -> Report:
     """The report of a process that ended within a call. Its script allows the call ``seconds``."""
     from devicehub.parity.probes import definitions
     from devicehub.parity.reproduce.scripts import write_probe_script
 
-    notes = io.BytesIO(shared[NUMBER.size :])
-    op, site, device, plugin, (label, calls, checked, earlier) = pickle.load(notes)
+    op, site, device, plugin, (label, calls, checked, earlier, reference), packed = note
     last = Divergence(op, label, calls, site, kind, "the call", message, 0.0, 0.0, "unfinished", [])
-    report = Report(label, calls, checked, [*earlier, last])
-    if (packed := pickle.load(notes)) and (call := _unpacked(op, *packed)):
+    report = Report(label, calls, checked, [*earlier, last], reference=reference)
+    if packed and (call := _unpacked(op, *packed)):
         last.inputs = call.inputs()
         last.script = write_probe_script(call, definitions.returns, last, device, plugin, seconds)
     report.notes.append("The program ended there, so this report lists only divergences.")

@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy
 import torch
-from torch.utils import _pytree as pytree
 
+from devicehub._torch.private import pytree
 from devicehub.parity.calls.sites import users_place
 from devicehub.parity.report import Report
 from devicehub.parity.run_log import RunLog
 from devicehub.parity.watching import watch
-from devicehub.verdict.reference import mirror, tensors_in
+from devicehub.verdict.snapshot import mirror
+from devicehub.verdict.tensors import tensors_in
 
 #: Watching this finds no call, and leaves only the log.
 NO_DEVICE = "none"

@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.machinery
+import io
 import marshal
 import os
 import pickle
-import subprocess
 import sys
-import tempfile
 import types
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
-import devicehub
 from devicehub._core import activation
+from devicehub.isolation import ChildEnded, in_another_process
 from devicehub.parity.calls import devices
-from devicehub.parity.children import python_calling
 from devicehub.parity.report import Report
 from devicehub.parity.report.findings import ParityError
+from devicehub.plugin import ActivationError
 
 if TYPE_CHECKING:
     from devicehub.parity.end_to_end.programs import Program
@@ -46,28 +45,20 @@ def run_in_worker(
     plugin = activation.active()
     offered = str(plugin.hooks.devicehub_packages()) if plugin else None
     path = [entry for entry in sys.path if entry != offered]
-    with tempfile.TemporaryDirectory(prefix="devicehub-parity-") as folder:
-        try:
-            with _unimportable_modules_by_value(), Path(folder, "program").open("wb") as file:
-                _Pickler(file).dump((program, dict(options)))
-        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-            raise ParityError(f"The work cannot be sent to another process: {error}") from error
-        worker = subprocess.run(
-            python_calling(main, folder, device, absent, path=path),
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
-        )
-        if worker.returncode:
-            last_words = "\n".join(worker.stderr.strip().splitlines()[-6:])
-            raise ParityError(
-                f"The run on {device} failed with status {worker.returncode}:\n{last_words}"
-            )
-        report, log = pickle.loads(Path(folder, "outcome").read_bytes())
-    return report, log
+    work = io.BytesIO()
+    try:
+        with _unimportable_modules_by_value():
+            _Pickler(work).dump((program, dict(options)))
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+        raise ParityError(f"The work cannot be sent to another process: {error}") from error
+    try:
+        run = functools.partial(_run, work.getvalue(), device, absent)
+        return in_another_process(run, environment=environment, path=path)
+    except ChildEnded as ending:
+        output = "\n".join(ending.output.splitlines()[-6:])
+        raise ParityError(
+            f"The run on {device} failed with status {ending.status}:\n{output}"
+        ) from None
 
 
 @contextlib.contextmanager
@@ -102,18 +93,18 @@ def _unimportable_modules_by_value() -> Iterator[None]:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def main(folder: str, device: str, absent: str) -> None:
+def _run(work: bytes, device: str, absent: str) -> tuple[Report, RunLog]:
     try:
         target = devices.open_device(device)
-    except (ParityError, devicehub.ActivationError) as error:
+    except (ParityError, ActivationError) as error:
         sys.exit(str(error))
     from devicehub._torch.cpu_baseline import cpu_in_place_of
     from devicehub.parity.run_log import RunLog
 
     with cpu_in_place_of(absent) if target.type == "cpu" else contextlib.nullcontext():
-        program, options = pickle.loads(Path(folder, "program").read_bytes())
+        program, options = pickle.loads(work)
         log = RunLog(devices.label(target), program.origin)
         report = program.run(target, options, log)
     if program.failure:
         raise program.failure
-    Path(folder, "outcome").write_bytes(pickle.dumps((report, log)))
+    return report, log

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,7 +19,8 @@ from devicehub.parity.probes import definitions
 from devicehub.parity.report.findings import Divergence, Site
 from devicehub.parity.reproduce.scripts import write_probe_script
 from devicehub.parity.reproduce.shrinking import crop, on_random_numbers
-from devicehub.verdict.reference import is_plain
+from devicehub.verdict import traits
+from devicehub.verdict.tensors import is_plain
 
 Probe = Callable[[Any, Any], str | None]
 
@@ -29,13 +29,6 @@ MOST_EXPERIMENTS = 16
 LARGEST = 8 << 20
 #: How many calls back work is taken to be unfinished.
 RECENT = 8
-#: Random operators whose values are independent, or nearly: the distribution test needs that.
-FILLS = re.compile(
-    r"aten::(rand(n|int|perm)?(_like)?|native_dropout"
-    r"|(random|uniform|(log_)?normal|bernoulli|exponential|geometric|cauchy)_?)"
-)
-#: So are these, but in half precision the CPU is no guide to them.
-SAMPLERS = re.compile(r"aten::(multinomial|poisson|binomial|_standard_gamma)")
 
 
 @dataclass(frozen=True)
@@ -72,7 +65,9 @@ class Prober:
     ) -> None:
         family, dtypes = call.operator.family, [memory.data.dtype for memory in call.memories]
         wide = all(dtype.itemsize > 2 for dtype in dtypes)
-        if not (FILLS.fullmatch(family) or (wide and SAMPLERS.fullmatch(family))):
+        if not (
+            family in traits.DRAWS_INDEPENDENTLY or (wide and family in traits.DRAWS_FROM_A_LAW)
+        ):
             return
         key = (call.operator.name, site.line, call.kwargs.get("dtype"), *dtypes)
         if self._wanted("random", key) and (part := crop(call, LARGEST)):

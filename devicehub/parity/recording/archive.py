@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 
-from devicehub.parity.calls.call import CPU, Call, Memory, Placeholder, View, convert, dtype_name
+from devicehub.parity.calls.call import Call, Placeholder, convert
 from devicehub.parity.recording.validation import check_size, validate
 from devicehub.parity.report import Report
 from devicehub.parity.report.findings import Line, ParityError, Site
 from devicehub.parity.reproduce.shrinking import crop
 from devicehub.verdict import operators
-from devicehub.verdict.reference import is_plain
+from devicehub.verdict.snapshot import Memory, View
+from devicehub.verdict.tensors import CPU, dtype_name, is_plain
 
 FORMAT = "devicehub parity recording"
 VERSION = 1

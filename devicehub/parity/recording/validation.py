@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import math
-import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from devicehub.parity.calls.call import CPU, Call, leaves
+from devicehub.parity.calls.call import Call, leaves
+from devicehub.parity.calls.check import check_pool_indices
 from devicehub.verdict import portable
 from devicehub.verdict.operators import Operator
+from devicehub.verdict.tensors import CPU
 
 #: Of one recorded call: its data, its tensors with nothing shared or broadcast, or its results.
 MOST_BYTES = 4 << 30
@@ -71,12 +72,3 @@ def _attention_shapes_agree(named: Mapping[str, Any]) -> bool:
 def _channels_agree(named: Mapping[str, Any]) -> bool:
     tensors = [named.get(name) for name in ("weight", "bias", "running_mean", "running_var")]
     return all(t is None or t.numel() == named["input"].shape[1] for t in tensors)
-
-
-def check_pool_indices(operator: Operator, named: Mapping[str, Any]) -> None:
-    """torch's CPU kernels write wherever these point."""
-    pool = "indices" in named and re.search(r"max_pool([23])d\w*_backward", operator.family)
-    if pool:
-        indices, plane = named["indices"], math.prod(named["self"].shape[-int(pool[1]) :])
-        if indices.dtype == torch.int64 and ((indices < -1) | (indices >= plane)).any():
-            raise IndexError(f"an index is out of bounds for a plane of {plane} elements")

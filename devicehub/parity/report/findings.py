@@ -137,6 +137,8 @@ class Findings:
     first_nan: Remark | None = None
     first_infinity: Remark | None = None
     end_to_end: EndToEnd | None = None
+    #: The plugin whose reference the calls were judged against.
+    reference: str = ""
     notes: list[str] = field(default_factory=list)
     points: list[Point] = field(default_factory=list, repr=False)
     calls_per_point: int = field(default=1, repr=False)

@@ -90,6 +90,7 @@ def _sections(report: Findings) -> list[Section]:
 
 def _notes(report: Findings) -> Iterator[str]:
     yield f"Checked {report.checked} of {report.calls} calls on {report.device or 'the device'}."
+    yield f"The reference is {report.reference}'s."
     for what, first in (("NaN", report.first_nan), ("infinity", report.first_infinity)):
         if first:
             yield f"The first {what} is from {first.op} at {first.site}: {first.reason}."

@@ -14,13 +14,15 @@ from typing import Any
 
 import torch
 
+from devicehub._torch import private
 from devicehub.parity.calls import devices
-from devicehub.parity.calls.call import Call, Memory, Placeholder, View
+from devicehub.parity.calls.call import Call, Placeholder
 from devicehub.parity.calls.check import Finding
 from devicehub.parity.report.findings import Divergence
 from devicehub.parity.reproduce.shrinking import READABLE
 from devicehub.verdict import portable
-from devicehub.verdict.reference import is_plain
+from devicehub.verdict.snapshot import Memory, View
+from devicehub.verdict.tensors import is_plain
 
 #: A call that cannot be shrunk below this many bytes gets no script.
 LARGEST = 64 << 20
@@ -181,7 +183,7 @@ def _tensors(call: Call) -> tuple[dict[View, str], list[str]]:
 
 
 def _packer() -> str:
-    return str(torch._C._get_privateuse1_backend_name())
+    return str(private.get_privateuse1_backend_name())
 
 
 def _show(names: dict[View, str], value: Any) -> str:
@@ -201,7 +203,7 @@ def _direct(call: Call, names: dict[View, str]) -> str:
 
 
 def _returns_several(call: Call) -> bool:
-    returns = call.operator.overload._schema.returns
+    returns = private.schema(call.operator.overload).returns
     return len(returns) > 1 or any(isinstance(each.type, torch.ListType) for each in returns)
 
 

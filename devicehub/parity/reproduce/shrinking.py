@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from devicehub.parity.calls.call import Call, Memory, View, convert, unobserved
+from devicehub.parity.calls.call import Call, convert, unobserved
 from devicehub.parity.calls.check import Finding, require_valid
-from devicehub.verdict.reference import extent, is_plain
+from devicehub.verdict import traits
+from devicehub.verdict.snapshot import Memory, View
+from devicehub.verdict.tensors import extent, is_plain
 
 SECONDS = 20
 #: More values than this are not worth reading.
 READABLE = 64
-#: Kernels that trust their indices or workspaces to fit their sizes, and may crash otherwise.
-TRUSTING = re.compile(r"embedding_bag|rnn|ctc|sparse|segment|unsafe|unpool|[_:]lu_|ldl|as_strided")
 #: Arguments that repeat a tensor's sizes.
 SIZES = re.compile(r"\w*(size|sizes|shape)|num_weights|N|C|groups")
 
@@ -106,7 +106,7 @@ def _portable(call: Call) -> Iterator[Call]:
 
 
 def _list_length(call: Call) -> int:
-    parallel = re.match(r"aten::_(foreach|fused|amp_foreach)_", call.operator.name)
+    parallel = call.operator.name in traits.OVER_LISTS
     return len(call.args[0]) if parallel and isinstance(call.args[0], list) else 0
 
 
@@ -126,10 +126,10 @@ def _one_of_each_list(call: Call) -> Iterator[Call]:
 def _lengths(call: Call) -> list[int]:
     """The sizes that may be cut, longest first."""
     views = [view for _, view in call.views]
-    if TRUSTING.search(call.operator.name) or any(view.strides is None for view in views):
+    if call.operator.name in traits.TRUSTS_INDICES or any(view.strides is None for view in views):
         return []
     lengths = {size for view in views for size in view.shape if size > 1}
-    if re.search("pool.*backward", call.operator.name):
+    if call.operator.name in traits.POOL_BACKWARD:
         lengths -= {size for view in views for size in view.shape[min(2, len(view.shape) - 2) :]}
     return sorted(lengths, reverse=True)
 
@@ -186,7 +186,7 @@ def _cut(call: Call, length: int, start: int, kept: int, only: int | None = None
 
     def reindex(memory: Memory) -> Memory:
         data = memory.data
-        indexes = re.search("embedding|loss|gather|scatter|index|take|put", call.operator.name)
+        indexes = call.operator.name in traits.TAKES_INDICES
         integers = data.dtype in (torch.int32, torch.int64) and data.numel()
         if indexes and integers and kept <= data.max() < length:
             return replace(memory, data=torch.where(data < 0, data, data % kept))
@@ -262,7 +262,7 @@ def _plainer_layouts(call: Call) -> Iterator[Call]:
 def _plainer_values(call: Call) -> Iterator[Call]:
     for position, memory in enumerate(call.memories):
         data = memory.data
-        trusted = TRUSTING.search(call.operator.name) and not data.is_floating_point()
+        trusted = call.operator.name in traits.TRUSTS_INDICES and not data.is_floating_point()
         if memory.recipe or trusted or not is_plain(data):
             continue
         for plainer in _stand_ins(memory, position):

@@ -1,4 +1,4 @@
-"""What a clause of the contract is written with. A clause is a function of the device."""
+"""What the clauses of the contract are written with."""
 
 from __future__ import annotations
 

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import subprocess
-import sys
+import functools
 
 import torch
 
-from devicehub.suite.contract.asserts import clause, require
+from devicehub.isolation import ChildEnded, in_another_process
+from devicehub.suite.contract.asserts import Violation, clause
 
 PROGRAM = """
 import os, sys
-sys.path[:] = sys.argv[2:]
 import devicehub
 from devicehub import registry
 
-name = sys.argv[1]
 registry.status(name)
 if "torch" in sys.modules:
     sys.exit("the plugin imports torch before it is activated")
@@ -38,7 +36,7 @@ leaf = torch.ones(64, 64, device=device, requires_grad=True)
 
 @clause
 def starts_late_forks_and_exits_cleanly(device: torch.device) -> None:
-    command = [sys.executable, "-c", PROGRAM, device.type, *sys.path]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    last_words = " ".join(done.stderr.splitlines()[-2:])
-    require(done.returncode == 0, f"status {done.returncode}: {last_words}")
+    try:
+        in_another_process(functools.partial(exec, PROGRAM, {"name": device.type}))
+    except ChildEnded as ending:
+        raise Violation(f"status {ending.status}: {ending}") from None

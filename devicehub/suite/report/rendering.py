@@ -64,7 +64,7 @@ def summary(report: Report) -> list[str]:
     share = totals["expected"] / max(totals["cases"], 1)
     lines = [
         f"{report.label}, {extent}: {totals['cases']} cases in {report.seconds:.0f} s "
-        f"({report.cpu_seconds:.0f} s of CPU)",
+        f"({report.cpu_seconds:.0f} s of CPU), against {report.reference}'s reference",
         f"{totals['passed']} passed, {totals['failed']} failed, {totals['expected']} failed as "
         f"expected ({share:.2%}), {totals['unjudged']} with no answer from the CPU",
         "Passed by route: " + ", ".join(f"{totals['routes'][name]} {name}" for name in ROUTES),

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from devicehub.registry import DEFAULT_REFERENCE
 from devicehub.suite.report.outcome import Outcome
 from devicehub.suite.selection import UsageError
 
@@ -69,6 +70,8 @@ class Report:
     #: Whether options narrowed the run, or Ctrl-C cut it short.
     partial: bool
     versions: dict[str, str]
+    #: The plugin whose reference the cases were judged against.
+    reference: str = DEFAULT_REFERENCE
     interrupted: bool = False
     seconds: float = 0.0
     cpu_seconds: float = 0.0

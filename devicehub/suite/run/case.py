@@ -9,17 +9,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from devicehub import _bridge
 from devicehub._core import routing
+from devicehub._torch.private import pytree
+from devicehub.registry import DEFAULT_REFERENCE
 from devicehub.suite.report.outcome import Outcome, describe
-from devicehub.suite.run.placement import CPU, Placement
+from devicehub.suite.run.placement import Placement
 from devicehub.suite.samples.sample import Sample, Subject
-from devicehub.verdict import Verdict, distributions, judge, working_bits
-from devicehub.verdict.reference import tensors_in
+from devicehub.verdict import Verdict, distributions, judge
+from devicehub.verdict.judging import working_bits
+from devicehub.verdict.tensors import CPU, HALVES, cast, tensors_in
 
-HALVES = (torch.float16, torch.bfloat16)
 #: How the CPU says that a call is valid, but that nobody wrote its kernel for the dtype.
 NO_KERNEL = re.compile(
     r"not implemented (for|on)|[Uu]nsupported dtype|[Ll]ow precision dtypes|Half|BFloat16"
@@ -32,7 +33,8 @@ class Target:
     device: torch.device
     precision: Mapping[str, int]
     #: Told whenever the device starts or stops being at work, so a crash gets the right blame.
-    on_device: Callable[[bool], None]
+    on_device: Callable[[bool], None] = lambda at_work: None
+    reference: str = DEFAULT_REFERENCE
 
 
 def _download(tree: Any) -> Any:
@@ -139,14 +141,9 @@ class Case:
             return None
         (half,) = dtypes
 
-        def retyped(tree: Any, old: torch.dtype, new: torch.dtype) -> Any:
-            return pytree.tree_map_only(
-                torch.Tensor, lambda t: t.to(new) if t.dtype == old else t, tree
-            )
-
         def widened(*args: Any, **kwargs: Any) -> Any:
-            args, kwargs = retyped((args, kwargs), half, torch.float32)
-            return retyped(self.call.function(*args, **kwargs), torch.float32, half)
+            args, kwargs = cast((args, kwargs), half, torch.float32)
+            return cast(self.call.function(*args, **kwargs), torch.float32, half)
 
         try:
             expected = Placement(replace(self.call, function=widened), CPU).run()
@@ -221,6 +218,7 @@ class Case:
                 bits=bits,
                 terms=1 if self.subject.elementwise and self.call.name else None,
                 expected=expected,
+                reference=self.target.reference,
             )
 
         found = verdict(None)

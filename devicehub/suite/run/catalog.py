@@ -9,15 +9,16 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from devicehub._core.activation import ActivePlugin
+from devicehub._torch.private import TorchDispatchMode
 from devicehub.suite import contract
-from devicehub.suite.run.jobs import Job, SubjectJob, dtype_name
+from devicehub.suite.run.jobs import CONTRACT, ContractJob, Job, SubjectJob
 from devicehub.suite.samples import cuda_calls, databases, extras
 from devicehub.suite.samples.checks import Check, all_checks
 from devicehub.suite.samples.sample import Subject
 from devicehub.suite.selection import DTYPES, Selection, UsageError, matcher
+from devicehub.verdict.tensors import dtype_name
 
 TRACED_SAMPLES = 6
 
@@ -25,8 +26,8 @@ TRACED_SAMPLES = 6
 def jobs_for(plugin: ActivePlugin, selection: Selection) -> list[Job]:
     subjects = [*databases.subjects(), *extras.subjects(), *cuda_calls.subjects()]
     checks = all_checks(plugin.formats)
-    clauses = contract.jobs(selection)
-    known = [*(check.name for check in checks), contract.CHECK]
+    clauses = [ContractJob(*each, selection) for each in contract.SUBJECTS.items()]
+    known = [*(check.name for check in checks), CONTRACT]
     for pattern in selection.checks:
         if not any(map(matcher([pattern]).match, known)):
             raise UsageError(f"No check is named {pattern}; there are {', '.join(known)}.")
@@ -44,7 +45,7 @@ def jobs_for(plugin: ActivePlugin, selection: Selection) -> list[Job]:
     checks = [check for check in checks if selection.has_check(check.name)]
 
     jobs: list[Job] = []
-    if selection.has_check(contract.CHECK) and not selection.dtypes:
+    if selection.has_check(CONTRACT) and not selection.dtypes:
         jobs += [job for job in clauses if job.subject in chosen]
     for subject in subjects:
         if subject.name in chosen and checks:

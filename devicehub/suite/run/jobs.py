@@ -6,19 +6,24 @@ import functools
 import itertools
 import random
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy
 import torch
 
-from devicehub.suite.report.outcome import Outcome
+from devicehub._core import routing
+from devicehub.suite.contract.asserts import Inapplicable, Violation
+from devicehub.suite.report.outcome import Outcome, describe
 from devicehub.suite.run.case import Case, Target
 from devicehub.suite.samples.checks import Check
 from devicehub.suite.samples.sample import Sample, Subject
-from devicehub.suite.selection import EVERY, Selection
+from devicehub.suite.selection import EVERY, NO_DTYPE, Selection
+from devicehub.verdict.tensors import dtype_name
 
+#: Stands for the check in the name of a clause's case.
+CONTRACT = "contract"
 #: A check gives up on a subject after this many samples that the CPU refuses to be tested on.
 MOST_MISSES = 24
 #: What even a quick run tries once, as float32 cannot show it: narrow sums and narrow integers.
@@ -44,10 +49,6 @@ def seed(name: str) -> int:
     number = zlib.crc32(name.encode())
     torch.default_generator.manual_seed(number)
     return number
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)
@@ -88,14 +89,14 @@ class SubjectJob:
                 seed(case)
                 if (call := check.derive(self.subject, sample)) is None:
                     continue
-                trial = Case(target, self.subject, call)
-                if (outcome := trial.outcome()) is None:
+                tried = Case(target, self.subject, call)
+                if (outcome := tried.outcome()) is None:
                     misses += 1
                     continue
                 computed_on_cpu = outcome.route == "fallback" and outcome.kind != "error"
                 if computed_on_cpu and outcome.reason not in explained:
                     explained.add(outcome.reason)
-                    outcome = outcome._replace(fallbacks=tuple(trial.routes().reasons.items()))
+                    outcome = outcome._replace(fallbacks=tuple(tried.routes().reasons.items()))
                 quota -= 1
                 yield case, outcome
 
@@ -150,3 +151,39 @@ class SubjectJob:
 
 def _is_trivial(call: Sample) -> bool:
     return call.first is not None and call.first.numel() < 2
+
+
+@dataclass(frozen=True)
+class ContractJob:
+    subject: str
+    clauses: Mapping[str, Callable[..., None]]
+    selection: Selection
+    source: str = "runtime"
+
+    @property
+    def name(self) -> str:
+        return f"{self.subject}/{NO_DTYPE}"
+
+    def run(
+        self, target: Target, begin: Callable[[str], None], done: Collection[str]
+    ) -> Iterator[tuple[str, Outcome]]:
+        for name, clause in self.clauses.items():
+            case = f"{self.name}/{CONTRACT}/{name}"
+            if case in done or not self.selection.reaches(case):
+                continue
+            begin(case)
+            seed(case)
+            target.on_device(True)
+            outcome = Outcome("values")
+            with routing.routes() as routes:
+                try:
+                    clause(target.device)
+                except Inapplicable:
+                    continue
+                except Violation as violation:
+                    outcome = Outcome("contract", str(violation))
+                except Exception as error:
+                    outcome = Outcome("exception", describe(error))
+            taken = [route for route in routing.ROUTES if getattr(routes, route)]
+            fallbacks = tuple(routes.reasons.items())
+            yield case, outcome._replace(route=["view", *taken][-1], fallbacks=fallbacks)

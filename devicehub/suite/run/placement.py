@@ -9,10 +9,8 @@ import torch
 
 from devicehub import _bridge
 from devicehub.suite.samples.sample import Sample
-from devicehub.verdict import identical
-from devicehub.verdict.reference import Window, is_plain
-
-CPU = torch.device("cpu")
+from devicehub.verdict.snapshot import Memory, View, stray_writes
+from devicehub.verdict.tensors import CPU, identical, is_plain
 
 
 class Placement:
@@ -23,22 +21,24 @@ class Placement:
         )
         #: Whether any buffer took the call's format.
         self.packed = False
-        self.buffers = [self._copy(window, elements) for window, elements in call.memory]
-        twins: dict[int, torch.Tensor] = {}
-        for (window, _), buffer in zip(call.memory, self.buffers, strict=True):
-            twins |= window.views(buffer)
+        memories, views = call.snapshot
+        self.buffers = [self._copy(position, memory) for position, memory in enumerate(memories)]
+        twins = {id(call.leaves[position]): v.of(self.buffers) for position, v in views.items()}
         self.leaves = [
-            twins[id(leaf)] if position in call.operands else self._other(position, leaf)
+            twins[id(leaf)] if position in views else self._other(position, leaf)
             for position, leaf in enumerate(call.leaves)
         ]
 
-    def _copy(self, window: Window, elements: torch.Tensor) -> torch.Tensor:
-        buffer = elements.to(self.device, copy=True)
+    def _views_in(self, memory: int) -> dict[int, View]:
+        return {i: view for i, view in self.call.snapshot[1].items() if view.memory == memory}
+
+    def _copy(self, position: int, memory: Memory) -> torch.Tensor:
+        buffer = memory.data.to(self.device, copy=True)
         if self.call.format is None or self.device == CPU or not buffer.numel():
             return buffer
-        row = window.tensors[0].shape[1:]
-        if window.tensors[0].dim() and buffer.numel() % math.prod(row) == 0:
-            buffer = buffer.view(-1, *row)
+        shape = next(iter(self._views_in(position).values())).shape
+        if shape and buffer.numel() % math.prod(shape[1:]) == 0:
+            buffer = buffer.view(-1, *shape[1:])
         buffer, refusal = _bridge.cast_format(buffer, self.call.format)
         self.packed |= not refusal
         return buffer
@@ -57,26 +57,19 @@ class Placement:
         """The positions of operands whose buffers changed, and whether a guard element did."""
         written: set[int] = set()
         overrun = False
-        for (window, elements), buffer in zip(self.call.memory, self.buffers, strict=True):
-            before, after = elements.reshape(-1), buffer.cpu().reshape(-1)
-            if identical(before, after):
-                continue
-            inside = set(map(id, window.tensors))
-            positions = {i for i, tensor in self.call.operands.items() if id(tensor) in inside}
-            written |= positions
-            if all(self.leaves[i].numel() == self.call.leaves[i].numel() for i in positions):
-                outside = torch.ones(before.shape, dtype=torch.bool)
-                for view in window.views(outside).values():
-                    outside.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(0)
-                # As bytes, since torch cannot index every dtype.
-                was, now = (x.view(torch.uint8).view(len(x), -1)[outside] for x in (before, after))
-                overrun |= not torch.equal(was, now)
+        for position, memory in enumerate(self.call.snapshot[0]):
+            before, after = memory.data.reshape(-1), self.buffers[position].cpu().reshape(-1)
+            if not identical(before, after):
+                views = self._views_in(position)
+                written |= views.keys()
+                if all(self.leaves[i].numel() == self.call.leaves[i].numel() for i in views):
+                    overrun |= bool(stray_writes(before, after, views.values()))
         return written, overrun
 
     def aliases(self, results: list[torch.Tensor]) -> list[bool]:
         """For each result, whether it shares memory with an operand."""
-        storages = {self.leaves[i].untyped_storage()._cdata for i in self.call.operands}
+        storages = {self.leaves[i].untyped_storage() for i in self.call.operands}
         return [
-            is_plain(result) and result.numel() > 0 and result.untyped_storage()._cdata in storages
+            is_plain(result) and result.numel() > 0 and result.untyped_storage() in storages
             for result in results
         ]

@@ -15,20 +15,26 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from devicehub._core.activation import ActivePlugin
+from devicehub._torch import opinfo, private
 from devicehub.plugin import check_plans
 from devicehub.suite.report.expected import ExpectedFailures
 from devicehub.suite.report.results import Report
+from devicehub.suite.run.case import Target
 from devicehub.suite.run.pool import Pool
 from devicehub.suite.selection import Selection, UsageError
+from devicehub.verdict.reference import find_reference
 
 
-def run(plugin: ActivePlugin, selection: Selection, workers: int, timeout: float) -> Report:
+def run(
+    plugin: ActivePlugin, selection: Selection, reference: str, workers: int, timeout: float
+) -> Report:
     """This process never touches the device, and starts no threads, so that it can fork."""
     started = time.monotonic()
     torch.set_num_threads(1)
-    # torch's databases would start CUDA, which forked workers cannot survive, and add its samples.
-    torch.cuda.is_available = lambda: False
+    private.require("The judge", "The suite")
+    opinfo.hide_cuda()
     conformance, status = plugin.conformance, plugin.status
+    find_reference(reference)
     check_plans()
     if conformance.before_suite:
         conformance.before_suite()
@@ -45,9 +51,16 @@ def run(plugin: ActivePlugin, selection: Selection, workers: int, timeout: float
     versions |= {"python": platform.python_version(), "platform": platform.platform()}
     partial = selection != Selection(selection.sampling)
     report = Report(
-        plugin.name, status.summary, status.emulated, selection.sampling, partial, versions
+        plugin.name,
+        status.summary,
+        status.emulated,
+        selection.sampling,
+        partial,
+        versions,
+        reference,
     )
-    pool = Pool(jobs, torch.device(plugin.name), conformance.precision, timeout)
+    target = Target(torch.device(plugin.name), conformance.precision, reference=reference)
+    pool = Pool(jobs, target, timeout)
     try:
         _gather(pool, workers, expected, report)
     except KeyboardInterrupt:

@@ -1,21 +1,24 @@
-"""The checks. Each makes a sample into the call to test, or None if it does not apply."""
+"""The checks. Each makes a sample into the call to test, or None if it does not apply.
+
+A changed sample must still have one right answer; ``verdict/traits.py`` says where it would not.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from devicehub._torch.private import pytree
 from devicehub.suite.samples import layouts
 from devicehub.suite.samples.sample import Sample, Subject
-from devicehub.verdict.reference import is_inexact, is_plain, mirror, tensors_in
-from devicehub.verdict.ties import SELECTIONS
+from devicehub.verdict import traits
+from devicehub.verdict.snapshot import mirror
+from devicehub.verdict.tensors import is_inexact, is_plain, tensors_in
 
 Layout = Callable[[torch.Tensor], torch.Tensor | None]
 Derive = Callable[[Subject, Sample], Sample | None]
@@ -24,34 +27,6 @@ MANY_ROWS = 2**16 + 3
 MOST_ELEMENTS = 2**20
 HIGH_RANK = 9
 EXTREMES = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 1e-4, 30.0, -30.0, 1e3, -1e3)
-
-# A changed sample must still have one right answer. These are the operators for which it would not.
-#: torch does not say which write wins when an index is repeated.
-NEEDS_DISTINCT_INDICES = re.compile(
-    r"scatter|put|index_(put|copy)|_unsafe_masked_index_put.*|.*max_unpool.*"
-)
-#: NaN has no integer, and no place in a sorted sequence.
-NEEDS_NUMBERS = re.compile(
-    r"byte|char|short|int|long|to|searchsorted|bucketize|histogram(dd)?|histc|mode|(lin|log)space.*"
-)
-#: LAPACK promises nothing for NaN, nor for the singular matrices that repeated rows make.
-NEEDS_SOUND_MATRICES = re.compile(
-    r"linalg\.(?!vecdot|cross|vector_norm|diagonal|vander|multi_dot).*|(svd|pca)_lowrank|svd|qr"
-    r"|(cholesky|lu)(_.*)?|geqrf|ormqr|triangular_solve|pinverse|logdet|matrix_exp|norm\.nuc"
-)
-FLATTENS_TO_A_MATRIX = re.compile(r"linalg\.tensor(solve|inv)")
-#: A NaN belongs in every result, and which of them an algorithm happens to spare is its own affair.
-SPREADS_NAN = re.compile(r"fft\.\w*fft[2n]?|i?stft")
-#: The CPU's kernel ignores the stride of concatenated targets, and follows a guard as an index.
-NEEDS_DENSE_INTEGERS = re.compile(r".*ctc_?loss", re.I)
-#: The CPU's kernel takes the last stride for 1, which torch's public function sees to.
-NEEDS_DENSE_ROWS = re.compile(r".*flash_attention_for_cpu")
-#: Time grows with the square of the rows, though the result does not.
-QUADRATIC = re.compile(
-    r".*(attention|ctc_loss|index_fill|linear_cross_entropy|multilabel_margin|lowrank).*"
-)
-#: The CPU's kernel trusts its operands' shapes, and reads or returns stray memory for other ones.
-TRUSTS_SHAPES = re.compile(r"_segment_reduce.*|lu_unpack|.*multi_?(label)?_?margin_?loss", re.I)
 
 
 @dataclass(frozen=True)
@@ -103,8 +78,8 @@ def all_checks(formats: Mapping[str, int]) -> list[Check]:
     ]
 
 
-def _among(subject: Subject, *groups: re.Pattern[str]) -> bool:
-    return any(group.fullmatch(subject.name) for group in groups)
+def _among(subject: Subject, *groups: traits.Trait) -> bool:
+    return any(subject.name in group for group in groups)
 
 
 def _on_cpu(call: Sample) -> Any:
@@ -119,11 +94,11 @@ def _in(layout: Layout, format: int | None = None) -> Derive:
     def derive(subject: Subject, call: Sample) -> Sample | None:
         def lay_out(tensor: torch.Tensor) -> torch.Tensor | None:
             is_gapped_index = layout is layouts.strided and not is_inexact(tensor)
-            if is_gapped_index and _among(subject, NEEDS_DENSE_INTEGERS):
+            if is_gapped_index and subject.name in traits.NEEDS_DENSE_INTEGERS:
                 return None
             new = layout(tensor)
             has_gapped_rows = new is not None and new.stride()[-1:] != (1,)
-            return None if has_gapped_rows and _among(subject, NEEDS_DENSE_ROWS) else new
+            return None if has_gapped_rows and subject.name in traits.NEEDS_DENSE_ROWS else new
 
         return call.with_operands(lay_out, format=format, refusal_binds=False)
 
@@ -132,8 +107,10 @@ def _in(layout: Layout, format: int | None = None) -> Derive:
 
 def _broadcast(subject: Subject, call: Sample) -> Sample | None:
     def spread(tensor: torch.Tensor) -> torch.Tensor | None:
-        is_batch = math.prod(tensor.shape[:-2]) > 1 and not _among(subject, FLATTENS_TO_A_MATRIX)
-        if _among(subject, NEEDS_SOUND_MATRICES) and not is_batch:
+        is_batch = (
+            math.prod(tensor.shape[:-2]) > 1 and subject.name not in traits.FLATTENS_TO_A_MATRIX
+        )
+        if subject.name in traits.NEEDS_SOUND_MATRICES and not is_batch:
             return None
         is_data = is_inexact(tensor) or tensor is call.first or subject.elementwise > 0
         return layouts.broadcast(tensor) if is_data else None
@@ -204,7 +181,7 @@ def _backward(inputs: Layout | None = None, gradients: Layout | None = None) -> 
 
         leaves = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, given.leaves)
         derived = Sample(backward, (leaves, seeds), host=call.host, refusal_binds=False)
-        if call.name in SELECTIONS and len(wanted) == 1:
+        if call.name in traits.SELECTS and len(wanted) == 1:
             return replace(derived, settle=functools.partial(_sum_ties, leaves[wanted[0]]))
         return derived
 
@@ -239,11 +216,11 @@ def _nan(subject: Subject, call: Sample) -> Sample | None:
     first = call.first
     if first is None or not is_inexact(first) or first.numel() < 2:
         return None
-    if subject.elementwise or _among(subject, NEEDS_NUMBERS, NEEDS_SOUND_MATRICES):
+    if subject.elementwise or _among(subject, traits.NEEDS_NUMBERS, traits.NEEDS_SOUND_MATRICES):
         return None
     spoilt = first.contiguous().clone()
     spoilt.view(-1)[first.numel() // 2] = math.nan
-    if _among(subject, SPREADS_NAN):
+    if subject.name in traits.SPREADS_NAN:
         call = replace(call, settle=lambda result: result.isnan().any())
     return call.with_operands(lambda t: spoilt if t is first else None, refusal_binds=False)
 
@@ -253,7 +230,7 @@ def _extremes(subject: Subject, call: Sample) -> Sample | None:
     operands = list(call.operands.values())
     if not (subject.elementwise and operands and all(t.is_floating_point() for t in operands)):
         return None
-    if _among(subject, NEEDS_NUMBERS):
+    if subject.name in traits.NEEDS_NUMBERS:
         return None
     grid = torch.tensor(EXTREMES).expand(len(EXTREMES), -1)
     return call.with_operands(
@@ -265,7 +242,7 @@ def _extremes(subject: Subject, call: Sample) -> Sample | None:
 def _scaled(subject: Subject, call: Sample) -> Sample | None:
     """Floats whose exponentials overflow, and integers that need all 64 bits."""
     first = call.first
-    if first is None or torch.float32 not in subject.dtypes or _among(subject, NEEDS_NUMBERS):
+    if first is None or torch.float32 not in subject.dtypes or subject.name in traits.NEEDS_NUMBERS:
         return None
     if first.dtype == torch.int64 and subject.source != "module":
         factor = 2**33 + 1
@@ -294,12 +271,12 @@ def _with_rows(call: Sample, count: int, **fields: Any) -> Sample | None:
 
 
 def _empty(subject: Subject, call: Sample) -> Sample | None:
-    return None if _among(subject, TRUSTS_SHAPES) else _with_rows(call, 0)
+    return None if subject.name in traits.TRUSTS_SHAPES else _with_rows(call, 0)
 
 
 def _large(subject: Subject, call: Sample) -> Sample | None:
     if subject.source == "module" or _among(
-        subject, NEEDS_DISTINCT_INDICES, TRUSTS_SHAPES, QUADRATIC
+        subject, traits.NEEDS_DISTINCT_INDICES, traits.TRUSTS_SHAPES, traits.QUADRATIC
     ):
         return None
     sizes = []
@@ -319,7 +296,7 @@ def _high_rank(subject: Subject, call: Sample) -> Sample | None:
     if (
         first is None
         or first.dim() >= HIGH_RANK
-        or _among(subject, NEEDS_DISTINCT_INDICES, TRUSTS_SHAPES)
+        or _among(subject, traits.NEEDS_DISTINCT_INDICES, traits.TRUSTS_SHAPES)
     ):
         return None
     repeats = (2, *[1] * (HIGH_RANK - 1))

@@ -16,15 +16,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from devicehub.suite.run.jobs import dtype_name
+from devicehub._torch.private import pytree
 from devicehub.suite.samples import databases
 from devicehub.suite.samples.sample import FLOATS, Sample, Subject
-from devicehub.verdict.reference import tensors_in
+from devicehub.verdict.tensors import HALVES, cast, dtype_name, tensors_in
 
 aten = torch.ops.aten
-HALVES = (torch.float16, torch.bfloat16)
 #: What stands in on the CPU for a dtype that it lacks.
 WIDER = {
     **dict.fromkeys(HALVES, torch.float32),
@@ -55,25 +53,21 @@ def _either(on_device: Function, on_cpu: Function) -> Function:
     return function
 
 
-def _cast(tree: Any, old: torch.dtype, new: torch.dtype) -> Any:
-    return tree_map_only(Tensor, lambda x: x.to(new) if x.dtype == old else x, tree)
-
-
 def _widened(function: Function, dtype: torch.dtype) -> Function:
     def on_cpu(*args: Any, **kwargs: Any) -> Any:
         narrow = tensors_in(args)[0].dtype == dtype  # and not the reference's float64
-        args, kwargs = _cast((args, kwargs), dtype, WIDER[dtype])
+        args, kwargs = cast((args, kwargs), dtype, WIDER[dtype])
         result = function(*args, **kwargs)
         if not narrow:
             return result
-        return _cast(_cast(result, WIDER[dtype], dtype), torch.float32, dtype.to_real())
+        return cast(cast(result, WIDER[dtype], dtype), torch.float32, dtype.to_real())
 
     return _either(function, on_cpu)
 
 
 def _as_pairs(tree: Any) -> Any:
     """Little can be done with complex32, so it is compared as pairs of float16."""
-    return tree_map_only(
+    return pytree.tree_map_only(
         Tensor, lambda x: torch.view_as_real(x.resolve_conj()) if x.is_complex() else x, tree
     )
 
@@ -87,11 +81,11 @@ def _with_complex_half(call: Sample) -> Sample:
             # What is written in real operators runs on the CPU too, with its own rounding.
             with contextlib.suppress(RuntimeError):
                 return run(False, leaves)
-        leaves = _cast(leaves, torch.float16, torch.float32) if narrow else list(leaves)
+        leaves = cast(leaves, torch.float16, torch.float32) if narrow else list(leaves)
         for place in places:
             leaves[place] = torch.view_as_complex(leaves[place].contiguous())
         result = _as_pairs(call.run(leaves))
-        return _cast(result, torch.float32, torch.float16) if narrow else result
+        return cast(result, torch.float32, torch.float16) if narrow else result
 
     forms = (functools.partial(run, widen) for widen in (False, True))
     return Sample(_either(*forms), (_as_pairs(call.leaves),), refusal_binds=False)
@@ -158,7 +152,7 @@ def _at_least_float32(x: Tensor) -> Tensor:
 
 def _in_float32(function: Function) -> Function:
     return lambda *args, **kwargs: function(
-        *tree_map_only(Tensor, _at_least_float32, args), **kwargs
+        *pytree.tree_map_only(Tensor, _at_least_float32, args), **kwargs
     )
 
 

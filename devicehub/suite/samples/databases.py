@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import copy
-import re
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.testing._internal import common_methods_invocations as opinfo
-from torch.testing._internal import common_modules as moduleinfo
-from torch.utils import _pytree as pytree
 
+from devicehub._torch import opinfo as opinfo_patches
+from devicehub._torch.private import common_methods_invocations as opinfo
+from devicehub._torch.private import common_modules as moduleinfo
+from devicehub._torch.private import pytree
 from devicehub.suite.samples.sample import FLOATS, Sample, Subject
-from devicehub.verdict.reference import tensors_in
+from devicehub.verdict import traits
+from devicehub.verdict.tensors import tensors_in
 
-#: Their results can hold memory that nothing has written.
-UNINITIALISED = re.compile(r"(new_)?empty(_like|_strided|_permuted)?|resize_(as_)?")
 FOREACH = (
     *opinfo.foreach_unary_op_db,
     *opinfo.foreach_binary_op_db,
@@ -31,19 +29,12 @@ UFUNCS = {opinfo.UnaryUfuncInfo: 1, opinfo.BinaryUfuncInfo: 2}
 
 
 def subjects() -> list[Subject]:
-    _leave_seeds_alone()
+    opinfo_patches.leave_seeds_alone()
     return [
         *(operator(entry) for entry in opinfo.op_db),
         *map(_foreach, FOREACH),
         *map(_module, moduleinfo.module_db),
     ]
-
-
-def _leave_seeds_alone() -> None:
-    """The entries reseed around each random call, which would hide that it is random."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("torch.testing._internal.") and "wrapper_set_seed" in vars(module):
-            vars(module)["wrapper_set_seed"] = lambda op, *args, **kwargs: op(*args, **kwargs)
 
 
 def _positions(call: Sample, tensors: list[Any]) -> frozenset[int]:
@@ -87,7 +78,7 @@ def operator(entry: Any, source: str = "opinfo", **options: Any) -> Subject:
         in_place=entry.inplace_variant,
         has_out=entry.supports_out,
         elementwise=next((n for kind, n in UFUNCS.items() if isinstance(entry, kind)), 0),
-        has_values=not (UNINITIALISED.fullmatch(entry.name)),
+        has_values=entry.name not in traits.NO_VALUES,
         aliases={entry.name, entry.name.replace(".", "_"), *filter(None, aliases)},
     )
 

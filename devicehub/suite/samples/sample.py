@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from devicehub.verdict.reference import Window, is_plain, windows
+from devicehub._torch.private import pytree
+from devicehub.verdict.snapshot import Memory, View, take_apart
+from devicehub.verdict.tensors import is_plain
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -62,9 +63,10 @@ class Sample:
         }
 
     @functools.cached_property
-    def memory(self) -> list[tuple[Window, torch.Tensor]]:
-        """Each storage that holds operands, and its elements."""
-        return [(each, each.flat()) for each in windows(self.operands.values(), whole=True)]
+    def snapshot(self) -> tuple[list[Memory], dict[int, View]]:
+        """The operands' memories, and each operand's view by its position among the leaves."""
+        memories, views = take_apart(self.operands.values())
+        return memories, {position: views[id(t)] for position, t in self.operands.items()}
 
     @property
     def first(self) -> torch.Tensor | None:

@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from devicehub.verdict.reference import mirror, tensors_in
+from devicehub.verdict import mirror, tensors_in
 
 
 def widen(dtype: torch.dtype) -> torch.dtype:
@@ -27,8 +26,7 @@ def reference(
     """
 
     def call(retype: Callable[[torch.dtype], torch.dtype]) -> Any:
-        arguments = mirror((args, dict(kwargs)), "cpu", retype)
-        wide_args, wide_kwargs = pytree.tree_map_only(torch.dtype, widen, arguments)
+        wide_args, wide_kwargs = mirror((args, dict(kwargs)), "cpu", retype)
         return function(*wide_args, **wide_kwargs)
 
     result = call(widen)

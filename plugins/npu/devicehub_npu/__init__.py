@@ -101,9 +101,8 @@ def devicehub_conformance() -> Conformance:
     expected = Path(__file__).with_name("expected_failures.txt")
     # A missing wait between streams shows on the emulator only in its late order.
     strictest = faults.run_late if runtime.is_emulated() else None
-    return Conformance(
-        None, settings.mantissa_bits(), expected, strictest, executors.smoke_checks()
-    )
+    checks, switches = executors.smoke_checks(), settings.current_precision
+    return Conformance(None, settings.mantissa_bits(), expected, strictest, checks, switches)
 
 
 @hookimpl

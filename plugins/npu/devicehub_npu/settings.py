@@ -53,3 +53,11 @@ def is_jit_compile_false() -> bool:
 def mantissa_bits() -> dict[str, int]:
     rounded = MATMULS * matmul.allow_hf32 + CONVOLUTIONS * conv.allow_hf32
     return {f"aten::{name}": HF32_MANTISSA_BITS for name in rounded}
+
+
+def current_precision(switch: str) -> int | None:
+    """Read from ``torch.npu``, which may be the genuine torch_npu's."""
+    import torch
+
+    allowed = getattr(torch.get_device_module("npu"), switch).allow_hf32
+    return HF32_MANTISSA_BITS if allowed else None
