@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 DRAWS = 16
@@ -18,6 +20,26 @@ def _real(draws: list[torch.Tensor]) -> torch.Tensor:
     values = torch.stack([draw.to_dense().resolve_conj().flatten()[::step] for draw in draws])
     real = torch.view_as_real(values) if values.is_complex() else values
     return real.double().reshape(len(draws), -1)
+
+
+def cdf_fault(ours: Any, theirs: Any) -> Any:
+    """For two flat tensors of independent values: the Kolmogorov-Smirnov test.
+
+    Reproducing scripts quote this function, so it needs nothing but torch.
+    """
+    rounding = torch.finfo(ours.dtype if ours.is_floating_point() else torch.float64)
+    ours, theirs = (t.double().nan_to_num(torch.inf).sort().values for t in (ours, theirs))
+    gap = 0.0
+    for a, b in ((ours, theirs), (theirs, ours)):
+        rounded_up = a + a.abs().nan_to_num() * 4 * rounding.eps + 2 * rounding.tiny
+        share_of_a = torch.searchsorted(a, a, right=True).double() / len(a)
+        share_of_b = torch.searchsorted(b, rounded_up, right=True).double() / len(b)
+        gap = max(gap, float((share_of_a - share_of_b).max()))
+    # By the Dvoretzky-Kiefer-Wolfowitz bound, chance passes this about once in 10^12 times.
+    limit = (0.01 if rounding.bits < 32 else 0.005) + (14 / len(ours) + 14 / len(theirs)) ** 0.5
+    if gap > limit:
+        return f"its distribution is {gap:.3f} from the CPU's, where chance allows {limit:.3f}"
+    return None
 
 
 def distribution_fault(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> str | None:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from devicehub.verdict.distributions import cdf_fault
+
 
 def draw(prepare: Any, device: Any) -> Any:
     return prepare(device)().to("cpu", copy=True)
@@ -34,20 +36,7 @@ def many_draws(prepare: Any, device: Any) -> Any:
 
 
 def draws_as_the_cpu(prepare: Any, device: Any) -> Any:
-    ours, theirs = many_draws(prepare, device), many_draws(prepare, "cpu")
-    rounding = torch.finfo(ours.dtype if ours.is_floating_point() else torch.float64)
-    ours, theirs = (t.double().nan_to_num(torch.inf).sort().values for t in (ours, theirs))
-    gap = 0.0
-    for a, b in ((ours, theirs), (theirs, ours)):
-        rounded_up = a + a.abs().nan_to_num() * 4 * rounding.eps + 2 * rounding.tiny
-        share_of_a = torch.searchsorted(a, a, right=True).double() / len(a)
-        share_of_b = torch.searchsorted(b, rounded_up, right=True).double() / len(b)
-        gap = max(gap, float((share_of_a - share_of_b).max()))
-    # By the Dvoretzky-Kiefer-Wolfowitz bound, chance passes this about once in 10^12 times.
-    limit = 0.01 + (15 / len(ours)) ** 0.5 + (15 / len(theirs)) ** 0.5
-    if gap > limit:
-        return f"its distribution is {gap:.3f} from the CPU's, where chance allows {limit:.3f}"
-    return None
+    return cdf_fault(many_draws(prepare, device), many_draws(prepare, "cpu"))
 
 
 def unfinished_results(prepare: Any, device: Any) -> Any:

@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from devicehub.suite.contract.asserts import clause, require, require_equal
+from devicehub.verdict.distributions import cdf_fault
 
 COUNT = 50_000
-#: By the Dvoretzky-Kiefer-Wolfowitz inequality, chance exceeds this gap less than once in 10^9.
-GAP = math.sqrt(math.log(2e9) / (2 * COUNT))
 
 
 def _draws(device: torch.device, count: int) -> dict[str, Callable[[], torch.Tensor]]:
@@ -83,12 +82,10 @@ def distributions_are_the_cpus(device: torch.device) -> None:
     torch.manual_seed(4)
     on_cpu = _draws(torch.device("cpu"), COUNT)
     for name, draw in _draws(device, COUNT).items():
-        values = draw().cpu().double()
-        ours, theirs = values.sort().values, on_cpu[name]().double().sort().values
-        below = [torch.searchsorted(each, theirs, right=True) for each in (ours, theirs)]
-        gap = float((below[0] - below[1]).abs().max()) / COUNT
-        require(gap <= 2 * GAP, f"{name}'s distribution function is {gap:.3f} from the CPU's")
-        lag = float(torch.corrcoef(torch.stack([values[1:], values[:-1]]))[0, 1])
+        values = draw().cpu()
+        fault = cdf_fault(values, on_cpu[name]())
+        require(not fault, f"{name}: {fault}")
+        lag = float(torch.corrcoef(torch.stack([values[1:], values[:-1]]).double())[0, 1])
         require(abs(lag) < 7 / math.sqrt(COUNT), f"neighbours of {name} correlate by {lag:.3f}")
 
 
