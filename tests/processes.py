@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import json
 import os
 import shutil
 import subprocess
@@ -66,6 +67,19 @@ def run(*arguments, env=None, check=True, timeout=600, **options):
 
 def run_code(code, **options):
     return run("-c", textwrap.dedent(code), **options)
+
+
+def run_on(plugin, code, use=(), **options):
+    """Runs code that has ``device``, ``devicehub``, ``pytest`` and ``torch``.
+
+    ``use`` has the options of ``devicehub.use``, which is called before torch is imported.
+    """
+    start = f"import devicehub; device = devicehub.use({plugin!r}, **{dict(use)!r})"
+    return run("-c", f"{start}; import pytest, torch\n{textwrap.dedent(code)}", **options)
+
+
+def json_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def run_devicehub(*arguments, **options):

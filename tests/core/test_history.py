@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from processes import environment_with_test_plugins, run_code
+from processes import environment_with_test_plugins, run_on
 from torch.testing import assert_close
 
 import devicehub
@@ -69,10 +69,8 @@ def test_a_seed_gives_the_same_numbers_from_the_first_call_on(device, dtype):
 
 def test_an_abandoned_draw_and_a_changing_plan():
     code = """
-        import devicehub, pytest, torch
         from devicehub.plugin import check_plans
 
-        device = devicehub.use("fickle", fallback="allow")
         x = torch.ones(4, device=device)
         for draw in (x.uniform_, x.normal_):
             runs = {(torch.manual_seed(0), draw().sum().item())[1] for _ in range(4)}
@@ -83,4 +81,4 @@ def test_an_abandoned_draw_and_a_changing_plan():
             for _ in range(9):
                 x.neg()
     """
-    run_code(code, env=environment_with_test_plugins())
+    run_on("fickle", code, {"fallback": "allow"}, env=environment_with_test_plugins())

@@ -1,7 +1,5 @@
 """Executors that are launched again: their two kinds, what does not repeat, and CANN's cache."""
 
-import json
-
 import pytest
 from emulator.client import (
     CannError,
@@ -13,6 +11,7 @@ from emulator.client import (
     launch,
     library,
 )
+from processes import json_lines
 
 
 def kept(name, *arguments):
@@ -139,7 +138,7 @@ def test_the_trace_shows_the_cache_the_index_and_the_frozen_determinism(tmp_path
         plan.launch()
     """
     in_fresh_process(code, f"trace={tmp_path / 'trace'}")
-    lines = [json.loads(line) for line in (tmp_path / "trace").read_text().splitlines()]
+    lines = json_lines(tmp_path / "trace")
 
     def column(name, key):
         return [line.get(key, False) for line in lines if line["call"] == name]

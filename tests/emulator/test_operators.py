@@ -1,6 +1,5 @@
 """Operators refuse what an A2 refuses, and differ from torch where a card does."""
 
-import json
 from ctypes import byref, c_uint64, c_void_p
 
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 import torch
 from emulator import client
 from emulator.client import CannError, Plan, Tensor, call, in_fresh_process, launch, library
+from processes import json_lines
 
 REFUSED = {
     "dtype": (lambda: ("aclnnRelu", Tensor([2], "float64"), Tensor([2], "float64")), "DOUBLE"),
@@ -283,7 +283,7 @@ def test_without_kernels_calls_are_still_checked_and_traced(kernels, tmp_path):
     """
     done = in_fresh_process(code, f"kernels={kernels},trace={trace}", check=False)
     assert done.stdout.strip() == "[1. 2.]"
-    calls = {line["call"]: line for line in map(json.loads, trace.read_text().splitlines())}
+    calls = {line["call"]: line for line in json_lines(trace)}
     assert calls["aclnnInplaceMuls"]["args"] == [
         {
             "dtype": "FLOAT",

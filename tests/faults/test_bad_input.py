@@ -3,12 +3,10 @@
 import textwrap
 
 import pytest
-from processes import run_code
+from processes import run_on
 
 CAPPED = """
-    import io, random, resource, sys, warnings, zipfile, devicehub
-    device = devicehub.use({name!r}, fallback="allow")
-    import pytest, torch
+    import io, random, resource, sys, warnings, zipfile
 
     warnings.simplefilter("ignore")
     kept = torch.arange(4.0, device=device)
@@ -22,8 +20,10 @@ STILL_WORKS = "\nassert (kept * 2).tolist() == [0, 2, 4, 6]"
 
 @pytest.fixture(params=["cpu_ref", "npu"])
 def run_capped(request):
-    start = textwrap.dedent(CAPPED).format(name=request.param)
-    return lambda code: run_code(start + textwrap.dedent(code) + STILL_WORKS)
+    start = textwrap.dedent(CAPPED)
+    return lambda code: run_on(
+        request.param, start + textwrap.dedent(code) + STILL_WORKS, {"fallback": "allow"}
+    )
 
 
 def test_absurd_sizes_are_refused(run_capped):

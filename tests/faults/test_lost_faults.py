@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from processes import run_code
+from processes import run_on
 
 pytestmark = pytest.mark.devices("npu")
 
@@ -79,10 +79,8 @@ def test_a_fault_in_a_graph_that_has_been_deleted(device, failing, read):
 
 def test_a_fault_that_the_profiler_meets():
     """Alone: if its last wait raises, torch's profiler runs on, and crashes the exit."""
-    run_code("""
-        import devicehub
-        device = devicehub.use("npu")
-        import os, pytest, torch
+    code = """
+        import os
         from devicehub_npu.faults import failing
 
         x, side = torch.ones(4, device=device), torch.npu.Stream()
@@ -93,4 +91,5 @@ def test_a_fault_that_the_profiler_meets():
             torch.npu.current_stream().wait_stream(side)
             y.cpu()
         os._exit(0)
-    """)
+    """
+    run_on("npu", code)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from devicehub_npu import emulate
 from devicehub_npu.faults import failing
-from processes import ROOT, environment, run_code
+from processes import ROOT, run_on
 
 MIB = 1 << 20
 
@@ -113,9 +113,7 @@ def test_random_allocator_sequences_keep_its_invariants(device, module, seed):
 
 
 LONG_RUN = """
-    import json, random, devicehub
-    device = devicehub.use("npu", fallback="error")
-    import torch
+    import json, random
     from devicehub_npu.faults import live
     from faults import training
 
@@ -135,11 +133,9 @@ LONG_RUN = """
 
 def test_ten_thousand_steps_with_varying_shapes_hold_memory_flat():
     """There are thousands of shapes, so that the plan caches fill up and turn over."""
-    variables = {
-        **emulate.environment(kernels="null"),
-        "PYTHONPATH": environment(ROOT / "tests")["PYTHONPATH"],
-    }
-    halfway, end = map(json.loads, run_code(LONG_RUN, env=variables).stdout.splitlines())
+    env = emulate.environment(kernels="null")
+    done = run_on("npu", LONG_RUN, {"fallback": "error"}, env=env, cwd=ROOT / "tests")
+    halfway, end = map(json.loads, done.stdout.splitlines())
     print(halfway, end)
     for earlier, later in zip(halfway, end, strict=True):
         assert later <= 1.02 * earlier

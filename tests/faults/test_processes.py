@@ -4,13 +4,10 @@ import signal
 import textwrap
 
 import pytest
-from processes import run_code
+from processes import run_code, run_on
 
 # Many minutes of work. Only the launches return at once.
 ENDLESS = """
-    import devicehub
-    device = devicehub.use("npu")
-    import torch
 
     x = torch.zeros(1500, 1500, device=device)
     for _ in range(4000):
@@ -32,16 +29,14 @@ def test_ctrl_c_ends_a_wait_and_the_program(wait):
         signal.setitimer(signal.ITIMER_VIRTUAL, 0.2)
     """
     program = textwrap.dedent(ENDLESS) + textwrap.dedent(press) + wait
-    done = run_code(program, check=False, timeout=100)
+    done = run_on("npu", program, check=False, timeout=100)
     assert done.stderr.splitlines()[-1] == "KeyboardInterrupt", done.stderr
     assert done.returncode == -signal.SIGINT
 
 
 def test_work_goes_on_after_an_interrupted_wait():
-    run_code("""
-        import signal, devicehub
-        device = devicehub.use("npu")
-        import pytest, torch
+    code = """
+        import signal
 
         total, x = torch.zeros((), device=device), torch.ones(1000, 1000, device=device)
         total.item()
@@ -53,7 +48,8 @@ def test_work_goes_on_after_an_interrupted_wait():
             total.item()
         assert not torch.npu.current_stream().query()
         assert total.item() == 100_000
-    """)
+    """
+    run_on("npu", code)
 
 
 def test_two_hundred_runs_that_exit_straight_after_a_backward_all_exit_cleanly():

@@ -1,23 +1,19 @@
 """How the plugin keeps CANN's executors, and does without them."""
 
-import json
 from collections import Counter
 
 import pytest
 import torch
-from devicehub_npu import emulate, faults, library
+from devicehub_npu import faults, library
 from emulator import client
 from npu.kernel_checks import check
-from processes import run_code
+from npu.traces import names, trace_of
 
 from devicehub.plugin import check_plans, forget_plans
 
 pytestmark = pytest.mark.devices("npu")
 
 PROGRAM = """
-    import devicehub
-    device = devicehub.use("npu", fallback="error", {options})
-    import torch
 
     x = torch.rand(4, 12).to(device)
     wide = x.double()
@@ -26,15 +22,9 @@ PROGRAM = """
 """
 
 
-def trace_of(folder, options="", **variables):
-    path = folder / "trace"
-    run_code(PROGRAM.format(options=options), env={**emulate.environment(trace=path), **variables})
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
 @pytest.fixture(scope="module")
-def trace(tmp_path_factory):
-    return trace_of(tmp_path_factory.mktemp("executors"))
+def trace():
+    return trace_of(PROGRAM)
 
 
 def named(trace, name):
@@ -64,11 +54,11 @@ def test_a_slice_is_described_with_the_storage_that_it_was_cut_from(trace):
 
 @pytest.mark.parametrize(
     ("options", "variables"),
-    [("keep_executors=False", {}), ("", {"DEVICEHUB_KEEP_EXECUTORS": "0"})],
+    [({"keep_executors": False}, {}), ({}, {"DEVICEHUB_KEEP_EXECUTORS": "0"})],
 )
-def test_with_no_executor_kept_each_call_is_the_plain_two_phases(tmp_path, options, variables):
-    trace = trace_of(tmp_path, options, **variables)
-    calls = Counter(line["call"] for line in trace)
+def test_with_no_executor_kept_each_call_is_the_plain_two_phases(options, variables):
+    trace = trace_of(PROGRAM, options, variables)
+    calls = Counter(names(trace))
     assert not calls.keys() & {"aclSetAclOpExecutorRepeatable", "aclSetTensorAddr"}
     assert calls["aclnnNeg"] == 6
     cached = [line.get("cached", False) for line in named(trace, "aclnnNegGetWorkspaceSize")]
@@ -120,11 +110,8 @@ def test_the_plugin_knows_each_operator_that_is_generated_in_any_release():
     assert [op.name for op in library.operators() if op.generated != (op.name in generated)] == []
 
 
-def test_calls_past_known_limits_are_never_sent(tmp_path):
+def test_calls_past_known_limits_are_never_sent():
     code = """
-        import devicehub
-        device = devicehub.use("npu", fallback="allow")
-        import torch
         import torch.nn.functional as F
 
         x = torch.rand(1, 2, 6, 6).to(device).requires_grad_()
@@ -139,6 +126,5 @@ def test_calls_past_known_limits_are_never_sent(tmp_path):
         torch.ops.npu.npu_rms_norm(one, one, -0.5)
         torch.ops.npu.npu_add_rms_norm(one, one, one, -0.5)
     """
-    run_code(code, env=emulate.environment(trace=tmp_path / "trace"))
-    lines = map(json.loads, (tmp_path / "trace").read_text().splitlines())
+    lines = trace_of(code, {"fallback": "allow"})
     assert [line for line in lines if line["status"] and "Workspace" in line["call"]] == []

@@ -11,7 +11,8 @@ import pytest
 import torch
 from devicehub_npu import emulate
 from devicehub_npu.format_numbers import Format
-from processes import ROOT, environment, run
+from npu.traces import names, trace_of
+from processes import ROOT
 
 import devicehub
 
@@ -94,13 +95,10 @@ def raw_bytes(tensor):
 
 
 @pytest.mark.parametrize("release", ["8.5", "9.1"])
-def test_bytes_match_numpy_with_and_without_canns_casts(release, tmp_path):
-    trace = tmp_path / "trace"
-    variables = emulate.environment(cann=release, trace=trace)
-    run(__file__, env=variables | {"PYTHONPATH": environment(ROOT / "tests")["PYTHONPATH"]})
+def test_bytes_match_numpy_with_and_without_canns_casts(release):
+    calls = names(trace_of("from npu.test_formats import check_bytes; check_bytes()", cann=release))
     # Both routes were taken, whichever the release.
-    assert "aclnnNpuFormatCast" in trace.read_text()
-    assert "aclnnInplaceCopy" in trace.read_text()
+    assert {"aclnnNpuFormatCast", "aclnnInplaceCopy"} <= set(calls)
 
 
 def test_storage_shapes_are_torch_npus(device):
@@ -207,8 +205,3 @@ def test_gradients_pass_through_a_cast_and_a_packed_weight_stays_packed(device):
     torch.nn.functional.linear(torch.ones(2, 33, device=device), packed).sum().backward()
     assert format_of(packed) == Format.FRACTAL_NZ
     assert torch.equal(weight.grad.cpu(), torch.full((17, 33), 2.0))
-
-
-if __name__ == "__main__":
-    devicehub.use("npu", fallback="error")
-    check_bytes()

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from devicehub_npu import emulate, library, runtime
-from processes import run_code
+from processes import run_code, run_on
 
 EMULATED = emulate.installation() / "lib64"
 
@@ -63,12 +63,8 @@ def test_the_library_imports_nothing_of_torch_cann_or_the_emulator():
 def test_a_single_operator_library_under_the_new_runtime_name(home):
     (home / "lib64/libascendcl.so").rename(home / "lib64/libacl_rt.so")
     (home / "lib64/libopapi.so").symlink_to(EMULATED / "libopapi.so")
-    done = run_code("""
-        import devicehub
-        device = devicehub.use("npu", fallback="error", emulate=False)
-        import torch
-        assert (torch.arange(3, device=device) * 2).tolist() == [0, 2, 4]
-    """)
+    code = "assert (torch.arange(3, device=device) * 2).tolist() == [0, 2, 4]"
+    done = run_on("npu", code, {"fallback": "error", "emulate": False})
     assert not done.stderr
 
 
@@ -76,24 +72,19 @@ def test_split_libraries_are_searched_and_a_missing_operator_is_declined(home):
     forward(home / "lib64/libopapi_math.so", "Add")
     forward(home / "lib64/libopapi_nn.so", "Relu")
     (home / "lib64/libopapi.so").write_text("not to be mixed with the split libraries")
-    done = run_code("""
-        import devicehub
-        device = devicehub.use("npu")
-        import torch
+    code = """
         x = torch.tensor([-1.0, 2.0]).to(device)
         with devicehub.routes() as routes:
             y = (x + x).relu() * x
         assert y.tolist() == [0, 8]
         assert {"aten::add.Tensor", "aten::relu"} <= set(routes.native), routes.native
         assert set(routes.fallback) == {"aten::mul.Tensor"}, routes.fallback
-    """)
+    """
+    done = run_on("npu", code)
     assert "this CANN installation lacks aclnnMul" in done.stderr
 
 
 FIRST_USE = """
-    import devicehub
-    device = devicehub.use("npu")
-    import torch
     for attempt in range(2):
         try:
             torch.ones(1, device=device)
@@ -109,13 +100,13 @@ def test_a_failing_init_is_an_error_with_canns_message(home):
         "int aclInit(const char* path) { return 500000; }"
         'const char* aclGetRecentErrMsg(void) { return "the driver is too old"; }',
     )
-    done = run_code(FIRST_USE)
+    done = run_on("npu", FIRST_USE)
     assert done.stdout.count("aclInit returned error 500000: the driver is too old") == 2
     assert "emulated" not in done.stderr
 
 
 def test_an_installation_without_operators_says_so(home):
-    assert "install CANN's operator package" in run_code(FIRST_USE).stdout
+    assert "install CANN's operator package" in run_on("npu", FIRST_USE).stdout
 
 
 @pytest.mark.parametrize(
@@ -172,18 +163,13 @@ def test_another_chip_gets_a_notice_and_declines_what_phase_one_fails(home):
         "int aclnnNeg(void) { return 0; } int aclnnNegGetWorkspaceSize(void) { return 561107; }"
     )
     compile_library(home / "lib64/libopapi_math.so", failing)
-    program = """
-        import devicehub
-        device = devicehub.use("npu")
-        import torch
-        print((-torch.tensor([1.0]).to(device)).item())
-    """
-    done = run_code(program)
+    program = "print((-torch.tensor([1.0]).to(device)).item())"
+    done = run_on("npu", program)
     assert done.stdout == "-1.0" + os.linesep
     assert "Ascend310P3 is not a chip that the npu plugin targets" in done.stderr
 
     override_runtime(home, 'const char* aclrtGetSocName(void) { return "Ascend910_9391"; }')
-    failed = run_code(program, check=False)
+    failed = run_on("npu", program, check=False)
     assert "aclnnNegGetWorkspaceSize returned error 561107" in failed.stderr
     assert "not a chip" not in failed.stderr
 
@@ -193,31 +179,27 @@ def test_each_status_of_a_refusal_declines_with_canns_message(home, status):
     override_runtime(home, 'const char* aclGetRecentErrMsg(void) { return "no tiling fits"; }')
     refusing = f"int aclnnMul(void) {{}} int aclnnMulGetWorkspaceSize(void) {{ return {status}; }}"
     compile_library(home / "lib64/libopapi_math.so", refusing)
-    done = run_code("""
-        import devicehub
-        device = devicehub.use("npu")
-        import torch
+    code = """
         x = torch.tensor([3.0]).to(device)
         assert (x * x).item() == 9
-    """)
+    """
+    done = run_on("npu", code)
     assert f"error {status}: no tiling fits" in done.stderr
 
 
 def test_an_operator_library_that_cannot_be_loaded_costs_only_its_own_operators(home):
     forward(home / "lib64/libopapi_math.so", "Add")
     (home / "lib64/libopapi_cv.so").write_text("cut short")
-    done = run_code("""
-        import devicehub
-        device = devicehub.use("npu")
-        import torch
+    code = """
         x = torch.tensor([3.0]).to(device)
         with devicehub.routes() as routes:
             assert ((x + x) * x).item() == 18
         assert "aten::add.Tensor" in routes.native
-    """)
+    """
+    done = run_on("npu", code)
     assert re.search("lacks aclnnMul; .*libopapi_cv.so cannot be loaded", done.stderr)
     (home / "lib64/libopapi_math.so").unlink()
-    assert "no operator library can be loaded; " in run_code(FIRST_USE).stdout
+    assert "no operator library can be loaded; " in run_on("npu", FIRST_USE).stdout
 
 
 def test_cann_is_told_where_it_lies_when_only_the_library_path_shows_it(home, monkeypatch):
@@ -232,7 +214,7 @@ def test_cann_is_told_where_it_lies_when_only_the_library_path_shows_it(home, mo
     (home / "lib64/libascendcl.so").rename(home / "lib64/libacl_rt.so")
     monkeypatch.delenv("ASCEND_HOME_PATH")
     monkeypatch.setenv("LD_LIBRARY_PATH", str(home / "lib64"))
-    done = run_code(FIRST_USE + "    import os; print(os.environ['ASCEND_OPP_PATH'])")
+    done = run_on("npu", FIRST_USE + "    import os; print(os.environ['ASCEND_OPP_PATH'])")
     assert done.stdout.strip() == str(home / "opp")
 
 
@@ -248,10 +230,7 @@ def test_threads_take_turns_in_a_phase_one_that_keeps_its_arguments_in_globals(h
         }
     """
     compile_library(home / "lib64/libopapi_nn.so", exclusive)
-    run_code("""
-        import devicehub
-        device = devicehub.use("npu", fallback="allow")
-        import torch
+    code = """
         from concurrent.futures import ThreadPoolExecutor
 
         def step(rows):
@@ -259,4 +238,5 @@ def test_threads_take_turns_in_a_phase_one_that_keeps_its_arguments_in_globals(h
             return torch.ops.aten._thnn_fused_lstm_cell(gates, gates, cell)
 
         assert len(list(ThreadPoolExecutor(3).map(step, (1, 2, 3)))) == 3
-    """)
+    """
+    run_on("npu", code, {"fallback": "allow"})

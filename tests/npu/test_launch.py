@@ -1,16 +1,13 @@
 """What a call costs in CANN calls, read from the emulator's trace."""
 
-import json
 from collections import Counter
 
 import pytest
 from devicehub_npu import emulate
-from processes import run_code
+from npu.traces import names, trace_of
+from processes import run_on
 
 PROGRAM = """
-    import devicehub
-    device = devicehub.use("npu", fallback="error")
-    import torch
     import torch.nn.functional as F
 
     x, y = torch.randn(4, 8).to(device), torch.randn(4, 8).to(device)
@@ -37,10 +34,8 @@ PROGRAM = """
 
 
 @pytest.fixture(scope="module")
-def trace(tmp_path_factory):
-    path = tmp_path_factory.mktemp("launch") / "trace"
-    run_code(PROGRAM, env=emulate.environment(trace=path))
-    return [json.loads(line) for line in path.read_text().splitlines()]
+def trace():
+    return trace_of(PROGRAM)
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +48,7 @@ def sections(trace):
 
 
 def calls(section):
-    return Counter(line["call"] for line in section)
+    return Counter(names(section))
 
 
 def test_a_repeated_call_is_one_launch_and_a_rebind_for_each_new_address(sections):
@@ -85,11 +80,9 @@ def test_no_cann_call_failed(trace):
     assert [line for line in trace if line["status"] != 0] == []
 
 
-def test_deterministic_mode_reaches_cann_and_gets_executors_of_its_own(tmp_path):
+def test_deterministic_mode_reaches_cann_and_gets_executors_of_its_own():
     code = """
-        import devicehub
-        device = devicehub.use("npu", fallback="error")
-        import ctypes, torch
+        import ctypes
         from devicehub_npu import emulate
 
         cann = ctypes.CDLL(emulate.installation() / "lib64/libascendcl.so")
@@ -101,8 +94,7 @@ def test_deterministic_mode_reaches_cann_and_gets_executors_of_its_own(tmp_path)
             assert cann.aclrtGetSysParamOpt(0, ctypes.byref(option)) == 0
             assert option.value == deterministic
     """
-    run_code(code, env=emulate.environment(trace=tmp_path / "trace"))
-    calls = [json.loads(line)["call"] for line in (tmp_path / "trace").read_text().splitlines()]
+    calls = names(trace_of(code))
     turned_on = calls.index("aclrtSetSysParamOpt")
     assert calls.count("aclrtSetSysParamOpt") == calls.count("aclrtCtxSetSysParamOpt") == 2
     assert "aclnnReduceSumGetWorkspaceSize" in calls[turned_on:]
@@ -111,12 +103,9 @@ def test_deterministic_mode_reaches_cann_and_gets_executors_of_its_own(tmp_path)
 @pytest.mark.parametrize("shown", ["", "-1"])
 def test_a_worker_that_is_shown_no_card_can_import_torch(shown):
     code = """
-        import devicehub
-        devicehub.use("npu")
-        import pytest, torch
 
         assert not torch.npu.is_available() and torch.ones(2).sum() == 2
         with pytest.raises(RuntimeError, match="has 0 card"):
             torch.ones(2, device="npu")
     """
-    run_code(code, env={**emulate.environment(), "ASCEND_RT_VISIBLE_DEVICES": shown})
+    run_on("npu", code, env={**emulate.environment(), "ASCEND_RT_VISIBLE_DEVICES": shown})

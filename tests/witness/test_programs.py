@@ -3,11 +3,11 @@
 To look at some of them by hand, see `run_programs.py`.
 """
 
-import json
 import re
 from pathlib import Path
 
 import pytest
+from processes import json_lines
 from witness import comparison, evidence
 
 HERE = Path(__file__).parent
@@ -31,7 +31,7 @@ def run(folder, client, pattern="", **variables):
         **variables,
     )
     trace.unlink()
-    return [json.loads(line) for line in report.read_text().splitlines()]
+    return json_lines(report)
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from npu.kernel_checks import check, leaf
-from witness import evidence
+from npu.traces import names, trace_of
 
 pytestmark = [pytest.mark.devices("npu"), pytest.mark.usefixtures("device")]
 
@@ -94,18 +94,9 @@ def test_a_histogram_over_a_tiny_range():
     check("", lambda x: x.histc(2, 0, 5e-7), x)
 
 
-def trace_of(tmp_path, settings, code):
-    """The trace of a program, which names each operator whose phase one it asks."""
-    prelude = "import torch, devicehub; devicehub.use('npu', fallback='error')\n"
-    trace = tmp_path / "trace"
-    options = {"options": ["--trace", trace], "genuine": False, "DEVICEHUB_EMULATOR": settings}
-    evidence.emulate("-c", prelude + code, **options)
-    return trace.read_text()
-
-
-def test_cann_85_is_not_asked_for_a_norm_that_it_lacks(tmp_path):
+def test_cann_85_is_not_asked_for_a_norm_that_it_lacks():
     code = "torch.linalg.vector_norm(torch.ones(3, device='npu'), 4).item()"
-    trace = trace_of(tmp_path, "cann=8.5", code)
+    trace = " ".join(names(trace_of(code, cann="8.5")))
     assert "aclnnReduceSum" in trace
     assert "aclnnLinalgVectorNorm" not in trace
 
@@ -119,7 +110,7 @@ with contextlib.suppress(torch.OutOfMemoryError):  # its decomposition numbers e
 """
 
 
-def test_an_axis_too_long_for_int32_indices(tmp_path):
-    trace = trace_of(tmp_path, "kernels=null", PAST_INT32)
+def test_an_axis_too_long_for_int32_indices():
+    trace = " ".join(names(trace_of(PAST_INT32, kernels="null")))
     assert "aclnnGather" in trace
     assert "aclnnMaxDim" not in trace

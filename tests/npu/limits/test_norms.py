@@ -1,13 +1,10 @@
 """Normalization, losses, random numbers and the LSTM cell, where CANN differs from torch."""
 
-import json
-import sys
-
-import processes
 import pytest
 import torch
 import torch.nn.functional as F
 from npu.kernel_checks import check, leaf
+from npu.traces import trace_of
 
 import devicehub
 
@@ -103,9 +100,8 @@ def test_an_lstm_cell_has_one_unused_result(device, used):
 
 
 BEYOND_LIMITS = """
-import devicehub, torch, torch.nn.functional as F
+import torch.nn.functional as F
 from npu.kernel_checks import check, leaf
-devicehub.use("npu", fallback="error")
 torch.manual_seed(0)
 check("", lambda x: F.group_norm(x, 2, eps=0.0), leaf(2, 4, 5))
 check("aten::native_group_norm", lambda x: F.group_norm(x, 1), leaf(1, 8001, 2))
@@ -113,13 +109,9 @@ check("", lambda x: F.rms_norm(x, [50], eps=-1e-6), leaf(2, 50))
 """
 
 
-def test_cann_is_not_asked_for_norms_beyond_its_limits(tmp_path):
+def test_cann_is_not_asked_for_norms_beyond_its_limits():
     """A refusal would give the same results, and an error in CANN's log."""
-    trace, env = tmp_path / "trace", processes.environment(processes.ROOT / "tests")
-    command = "emulate", "--trace", trace, "--", sys.executable, "-c", BEYOND_LIMITS
-    processes.run_devicehub(*command, env=env)
-    calls = [json.loads(line) for line in trace.read_text().splitlines()]
-    norms = [call for call in calls if "Norm" in call["call"]]
+    norms = [call for call in trace_of(BEYOND_LIMITS) if "Norm" in call["call"]]
     assert norms and not [call for call in norms if call["status"]]
 
 
