@@ -7,6 +7,7 @@ from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
+from on_device import saved
 from processes import run_code
 from torch.testing import assert_close
 
@@ -25,11 +26,6 @@ def pair(device):
 
 def on(storage, like):
     return torch.empty(0, dtype=like.dtype, device=storage.device).set_(storage).view(-1, 33)
-
-
-def saved(value, **options):
-    torch.save(value, file := io.BytesIO(), **options)
-    return io.BytesIO(file.getvalue())
 
 
 ALIASES = {

@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from on_device import captured
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -140,9 +141,7 @@ def outcomes(statements, between, replayed):
         return x
 
     if replayed:
-        graph = torch.npu.NPUGraph()
-        with torch.npu.graph(graph):
-            result = program()
+        graph, result = captured(program)
     seen = []
     for statement in between:
         seen.append((graph.replay(), result)[1].cpu() if replayed else program().cpu())
@@ -171,12 +170,6 @@ def test_replays_equal_eager_runs_or_are_refused(device):
             continue
         assert_close(actual, expected, msg=lambda text, ran=(statements, between): f"{ran}: {text}")
     assert refused >= 50
-
-
-def captured(function):
-    graph = torch.npu.NPUGraph()
-    with torch.npu.graph(graph):
-        return graph, function()
 
 
 def test_a_graph_keeps_its_inputs_alive(device):

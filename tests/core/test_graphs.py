@@ -3,18 +3,12 @@ import gc
 
 import pytest
 import torch
+from on_device import captured
 from torch.testing import assert_close
 
 import devicehub
 
 pytestmark = pytest.mark.devices("npu")
-
-
-def captured(function, **options):
-    graph = torch.npu.NPUGraph()
-    with torch.npu.graph(graph, **options):
-        result = function()
-    return graph, result
 
 
 def test_capture_runs_nothing_and_each_replay_reads_the_inputs_anew(device):

@@ -4,22 +4,22 @@ import itertools
 
 import pytest
 import torch
+from on_device import checked_plans
 from processes import environment_with_test_plugins, run_on
 from torch.testing import assert_close
 
 import devicehub
-from devicehub.plugin import check_plans, forget_plans
+from devicehub.plugin import forget_plans
 
 
 @pytest.fixture(autouse=True)
-def checked_plans(request):
+def new_checked_plans(request):
     if "device" not in request.fixturenames:
         yield
         return
     forget_plans()
-    check_plans()
-    yield
-    check_plans(False)
+    with checked_plans():
+        yield
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8], ids=str)

@@ -1,11 +1,11 @@
 """Factories, views, resizing and storages."""
 
 import copy
-import io
 import pickle
 
 import pytest
 import torch
+from on_device import saved
 from torch.testing import assert_close
 
 import devicehub
@@ -120,10 +120,7 @@ def test_typed_storage_casts(device, cast, dtype):
 
 
 def saved_and_loaded(value, **options):
-    file = io.BytesIO()
-    torch.save(value, file)
-    file.seek(0)
-    return torch.load(file, **options)
+    return torch.load(saved(value), **options)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from on_device import gradients, moved, tensors
+from torch.utils._pytree import tree_map_only
 
 
 class Case(NamedTuple):
@@ -121,25 +122,17 @@ def cases(dtype=torch.float32):
 
 def run(torch_npu, case, device, backward=True, dtype=None):
     """The results and then the gradients, on the CPU."""
-
-    def moved(tensor):
-        wanted = dtype if tensor.is_floating_point() else None
-        return tensor.detach().to(device, wanted).requires_grad_(tensor.requires_grad and backward)
-
-    args, kwargs = tree_map_only(torch.Tensor, moved, (case.args, case.kwargs))
-    results = _tensors(getattr(torch_npu, case.function)(*args, **kwargs))
-    inputs = [tensor for tensor in _tensors((args, kwargs)) if tensor.requires_grad]
-    gradients = []
-    if inputs:
-        used = results[:1] if case.function == "npu_fusion_attention" else results
-        used = [result for result in used if result.requires_grad]
-        seeds = [(torch.arange(r.numel()) % 7 / 4 - 0.75).view(r.shape).to(r) for r in used]
-        gradients = torch.autograd.grad(used, inputs, seeds)
-    return [tensor.detach().cpu() for tensor in (*results, *gradients)]
-
-
-def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    given = case.args, case.kwargs
+    if dtype:
+        given = tree_map_only(
+            torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, given
+        )
+    args, kwargs = moved(given, device, backward)
+    results = tensors(getattr(torch_npu, case.function)(*args, **kwargs))
+    results += gradients(
+        results[:1] if case.function == "npu_fusion_attention" else results, (args, kwargs)
+    )
+    return [tensor.detach().cpu() for tensor in results]
 
 
 def adam_w_step(torch_npu, device):

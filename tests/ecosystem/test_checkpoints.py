@@ -1,11 +1,11 @@
 import copy
-import io
 import pickle
 
 import pytest
 import safetensors.torch
 import torch
 from ecosystem import checkpoint_cases
+from on_device import saved
 from processes import ROOT, environment, run_code
 
 
@@ -28,9 +28,8 @@ def test_tensors_come_back_on_their_card(device, tmp_path, options):
 
 
 def test_the_older_file_format_works(device):
-    file = io.BytesIO()
-    torch.save(contents(device), file, _use_new_zipfile_serialization=False)
-    checkpoint_cases.check(torch.load(io.BytesIO(file.getvalue())), device.type)
+    file = saved(contents(device), _use_new_zipfile_serialization=False)
+    checkpoint_cases.check(torch.load(file), device.type)
 
 
 def test_map_location_moves_tensors_either_way(device, tmp_path):
@@ -53,11 +52,10 @@ def test_map_location_moves_tensors_either_way(device, tmp_path):
 
 
 def test_saving_waits_for_queued_work(device):
-    file, total = io.BytesIO(), torch.zeros(1000, device=device)
+    total = torch.zeros(1000, device=device)
     for _ in range(50):
         total += 1
-    torch.save(total, file)
-    assert torch.load(io.BytesIO(file.getvalue()), map_location="cpu").eq(50).all()
+    assert torch.load(saved(total), map_location="cpu").eq(50).all()
 
 
 def test_deepcopy_keeps_views_and_leaves_the_original(device):
@@ -91,12 +89,12 @@ def test_training_resumes_exactly(device):
         optimizer.step()
         return model[0].weight.cpu()
 
-    module, file = torch.get_device_module(device), io.BytesIO()
+    module = torch.get_device_module(device)
     unbroken, resumed = start(), start()
     step(*unbroken)
-    torch.save([*(part.state_dict() for part in unbroken), module.get_rng_state()], file)
+    file = saved([*(part.state_dict() for part in unbroken), module.get_rng_state()])
     expected = step(*unbroken)
-    *states, random_state = torch.load(io.BytesIO(file.getvalue()), map_location=device)
+    *states, random_state = torch.load(file, map_location=device)
     for part, state in zip(resumed, states, strict=True):
         part.load_state_dict(state)
     module.set_rng_state(random_state)

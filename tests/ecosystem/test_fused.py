@@ -1,6 +1,7 @@
 import pytest
 import torch
 from ecosystem import fused_cases
+from on_device import captured
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -224,9 +225,9 @@ def test_a_layer_of_them_compiles_whole(device, torch_npu):
 
 def test_attention_dropout_differs_between_replays_of_a_graph(device, torch_npu):
     x = torch.randn(1, 8, 2, 8, device=device)
-    graph = torch.npu.NPUGraph()
-    with torch.npu.graph(graph):
-        out = torch_npu.npu_fusion_attention(x, x, x, 2, "BSND", keep_prob=0.5)[0]
+    graph, out = captured(
+        lambda: torch_npu.npu_fusion_attention(x, x, x, 2, "BSND", keep_prob=0.5)[0]
+    )
     graph.replay()
     first = out.cpu()
     with torch.profiler.profile() as profiler:

@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+from on_device import captured
 from processes import run_on
 
 pytestmark = pytest.mark.devices("npu")
@@ -28,13 +29,6 @@ def downloaded_without_blocking(x, done):
 def poll(subject):
     while not subject.query():
         pass
-
-
-def captured_work(x):
-    graph = torch.npu.NPUGraph()
-    with torch.npu.graph(graph):
-        y = x.neg()
-    return graph, y
 
 
 READS = {
@@ -69,7 +63,7 @@ def test_a_fault_on_a_stream_that_was_waited_for(device, failing, read, hops):
 
 @pytest.mark.parametrize("read", READS)
 def test_a_fault_in_a_graph_that_has_been_deleted(device, failing, read):
-    graph, y = captured_work(torch.ones(4, device=device))
+    graph, y = captured(torch.ones(4, device=device).neg)
     with failing("kernel:1"), pytest.raises(torch.AcceleratorError, match="aclnnNeg"):
         graph.replay()
         del graph

@@ -9,10 +9,10 @@ import warnings
 
 import pytest
 import torch
+from on_device import checked_plans
 
 import devicehub
 from devicehub import formats
-from devicehub.plugin import check_plans
 
 NPU_FORMATS = [None, 0, 2, 3, 4, 29, 32, 33]
 DTYPES = [torch.float32, torch.float32, torch.float16, torch.int32, torch.int64]
@@ -169,9 +169,6 @@ def run_program(device, seed, length=60):
 @pytest.mark.parametrize("batch", range(4))
 def test_random_programs_agree_with_the_cpu(device, batch):
     devicehub.use(fallback="allow")
-    check_plans()
-    try:
+    with checked_plans():
         for seed in range(batch * 50, batch * 50 + 50):
             run_program(device, seed)
-    finally:
-        check_plans(False)

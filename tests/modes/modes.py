@@ -3,6 +3,7 @@
 Each takes the function and example tensors, and gives a function to run on other values.
 """
 
+import on_device
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -59,10 +60,6 @@ RUNS = 3
 
 def results(function, tensors, sources=None):
     """The outputs, and the gradients of ``sources`` (default: the tensors), on the CPU."""
-    outputs = [x for x in torch.utils._pytree.tree_leaves(function(*tensors)) if torch.is_tensor(x)]
-    sources = [each for each in sources or tensors if each.requires_grad]
-    roots = [each for each in outputs if each.requires_grad and each.layout == torch.strided]
-    if sources and roots:
-        weights = [(torch.arange(x.numel()) % 7 - 2.5).view(x.shape).to(x) for x in roots]
-        outputs += torch.autograd.grad(roots, sources, weights, materialize_grads=True)
+    outputs = on_device.tensors(function(*tensors))
+    outputs += on_device.gradients(outputs, sources or tensors, zeros_if_unused=True)
     return [each.detach().cpu() for each in outputs]

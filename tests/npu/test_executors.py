@@ -8,8 +8,9 @@ from devicehub_npu import faults, library
 from emulator import client
 from npu.kernel_checks import check
 from npu.traces import names, trace_of
+from on_device import checked_plans
 
-from devicehub.plugin import check_plans, forget_plans
+from devicehub.plugin import forget_plans
 
 pytestmark = pytest.mark.devices("npu")
 
@@ -67,13 +68,10 @@ def test_with_no_executor_kept_each_call_is_the_plain_two_phases(options, variab
 
 def test_a_plan_for_a_slice_does_not_outlive_the_size_of_its_storage(device):
     large, small = torch.rand(8, 6).to(device), torch.rand(15).to(device)
-    check_plans()
-    try:
+    with checked_plans():
         for storage in (large, large, large, small):
             view = storage.as_strided((3, 3), (6, 1))
             torch.testing.assert_close(view.neg().cpu(), -view.cpu())
-    finally:
-        check_plans(False)
 
 
 def test_clipping_gradients_again_and_again(device):

@@ -2,7 +2,6 @@
 
 import copy
 import ctypes
-import io
 import itertools
 import json
 
@@ -12,6 +11,7 @@ import torch
 from devicehub_npu import emulate
 from devicehub_npu.format_numbers import Format
 from npu.traces import names, trace_of
+from on_device import saved
 from processes import ROOT
 
 import devicehub
@@ -188,8 +188,7 @@ def test_deepcopy_and_files(device, format, shape):
     values = numbered(shape)
     packed = cast(values, format)
     duplicate = copy.deepcopy(packed)
-    file = io.BytesIO()
-    torch.save([packed, packed[:, 1]], file)
+    file = saved([packed, packed[:, 1]])
     packed.zero_()
     assert torch.equal(duplicate.cpu(), values)
     for location in ("cpu", None):

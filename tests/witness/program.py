@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from on_device import gradients, moved
+from torch.utils._pytree import tree_leaves
 
 TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
@@ -57,34 +58,9 @@ class Program:
     def run(self, device):
         """The results, and with `backward` the gradients too, as a flat list on the CPU."""
 
-        def place(tensor):
-            copy = tensor.detach().to(device, copy=True)
-            return copy.requires_grad_(self.backward and tensor.requires_grad)
-
         torch.manual_seed(0)
-        arguments = tree_map_only(torch.Tensor, place, self.arguments)
+        arguments = moved(self.arguments, device, self.backward)
         results = tree_leaves(self.function(device, *arguments))
         if self.backward:
-            results += gradients(results, tree_leaves(arguments))
+            results += gradients(results, arguments, zeros_if_unused=True)
         return [on_cpu(result) for result in results]
-
-
-def gradients(outputs, inputs):
-    outputs, inputs = (
-        [value for value in values if getattr(value, "requires_grad", False)]
-        for values in (outputs, inputs)
-    )
-    if not outputs:
-        return []
-    seeds = [
-        torch.linspace(0.5, 1.5, output.numel())
-        .view(output.shape)
-        .to(output.dtype)
-        .to(output.device)
-        for output in outputs
-    ]
-    found = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True)
-    return [
-        torch.zeros(leaf.shape) if gradient is None else gradient
-        for leaf, gradient in zip(inputs, found, strict=True)
-    ]

@@ -5,8 +5,6 @@ import torch
 from npu.kernel_checks import check, leaf
 from torch.nn import functional as F
 
-import devicehub
-
 pytestmark = pytest.mark.devices("npu")
 
 npu = torch.ops.npu
@@ -22,19 +20,6 @@ def prepared(device):
     import torch_npu  # noqa: F401
 
     torch.default_generator.manual_seed(0)
-
-
-def check_whole(natives, function, *arguments, **tolerances):
-    """No call is declined, though another of the same operator is taken."""
-
-    def watched(*arguments):
-        with devicehub.routes() as routes:
-            result = function(*arguments)
-            gradients = torch.autograd.grad(result.sum(), arguments)
-        assert not set(natives.split()) & set(routes.decomposed)
-        return [result.detach(), *gradients]
-
-    check(natives, watched, *arguments, **tolerances)
 
 
 def fused(layout, **options):
@@ -112,7 +97,8 @@ def test_grouped_products_and_their_gradients_have_kernels(weight, ends):
         return npu.npu_grouped_matmul([x], [weight], bias=[bias], **options)[0]
 
     *groups, depth, width = weight
-    check_whole(GROUPED, product, leaf(7, depth), leaf(*weight), leaf(*groups, width))
+    routes = check(GROUPED, product, leaf(7, depth), leaf(*weight), leaf(*groups, width))
+    assert not set(GROUPED.split()) & set(routes.decomposed)
 
 
 def test_the_gradient_of_swiglu_reads_a_strided_input():

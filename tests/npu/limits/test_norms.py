@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from npu.kernel_checks import check, leaf
 from npu.traces import trace_of
+from on_device import captured
 
 import devicehub
 
@@ -92,8 +93,7 @@ def test_an_lstm_cell_has_one_unused_result(device, used):
     def cell(x, hidden, state, *weights):
         return torch.lstm_cell(x, (hidden, state), *weights)[used]
 
-    with devicehub.routes() as routes:
-        check("", cell, leaf(2, 3), leaf(2, 4), leaf(2, 4), leaf(16, 3), leaf(16, 4))
+    routes = check("", cell, leaf(2, 3), leaf(2, 4), leaf(2, 4), leaf(16, 3), leaf(16, 4))
     # CANN 8.5 has neither.
     forward = "aten::_thnn_fused_lstm_cell"
     assert routes.native[f"{forward}_backward_impl"] == routes.native[forward]
@@ -127,9 +127,7 @@ def test_dropout_in_place_drops_the_same_elements(device):
 @pytest.mark.parametrize("p", [0.0, 0.001, 0.3])
 def test_bernoulli_draws_the_same_in_a_graph(device, dtype, p):
     eager, replayed = (torch.empty(70, 90, dtype=dtype, device=device).t() for _ in range(2))
-    graph = torch.npu.NPUGraph()
-    with torch.npu.graph(graph):
-        replayed.bernoulli_(p)
+    graph, _ = captured(lambda: replayed.bernoulli_(p))
     for draw in (lambda: eager.bernoulli_(p), graph.replay):
         torch.npu.manual_seed(5)
         draw()

@@ -19,8 +19,7 @@ def seeded(device):
 
 
 def check_decomposed(op, function, *arguments, **tolerances):
-    with devicehub.routes() as routes:
-        check("", function, *arguments, **tolerances)
+    routes = check("", function, *arguments, **tolerances)
     assert op in routes.decomposed
     assert not routes.fallback
 
@@ -119,12 +118,11 @@ def test_long_frames_of_one_channel(length, with_bias):
 
 
 def test_a_strided_bias_of_a_transposed_convolution():
-    with devicehub.routes() as routes:
-        check(
-            "aten::convolution",
-            lambda x, weight, bias: F.conv_transpose1d(x, weight, bias[::2]),
-            *map(torch.randn, [(1, 2, 4), (2, 3, 2), (6,)]),
-        )
+    routes = check(
+        "aten::convolution",
+        lambda x, weight, bias: F.conv_transpose1d(x, weight, bias[::2]),
+        *map(torch.randn, [(1, 2, 4), (2, 3, 2), (6,)]),
+    )
     assert "aten::convolution" not in routes.decomposed
 
 

@@ -28,8 +28,7 @@ def test_max_pooling_trains_in_each_dtype(device, dtype, shape, window):
 
 @pytest.mark.parametrize("pool", [F.max_pool2d, F.max_pool3d])
 def test_dilated_max_pooling_stays_on_the_card(device, pool):
-    with devicehub.routes() as routes:
-        check("", partial(pool, kernel_size=2, dilation=2), leaf(2, 5, 6, 7))
+    routes = check("", partial(pool, kernel_size=2, dilation=2), leaf(2, 5, 6, 7))
     assert not routes.fallback
 
 
@@ -64,8 +63,7 @@ def test_grid_sampling_in_bfloat16(device):
 def test_bicubic_grid_sampling(device, dtype):
     devicehub.use(fallback="allow")
     sample = partial(F.grid_sample, mode="bicubic", align_corners=True)
-    with devicehub.routes() as routes:
-        check("", sample, leaf(1, 2, 3, 3, dtype=dtype), leaf(1, 2, 2, 2, dtype=dtype))
+    routes = check("", sample, leaf(1, 2, 3, 3, dtype=dtype), leaf(1, 2, 2, 2, dtype=dtype))
     assert dtype == torch.float32 or "aten::grid_sampler_2d_backward" not in routes.native
 
 

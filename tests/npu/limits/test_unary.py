@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from npu.kernel_checks import check
 
-import devicehub
-
 pytestmark = pytest.mark.devices("npu")
 
 aten = torch.ops.aten
@@ -90,6 +88,5 @@ def test_a_prelu_weight_that_adds_an_axis(device):
 )
 def test_numbers_that_cann_refuses_take_another_route(device, op, numbers):
     x = torch.linspace(-2, 2, 5)
-    with devicehub.routes() as routes:
-        check("", getattr(aten, op), *[x] * (2 if op.endswith("backward") else 1), *numbers)
+    routes = check("", getattr(aten, op), *[x] * (2 if op.endswith("backward") else 1), *numbers)
     assert f"aten::{op}" in routes.decomposed
