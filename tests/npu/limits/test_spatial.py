@@ -119,7 +119,7 @@ def test_antialiasing_takes_any_scale_that_changes_a_size(device):
     def resize(size):
         return lambda x: aten._upsample_bilinear2d_aa(x, size, False, 1.2, 0.9)
 
-    check("aten::_upsample_bilinear2d_aa", resize([6, 3]), leaf(1, 1, 4, 7))
+    check("aten::_upsample_bilinear2d_aa", resize([5, 3]), leaf(1, 1, 4, 7))
     devicehub.use(fallback="allow")
     check("", resize([4, 3]), leaf(1, 1, 4, 7))
 
