@@ -17,9 +17,12 @@ DTYPES = {
     "int8": 2,
     "int32": 3,
     "uint8": 4,
+    "uint16": 7,
     "int64": 9,
     "float64": 11,
     "bool": 12,
+    "complex64": 16,
+    "bfloat16": 27,
 }
 NCHW, ND, NC1HWC0, FRACTAL_Z, FRACTAL_NZ, NCDHW, NDC1HWC0, FRACTAL_Z_3D = 0, 2, 3, 4, 29, 30, 32, 33
 SYNC, TIME_LINE = 1, 8
@@ -94,14 +97,16 @@ class Tensor:
     """Device memory and a description of it."""
 
     def __init__(self, shape, dtype="float32", format=ND, storage=None, **view):
-        self.shape, self.dtype, self.format = tuple(shape), np.dtype(dtype), format
+        self.shape, self.format = tuple(shape), format
+        # NumPy has no bfloat16, so such a tensor is read as its bits.
+        self.dtype = np.dtype("uint16" if str(dtype) == "bfloat16" else dtype)
         self.storage = tuple(storage or shape)
         self.bytes = int(np.prod(self.storage)) * self.dtype.itemsize
         self.address = view.get("address") or make("aclrtMalloc", max(self.bytes, 1), 0)
         strides = integers(view["strides"]) if "strides" in view else None
         self._as_parameter_ = create(
             "aclCreateTensor",
-            *(integers(shape), len(shape), DTYPES[self.dtype.name], strides, view.get("offset", 0)),
+            *(integers(shape), len(shape), DTYPES[str(dtype)], strides, view.get("offset", 0)),
             *(format, integers(self.storage), len(self.storage), self.address),
         )
 
@@ -109,14 +114,8 @@ class Tensor:
     def of(cls, values, dtype="float32", **options):
         array = np.array(values, dtype, order="C")
         tensor = cls(array.shape, dtype, **options)
-        call(
-            "aclrtMemcpy",
-            tensor.address,
-            tensor.bytes,
-            c_void_p(array.ctypes.data),
-            array.nbytes,
-            1,
-        )
+        source = c_void_p(array.ctypes.data)
+        call("aclrtMemcpy", tensor.address, tensor.bytes, source, array.nbytes, 1)
         return tensor
 
     def peek(self):
@@ -128,6 +127,14 @@ class Tensor:
     def read(self):
         call("aclrtSynchronizeDevice")
         return self.peek()
+
+
+def longs(*shape):
+    return Tensor(shape, "int64")
+
+
+def bfloats(*shape):
+    return Tensor(shape, "bfloat16")
 
 
 def convert(ctype, value):
@@ -170,6 +177,11 @@ def launch(name, *arguments, stream=None):
     Plan(name, *arguments).launch(stream)
 
 
+def check_refusal(message, name, *arguments):
+    with pytest.raises(CannError, match=message):
+        Plan(name, *arguments)
+
+
 def check_repeating(plan, repeats):
     """CANN must make the plan repeatable, or refuse to, as `repeats` says."""
     if repeats:
@@ -180,9 +192,17 @@ def check_repeating(plan, repeats):
     call("aclDestroyAclOpExecutor", plan)
 
 
+def new_stream():
+    return make("aclrtCreateStream")
+
+
+def new_event(flags=SYNC):
+    return make("aclrtCreateEventExWithFlag", flags)
+
+
 def order(before, after):
     """Makes one stream wait for what the other has been given so far."""
-    event = make("aclrtCreateEventExWithFlag", SYNC)
+    event = new_event()
     call("aclrtRecordEvent", event, before)
     call("aclrtStreamWaitEvent", after, event)
 

@@ -9,7 +9,16 @@ import json
 import random
 
 import numpy as np
-from emulator.client import CannError, Tensor, call, launch, make, order, start
+from emulator.client import (
+    CannError,
+    Tensor,
+    call,
+    launch,
+    make,
+    new_stream,
+    order,
+    start,
+)
 
 
 def negate(x, stream):
@@ -173,7 +182,7 @@ if __name__ == "__main__":
     start()
     errors = {}
     for name, case in CASES.items():
-        x, streams = Tensor([4]), [make("aclrtCreateStream") for _ in range(2)]
+        x, streams = Tensor([4]), [new_stream() for _ in range(2)]
         launch("aclnnInplaceOne", x, stream=streams[0])
         try:
             case(x, *streams)

@@ -5,7 +5,17 @@ import contextlib
 import pytest
 from devicehub_npu import emulate
 from devicehub_npu.faults import failing, live
-from emulator.client import SYNC, CannError, Plan, Tensor, call, in_fresh_process, launch, make
+from emulator.client import (
+    CannError,
+    Plan,
+    Tensor,
+    call,
+    in_fresh_process,
+    launch,
+    make,
+    new_event,
+    new_stream,
+)
 
 
 def step():
@@ -57,7 +67,7 @@ def test_each_call_can_fail_in_turn_and_tells_its_name():
 
 
 def test_a_lost_card_stays_lost_and_spares_the_other():
-    event = make("aclrtCreateEventExWithFlag", SYNC)
+    event = new_event()
     with failing("card:2") as fault:
         assert step() == 2
         for use in [step, step, lambda: call("aclrtSynchronizeEvent", event)]:
@@ -78,7 +88,7 @@ def test_a_lost_card_stays_lost_and_spares_the_other():
         ("descriptors", lambda: Tensor([1]), "aclDestroyTensor"),
         ("executors", lambda: Plan("aclnnInplaceZero", Tensor([1])), "aclDestroyAclOpExecutor"),
         ("events", lambda: make("aclrtCreateEvent"), "aclrtDestroyEvent"),
-        ("streams", lambda: make("aclrtCreateStream"), "aclrtDestroyStream"),
+        ("streams", lambda: new_stream(), "aclrtDestroyStream"),
     ],
 )
 def test_what_is_not_released_is_counted(count, create, destroy):

@@ -4,7 +4,6 @@ from ctypes import byref, c_void_p
 
 import pytest
 from emulator.client import (
-    SYNC,
     CannError,
     Tensor,
     ask,
@@ -12,13 +11,15 @@ from emulator.client import (
     in_fresh_process,
     launch,
     make,
+    new_event,
+    new_stream,
     order,
 )
 
 
 @pytest.fixture
 def stream():
-    return make("aclrtCreateStream")
+    return new_stream()
 
 
 def end(stream):
@@ -28,7 +29,7 @@ def end(stream):
 
 
 def test_captured_work_runs_at_each_replay_and_not_before(stream):
-    x, side = Tensor.of([1]), make("aclrtCreateStream")
+    x, side = Tensor.of([1]), new_stream()
     call("aclmdlRICaptureBegin", stream, 0)
     launch("aclnnInplaceMuls", x, 2, stream=stream)
     order(stream, side)
@@ -45,7 +46,7 @@ def test_captured_work_runs_at_each_replay_and_not_before(stream):
 
 
 def test_a_stream_must_join_back(stream):
-    x, side = Tensor([1]), make("aclrtCreateStream")
+    x, side = Tensor([1]), new_stream()
     call("aclmdlRICaptureBegin", stream, 0)
     order(stream, side)
     launch("aclnnInplaceZero", x, stream=side)
@@ -70,16 +71,16 @@ def test_the_default_stream_cannot_be_captured():
 
 
 def test_a_stream_must_end_on_an_event_that_is_waited_for(stream):
-    side = make("aclrtCreateStream")
+    side = new_stream()
     call("aclmdlRICaptureBegin", stream, 0)
     order(stream, side), order(side, stream)
-    call("aclrtRecordEvent", make("aclrtCreateEventExWithFlag", SYNC), side)
+    call("aclrtRecordEvent", new_event(), side)
     with pytest.raises(CannError, match=r"^107025"):
         end(stream)
 
 
 def test_a_wait_across_captures_spoils_both(stream):
-    other = make("aclrtCreateStream")
+    other = new_stream()
     for each in (stream, other):
         call("aclmdlRICaptureBegin", each, 2)
     with pytest.raises(CannError, match=r"^107032"):
@@ -90,7 +91,7 @@ def test_a_wait_across_captures_spoils_both(stream):
 
 
 def test_events_in_a_capture(stream):
-    event = make("aclrtCreateEventExWithFlag", SYNC)
+    event = new_event()
     call("aclmdlRICaptureBegin", stream, 0)
     with pytest.raises(CannError, match="Ex kind"):
         call("aclrtRecordEvent", make("aclrtCreateEvent"), stream)
@@ -106,7 +107,7 @@ def test_events_in_a_capture(stream):
 def test_graphs_use_up_the_cards_streams_and_plain_events_run_out():
     code = """
         start()
-        stream, graphs, events = make("aclrtCreateStream"), [], []
+        stream, graphs, events = new_stream(), [], []
         try:
             while True:
                 call("aclmdlRICaptureBegin", stream, 0)
@@ -114,12 +115,12 @@ def test_graphs_use_up_the_cards_streams_and_plain_events_run_out():
                 call("aclmdlRICaptureEnd", stream, byref(graphs[-1]))
         except CannError as error:
             print(len(graphs), str(error)[:6])
-        call("aclmdlRIDestroy", graphs[0]), make("aclrtCreateStream")
+        call("aclmdlRIDestroy", graphs[0]), new_stream()
         try:
             while True:
                 events.append(make("aclrtCreateEvent"))
         except CannError as error:
             print(len(events), str(error)[:6])
-        make("aclrtCreateEventExWithFlag", SYNC)
+        new_event()
     """
     assert in_fresh_process(code).stdout.split() == ["1982", "207008", "65536", "207007"]

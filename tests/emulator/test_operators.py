@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 import torch
 from emulator import client
-from emulator.client import CannError, Plan, Tensor, call, in_fresh_process, launch, library
+from emulator.client import (
+    CannError,
+    Plan,
+    Tensor,
+    call,
+    check_refusal,
+    in_fresh_process,
+    launch,
+    library,
+)
 from processes import json_lines
 
 REFUSED = {
@@ -32,18 +41,8 @@ REFUSED = {
     ),
     "unnamed format": (
         lambda: (
-            "aclnnConvolution",
-            Tensor([1] * 4),
-            Tensor([1] * 4),
-            None,
-            [1, 1],
-            [0, 0],
-            [1, 1],
-            False,
-            [0, 0],
-            1,
-            Tensor([1] * 4),
-            0,
+            *("aclnnConvolution", Tensor([1] * 4), Tensor([1] * 4), None),
+            *([1, 1], [0, 0], [1, 1], False, [0, 0], 1, Tensor([1] * 4), 0),
         ),
         "NCHW",
     ),
@@ -60,11 +59,9 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("case", REFUSED)
-def test_phase_one_refuses(case):
-    arguments, message = REFUSED[case]
-    with pytest.raises(CannError, match=message):
-        Plan(*arguments())
+@pytest.mark.parametrize(("arguments", "message"), REFUSED.values(), ids=REFUSED)
+def test_phase_one_refuses(arguments, message):
+    check_refusal(message, *arguments())
 
 
 def test_other_wrong_output_shapes_are_faults_of_the_kernel():
@@ -157,20 +154,7 @@ def test_gelu_is_the_tanh_approximation():
 def test_batch_norm_saves_the_variance():
     saved = Tensor([1])
     x = Tensor.of([[0], [4]])
-    launch(
-        "aclnnBatchNorm",
-        x,
-        None,
-        None,
-        None,
-        None,
-        True,
-        0.1,
-        1e-5,
-        Tensor([2, 1]),
-        Tensor([1]),
-        saved,
-    )
+    launch("aclnnBatchNorm", x, *[None] * 4, True, 0.1, 1e-5, Tensor([2, 1]), Tensor([1]), saved)
     assert saved.read()[0] == pytest.approx(4)
 
 
@@ -254,21 +238,8 @@ def test_a_release_lacks_what_came_later(release, has):
 
 def test_a_legacy_operator_is_an_error_that_names_it():
     with pytest.raises(CannError, match="legacy operator Transpose"):
-        call(
-            "aclopCompileAndExecute",
-            b"Transpose",
-            0,
-            None,
-            None,
-            0,
-            None,
-            None,
-            None,
-            0,
-            0,
-            None,
-            None,
-        )
+        no_tensors = 0, None, None
+        call("aclopCompileAndExecute", b"Transpose", *no_tensors * 2, None, 0, 0, None, None)
 
 
 @pytest.mark.parametrize("kernels", ["null", "costed"])

@@ -17,6 +17,8 @@ from emulator.client import (
     in_fresh_process,
     launch,
     make,
+    new_event,
+    new_stream,
     order,
 )
 
@@ -31,7 +33,7 @@ def test_fresh_memory_is_poisoned():
 
 
 def test_work_is_not_done_until_it_is_waited_for():
-    x, stream = Tensor.of([1]), make("aclrtCreateStream")
+    x, stream = Tensor.of([1]), new_stream()
     launch("aclnnInplaceMuls", x, 2, stream=stream)
     call("aclrtSynchronizeStream", None)
     assert x.peek() == 1
@@ -41,7 +43,7 @@ def test_work_is_not_done_until_it_is_waited_for():
 
 @pytest.mark.parametrize(("ordered", "expected"), [(True, -2), (False, -1)])
 def test_only_events_order_streams(ordered, expected):
-    x, y, writer, reader = Tensor.of([1]), Tensor([1]), make("aclrtCreateStream"), None
+    x, y, writer, reader = Tensor.of([1]), Tensor([1]), new_stream(), None
     launch("aclnnInplaceMuls", x, 2, stream=writer)
     if ordered:
         order(writer, reader)
@@ -53,8 +55,8 @@ def test_only_events_order_streams(ordered, expected):
 def test_a_wait_binds_to_the_latest_record():
     x, other, event = (
         Tensor.of([1]),
-        make("aclrtCreateStream"),
-        make("aclrtCreateEventExWithFlag", SYNC),
+        new_stream(),
+        new_event(),
     )
     for waits in (True, False):
         launch("aclnnInplaceMuls", x, 2, stream=other)
@@ -66,7 +68,7 @@ def test_a_wait_binds_to_the_latest_record():
 
 
 def test_polling_sees_pending_work_and_comes_to_an_end():
-    x, event = Tensor.of([1]), make("aclrtCreateEventExWithFlag", SYNC)
+    x, event = Tensor.of([1]), new_event()
     assert ask("aclrtQueryEventStatus", event) == 1
     launch("aclnnInplaceMuls", x, 2)
     call("aclrtRecordEvent", event, None)
@@ -85,7 +87,7 @@ def test_a_queue_is_bounded():
 
 
 def test_events_need_their_flags():
-    timed, plain = (make("aclrtCreateEventExWithFlag", flags) for flags in (TIME_LINE, SYNC))
+    timed, plain = (new_event(flags) for flags in (TIME_LINE, SYNC))
     for event in (timed, plain):
         call("aclrtRecordEvent", event, None)
     call("aclrtSynchronizeDevice")
@@ -136,7 +138,7 @@ def test_a_query_works_only_for_a_moment_and_polling_ends(through_an_event):
     for _ in range(100):
         launch("aclnnMm", square, square, product, 0)
     launch("aclnnInplaceOne", x)
-    stream = make("aclrtCreateStream") if through_an_event else None
+    stream = new_stream() if through_an_event else None
     order(None, stream)
     assert ask("aclrtStreamQuery", stream)
     assert x.peek() == 0
@@ -159,8 +161,8 @@ def test_a_new_thread_has_no_context():
 def test_cards_keep_apart_until_they_are_peers():
     here, stream, event = (
         Tensor.of([5]),
-        make("aclrtCreateStream"),
-        make("aclrtCreateEventExWithFlag", SYNC),
+        new_stream(),
+        new_event(),
     )
     call("aclrtSetDevice", 1)
     there = Tensor([1])

@@ -70,7 +70,7 @@ def test_sound_programs_are_clean(program):
 def test_the_delays_vary_and_follow_the_seed():
     code = """
         start()
-        x, event = Tensor([1]), make("aclrtCreateEventExWithFlag", SYNC)
+        x, event = Tensor([1]), new_event()
         for _ in range(40):
             call("aclrtRecordEvent", event, None)
             for _ in range(6):

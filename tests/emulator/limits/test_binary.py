@@ -2,8 +2,14 @@
 
 import numpy as np
 import pytest
-from emulator import client
-from emulator.client import NCHW, CannError, Plan, Tensor, in_fresh_process, launch
+from emulator.client import (
+    NCHW,
+    Tensor,
+    bfloats,
+    check_refusal,
+    in_fresh_process,
+    launch,
+)
 from witness import evidence
 
 
@@ -11,47 +17,37 @@ def two(dtype="float32"):
     return Tensor([2], dtype)
 
 
-def retyped(shape, code, monkeypatch):
-    """A tensor of a 16-bit dtype that the client has no name for."""
-    monkeypatch.setitem(client.DTYPES, "uint16", code)
-    return Tensor(shape, "uint16")
-
-
-UINT16, BFLOAT16 = 7, 27
-
 REFUSED = {
-    "rounding mode": (lambda _: ("aclnnDivMod", two(), two(), 3, two()), "rounding mode"),
-    "lerp": (lambda _: ("aclnnLerp", two(), two(), two("float16"), two()), "dtypes differ"),
-    "lerps": (lambda _: ("aclnnLerps", two(), two("float16"), 0.5, two()), "dtypes differ"),
-    "power": (lambda _: ("aclnnPowTensorTensor", *[two("bool")] * 3), "both operands"),
-    "xlogy": (lambda _: ("aclnnXLogYTensor", *[two("float64")] * 3), "DOUBLE"),
-    "fill": (lambda m: ("aclnnInplaceFillScalar", retyped([2], UINT16, m), 1), "no common"),
-    "order": (lambda m: ("aclnnGtScalar", retyped([2], UINT16, m), 1, two("bool")), "no common"),
-    "step": (lambda _: ("aclnnArange", 0, 1, 0.5, two("int32")), "does not lead"),
-    "flip": (lambda _: ("aclnnFlip", two(), [0], two("float16")), "dtypes differ"),
-    "tril": (lambda _: ("aclnnTril", two(), 0, two()), "2 to 8"),
+    "rounding mode": (lambda: ("aclnnDivMod", two(), two(), 3, two()), "rounding mode"),
+    "lerp": (lambda: ("aclnnLerp", two(), two(), two("float16"), two()), "dtypes differ"),
+    "lerps": (lambda: ("aclnnLerps", two(), two("float16"), 0.5, two()), "dtypes differ"),
+    "power": (lambda: ("aclnnPowTensorTensor", *[two("bool")] * 3), "both operands"),
+    "xlogy": (lambda: ("aclnnXLogYTensor", *[two("float64")] * 3), "DOUBLE"),
+    "fill": (lambda: ("aclnnInplaceFillScalar", two("uint16"), 1), "no common"),
+    "order": (lambda: ("aclnnGtScalar", two("uint16"), 1, two("bool")), "no common"),
+    "step": (lambda: ("aclnnArange", 0, 1, 0.5, two("int32")), "does not lead"),
+    "flip": (lambda: ("aclnnFlip", two(), [0], two("float16")), "dtypes differ"),
+    "tril": (lambda: ("aclnnTril", two(), 0, two()), "2 to 8"),
     "cat": (
-        lambda _: ("aclnnCat", [Tensor([1] * 4, format=NCHW)], 0, Tensor([1] * 4)),
+        lambda: ("aclnnCat", [Tensor([1] * 4, format=NCHW)], 0, Tensor([1] * 4)),
         "formats differ",
     ),
     "padding": (
-        lambda m: (
+        lambda: (
             "aclnnReflectionPad2dBackward",
-            retyped([1, 17, 9], BFLOAT16, m),
-            retyped([1, 9, 9], BFLOAT16, m),
+            bfloats(1, 17, 9),
+            bfloats(1, 9, 9),
             [0, 0, 8, 0],
-            retyped([1, 9, 9], BFLOAT16, m),
+            bfloats(1, 9, 9),
         ),
         "0 to 7",
     ),
 }
 
 
-@pytest.mark.parametrize("case", REFUSED)
-def test_phase_one_refuses(case, monkeypatch):
-    arguments, message = REFUSED[case]
-    with pytest.raises(CannError, match=f"^161002.*{message}"):
-        Plan(*arguments(monkeypatch))
+@pytest.mark.parametrize(("arguments", "message"), REFUSED.values(), ids=REFUSED)
+def test_phase_one_refuses(arguments, message):
+    check_refusal(f"^161002.*{message}", *arguments())
 
 
 def test_the_oldest_release_shifts_only_an_input_of_the_results_shape():

@@ -2,28 +2,21 @@
 
 import numpy as np
 import pytest
-from emulator import client
-from emulator.client import CannError, Plan, Tensor, check_repeating, in_fresh_process, launch
+from emulator.client import (
+    Plan,
+    Tensor,
+    bfloats,
+    check_refusal,
+    check_repeating,
+    in_fresh_process,
+    launch,
+    longs,
+)
 from witness import evidence
 
 
-def longs(*shape):
-    return Tensor(shape, "int64")
-
-
-def described_as(code, dtype, shape):
-    """A tensor of a dtype that the client lacks, with the size of another."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(client.DTYPES, dtype, code)
-        return Tensor(shape, dtype)
-
-
-def bfloats(*shape):
-    return described_as(27, "float16", shape)
-
-
 def complexes(*shape):
-    return described_as(16, "complex64", shape)
+    return Tensor(shape, "complex64")
 
 
 REFUSED = {
@@ -57,8 +50,7 @@ REFUSED = {
 @pytest.mark.parametrize("name", REFUSED)
 def test_phase_one_refuses(name):
     arguments, message = REFUSED[name]
-    with pytest.raises(CannError, match=message):
-        Plan(f"aclnn{name}", *arguments())
+    check_refusal(message, f"aclnn{name}", *arguments())
 
 
 def test_what_only_cann_85_refuses():

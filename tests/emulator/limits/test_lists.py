@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from emulator.client import CannError, Plan, Tensor, call, in_fresh_process, launch
+from emulator.client import CannError, Plan, Tensor, call, check_refusal, in_fresh_process, launch
 from witness import evidence
 
 
@@ -69,11 +69,9 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("case", REFUSED)
-def test_phase_one_refuses(case):
-    arguments, message = REFUSED[case]
-    with pytest.raises(CannError, match=message):
-        Plan(*arguments())
+@pytest.mark.parametrize(("arguments", "message"), REFUSED.values(), ids=REFUSED)
+def test_phase_one_refuses(arguments, message):
+    check_refusal(message, *arguments())
 
 
 def test_adams_step_could_not_be_a_view_before_9_1():

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 from emulator.client import (
     NCHW,
-    CannError,
     Plan,
     Tensor,
+    check_refusal,
     check_repeating,
     in_fresh_process,
     launch,
+    longs,
 )
 
 ALL = [True] * 3
@@ -23,49 +24,41 @@ def half(*shape):
     return Tensor(shape, "float16")
 
 
-def longs(*shape):
-    return Tensor(shape, "int64")
-
-
 def group_norm(eps=1e-5, statistics="float32"):
     outputs = Tensor([1, 2]), Tensor([1, 1], statistics), Tensor([1, 1], statistics)
-    return "GroupNorm", Tensor([1, 2]), None, None, 1, 2, 1, 1, eps, *outputs
+    return "aclnnGroupNorm", Tensor([1, 2]), None, None, 1, 2, 1, 1, eps, *outputs
 
 
 def group_norm_backward(channels, groups):
     inputs = floats([1, channels], [1, channels], [1, groups], [1, groups], [channels])
     outputs = floats([1, channels], [channels], [channels])
-    return "GroupNormBackward", *inputs, 1, channels, 1, groups, ALL, *outputs
+    return "aclnnGroupNormBackward", *inputs, 1, channels, 1, groups, ALL, *outputs
 
 
 def batch_norm(shape=(2, 3), running="float32", training=True, out="float32"):
     inputs = Tensor(shape), None, None, Tensor([3], running), Tensor([3], running)
-    return "BatchNorm", *inputs, training, 0.1, 1e-5, Tensor(shape, out), *floats([3], [3])
+    return "aclnnBatchNorm", *inputs, training, 0.1, 1e-5, Tensor(shape, out), *floats([3], [3])
 
 
 def layer_norm(weight, bias):
-    return "LayerNorm", half(2), [2], weight, bias, 1e-5, half(2), None, None
+    return "aclnnLayerNorm", half(2), [2], weight, bias, 1e-5, half(2), None, None
 
 
 def rms_norm(gamma, eps):
-    return "RmsNorm", Tensor([2]), gamma, eps, *floats([2], [1])
+    return "aclnnRmsNorm", Tensor([2]), gamma, eps, *floats([2], [1])
 
 
 def nll_loss(target, weight):
-    return "NLLLoss", Tensor([2, 3]), target, weight, 1, -100, *floats([], [])
+    return "aclnnNLLLoss", Tensor([2, 3]), target, weight, 1, -100, *floats([], [])
 
 
 def ctc_loss(length):
     outputs = floats([1], [1, 1, (2 * length + 8) // 8 * 8])
-    return "CtcLoss", Tensor([1, 1, 2]), longs(length), [1], [length], 0, False, *outputs
+    return "aclnnCtcLoss", Tensor([1, 1, 2]), longs(length), [1], [length], 0, False, *outputs
 
 
 def image():
     return Tensor([1, 1, 1, 2], format=NCHW)
-
-
-def plan(name, *arguments):
-    return Plan(f"aclnn{name}", *arguments)
 
 
 REFUSED = {
@@ -80,45 +73,59 @@ REFUSED = {
     "RMS norm's eps": (lambda: rms_norm(Tensor([2]), -1), "^561002"),
     "class weights": (lambda: nll_loss(longs(2), half(3)), "differ in dtype"),
     "classes": (lambda: nll_loss(longs(3), Tensor([3])), r"shape \[2\]"),
-    "a reduced loss": (lambda: ("MseLoss", *floats([2], [2]), 1, Tensor([1])), r"shape \[\]"),
+    "a reduced loss": (lambda: ("aclnnMseLoss", *floats([2], [2]), 1, Tensor([1])), r"shape \[\]"),
     "a mixed gradient": (
-        lambda: ("MseLossBackward", *floats([], [2]), half(2), 1, Tensor([2])),
+        lambda: ("aclnnMseLossBackward", *floats([], [2]), half(2), 1, Tensor([2])),
         "differ in dtype",
     ),
     "a weight's shape": (
-        lambda: ("BinaryCrossEntropy", *floats([2], [2], [1]), 1, Tensor([])),
+        lambda: ("aclnnBinaryCrossEntropy", *floats([2], [2], [1]), 1, Tensor([])),
         "differ in shape",
     ),
     "a weight's format": (
-        lambda: ("BinaryCrossEntropyBackward", image(), image(), image(), Tensor([2]), 0, image()),
+        lambda: (
+            "aclnnBinaryCrossEntropyBackward",
+            image(),
+            image(),
+            image(),
+            Tensor([2]),
+            0,
+            image(),
+        ),
         "differ in format",
     ),
     "a missing gradient": (
         lambda: (
-            *("ThnnFusedLstmCellBackward", Tensor([1, 1]), None, *floats([1, 1], [1, 1], [1, 4])),
+            *(
+                "aclnnThnnFusedLstmCellBackward",
+                Tensor([1, 1]),
+                None,
+                *floats([1, 1], [1, 1], [1, 4]),
+            ),
             *(False, *floats([1, 4], [1, 1], [4])),
         ),
         "^161001",
     ),
-    "real bounds": (lambda: ("InplaceUniform", Tensor([2]), 1, 0, 0, 0), "above"),
-    "whole bounds": (lambda: ("InplaceRandom", Tensor([2]), 1, 1, 0, 0), "not below"),
-    "few categories": (lambda: ("Multinomial", Tensor([2]), 3, False, 0, 0, longs(3)), "3 of 2"),
+    "real bounds": (lambda: ("aclnnInplaceUniform", Tensor([2]), 1, 0, 0, 0), "above"),
+    "whole bounds": (lambda: ("aclnnInplaceRandom", Tensor([2]), 1, 1, 0, 0), "not below"),
+    "few categories": (
+        lambda: ("aclnnMultinomial", Tensor([2]), 3, False, 0, 0, longs(3)),
+        "3 of 2",
+    ),
     "a long mask": (
-        lambda: ("DropoutGenMaskV2", [8], 0.5, 0, 0, 0, Tensor([32], "uint8")),
+        lambda: ("aclnnDropoutGenMaskV2", [8], 0.5, 0, 0, 0, Tensor([32], "uint8")),
         "16 bytes",
     ),
     "a short mask": (
-        lambda: ("DropoutDoMask", Tensor([8]), Tensor([1], "uint8"), 0.5, Tensor([8])),
+        lambda: ("aclnnDropoutDoMask", Tensor([8]), Tensor([1], "uint8"), 0.5, Tensor([8])),
         "16 bytes",
     ),
 }
 
 
-@pytest.mark.parametrize("case", REFUSED)
-def test_phase_one_refuses(case):
-    arguments, message = REFUSED[case]
-    with pytest.raises(CannError, match=message):
-        plan(*arguments())
+@pytest.mark.parametrize(("arguments", "message"), REFUSED.values(), ids=REFUSED)
+def test_phase_one_refuses(arguments, message):
+    check_refusal(message, *arguments())
 
 
 REPEATS = {
@@ -127,14 +134,14 @@ REPEATS = {
     "batch norm in evaluation": (lambda: batch_norm(training=False), True),
     "a short CTC target": (lambda: ctc_loss(1), True),
     "a long CTC target": (lambda: ctc_loss(1001), False),
-    "a draw": (lambda: ("InplaceUniform", Tensor([2]), 0, 1, 0, 0), False),
+    "a draw": (lambda: ("aclnnInplaceUniform", Tensor([2]), 0, 1, 0, 0), False),
 }
 
 
 @pytest.mark.parametrize("case", REPEATS)
 def test_which_calls_repeat(case):
     arguments, repeats = REPEATS[case]
-    check_repeating(plan(*arguments()), repeats)
+    check_repeating(Plan(*arguments()), repeats)
 
 
 def test_random_integers_are_floats_cut_toward_zero():

@@ -2,7 +2,7 @@
 
 import pytest
 from emulator import client
-from emulator.client import CannError, Plan, Tensor
+from emulator.client import Tensor, check_refusal
 
 FORMATS = {1: client.ND, 3: 47, 4: client.NCHW, 5: client.NCDHW}
 
@@ -84,8 +84,6 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("case", REFUSED)
-def test_phase_one_refuses(case):
-    arguments, message = REFUSED[case]
-    with pytest.raises(CannError, match=message):
-        Plan(*arguments())
+@pytest.mark.parametrize(("arguments", "message"), REFUSED.values(), ids=REFUSED)
+def test_phase_one_refuses(arguments, message):
+    check_refusal(message, *arguments())

@@ -1,7 +1,16 @@
 """What an A2 refuses of pooling, grid sampling and upsampling."""
 
 import pytest
-from emulator.client import NCDHW, NCHW, ND, CannError, Plan, Tensor, call, in_fresh_process
+from emulator.client import (
+    NCDHW,
+    NCHW,
+    ND,
+    Plan,
+    Tensor,
+    check_refusal,
+    check_repeating,
+    in_fresh_process,
+)
 
 FORMATS = {3: 47, 4: NCHW, 5: NCDHW}
 
@@ -74,8 +83,7 @@ REFUSALS = [
 
 @pytest.mark.parametrize(("name", "reason", "arguments"), REFUSALS)
 def test_refusals(name, reason, arguments):
-    with pytest.raises(CannError, match=f"(?s)^161002.*{reason}"):
-        Plan(f"aclnn{name}", *arguments())
+    check_refusal(f"(?s)^161002.*{reason}", f"aclnn{name}", *arguments())
 
 
 def test_the_gradient_of_bicubic_sampling_came_with_9_1():
@@ -88,6 +96,5 @@ def test_the_gradient_of_bicubic_sampling_came_with_9_1():
 
 
 def test_an_average_repeats_unless_it_uploads_weights():
-    call("aclSetAclOpExecutorRepeatable", Plan("aclnnAvgPool2d", *average(4)))
-    with pytest.raises(CannError):
-        call("aclSetAclOpExecutorRepeatable", Plan("aclnnAvgPool2d", *average(2)))
+    check_repeating(Plan("aclnnAvgPool2d", *average(4)), True)
+    check_repeating(Plan("aclnnAvgPool2d", *average(2)), False)

@@ -1,7 +1,7 @@
 """What an A2 refuses of unary functions and activations, and which of them it does not repeat."""
 
 import pytest
-from emulator.client import NCHW, CannError, Plan, Tensor, call
+from emulator.client import NCHW, CannError, Plan, Tensor, check_repeating
 
 # A tensor is written as a tuple of Tensor's arguments.
 X, HALF, ONE, GRID = ([2],), ([2], "float16"), ([1],), ([2, 3],)
@@ -79,6 +79,4 @@ def test_phase_one_refuses(name, arguments, message):
 
 @pytest.mark.parametrize(("name", "arguments"), NOT_REPEATED)
 def test_the_executor_does_not_repeat(name, arguments):
-    plan = planned(name, arguments)
-    with pytest.raises(CannError, match=r"^561000"):
-        call("aclSetAclOpExecutorRepeatable", plan)
+    check_repeating(planned(name, arguments), False)
