@@ -8,9 +8,9 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+from processes import ROOT
+
 ON_ONE_THREAD = [
     *("tests/core", "tests/faults", "tests/npu", "tests/emulator", "tests/distributed"),
     *("tests/ecosystem/test_fused.py", "tests/ecosystem/test_profiler.py"),

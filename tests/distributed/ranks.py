@@ -16,9 +16,8 @@ from datetime import timedelta
 from pathlib import Path
 
 import processes
-import pytest
+from witness import evidence
 
-WITNESS = processes.ROOT / ".witness"
 PASSED = "passed"
 # Gloo would otherwise take the address of the host's name.
 QUIET_AND_LOCAL = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -47,9 +46,7 @@ class Launch:
         )
         paths = [processes.ROOT / "tests", environment["PYTHONPATH"]]
         if plugin == "torch_npu":
-            if not WITNESS.exists():
-                pytest.skip("the genuine torch_npu is not installed")
-            paths.append(WITNESS)
+            paths.append(evidence.WHEEL)
         environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
         command = [sys.executable, "-m", __name__, module, folder, plugin, backend, size, *names]
         emulate = ["emulate", "--sanitize", "--cards", size, "--"]

@@ -2,6 +2,7 @@
 
 import pytest
 from distributed import collective_checks, ranks
+from witness import evidence
 
 CHECKS = ranks.checks_of(collective_checks)
 NEEDS_FORMATS = "check_packed_tensors"
@@ -57,6 +58,7 @@ def test_torch_has_no_complaint_about_the_group(launch):
     assert "No backend of type" not in launch.stderr
 
 
+@evidence.needs_wheel
 @pytest.mark.parametrize("check", WITNESSED)
 def test_torch_npu_on_the_emulator(witness, check):
     witness.assert_passed(check)

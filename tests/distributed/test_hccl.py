@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from distributed import ranks
 from npu.test_prototypes import compile_errors
+from witness import evidence
 
 PARAMETER, NULL, NOT_SUPPORTED = 1, 2, 5
 INT16, FP32, UINT8, FP64, BFP16, INT128 = 1, 4, 7, 10, 11, 12
@@ -30,6 +31,7 @@ TRANSFER_MEMBERS = {"address": "buf", "count": "count", "type": "dataType", "pee
 PREFIXES = {"DataType": "DATA_TYPE_", "ReduceOp": "REDUCE_"}
 
 
+@evidence.needs_wheel
 def test_prototypes_constants_and_layouts_match_hccls_header():
     header = (processes.ROOT / "plugins/npu/csrc/hccl.h").read_text()
     functions = re.findall(r'\(\*(\w+)\)\([^;]*?"\1"\);', header)

@@ -3,22 +3,16 @@
 import atexit
 import functools
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 from ecosystem import checkpoint_cases, fused_cases
-from processes import ROOT, environment, run_devicehub
 from torch.testing import assert_close
+from witness import evidence
 
-WHEEL = ROOT / ".witness"
-
-pytestmark = [
-    pytest.mark.devices("npu"),
-    pytest.mark.skipif(not WHEEL.exists(), reason="the genuine torch_npu is not installed"),
-]
+pytestmark = [pytest.mark.devices("npu"), evidence.needs_wheel]
 
 
 @functools.cache
@@ -29,10 +23,7 @@ def exchange():
     atexit.register(shutil.rmtree, folder)
     ours = checkpoint_cases.contents("npu", lambda tensor: torch_npu.npu_format_cast(tensor, 29))
     torch.save(ours, folder / "ours.pt")
-    script = Path(__file__).with_name("run_genuine.py")
-    run_devicehub(
-        "emulate", "--", sys.executable, script, folder, env=environment(WHEEL, ROOT / "tests")
-    )
+    evidence.emulate(Path(__file__).with_name("run_genuine.py"), folder)
     return folder, torch.load(folder / "results.pt")
 
 

@@ -1,8 +1,6 @@
 """The emulator's prototypes and limits, against CANN's documents and headers."""
 
-import os
 import re
-import subprocess
 
 import processes
 from emulator import client
@@ -76,8 +74,9 @@ def plain(declaration):
 
 @evidence.needs_wheel
 def test_the_runtime_matches_the_headers_in_the_genuine_wheel():
-    headers = evidence.WHEEL / "torch_npu" / "include" / "third_party" / "acl" / "inc"
-    declared = "".join(file.read_text(errors="replace") for file in headers.glob("acl/*.h"))
+    declared = "".join(
+        file.read_text(errors="replace") for file in evidence.HEADERS.glob("acl/*.h")
+    )
     ours = "".join(
         file.read_text() for file in [*SOURCES.glob("runtime/*.cpp"), SOURCES / "legacy.cpp"]
     )
@@ -91,9 +90,4 @@ def test_the_runtime_matches_the_headers_in_the_genuine_wheel():
         own = f"decltype(shapes(({plain(result)} (*)({types}))0))"
         checks.append(f'static_assert(std::is_same_v<{own}, decltype(shapes(&{name}))>, "{name}");')
     assert len(checks) > 70
-    compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", "-w", "-x", "c++", "-"]
-    source = CHECK + "\n".join(checks)
-    done = subprocess.run(
-        [*compiler, f"-I{headers}"], input=source, text=True, capture_output=True, check=False
-    )
-    assert done.returncode == 0, done.stderr
+    assert not evidence.compile_errors(CHECK + "\n".join(checks))

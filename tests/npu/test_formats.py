@@ -12,13 +12,12 @@ from devicehub_npu import emulate
 from devicehub_npu.format_numbers import Format
 from npu.traces import names, trace_of
 from on_device import saved
-from processes import ROOT
+from witness import evidence
 
 import devicehub
 
 pytestmark = pytest.mark.devices("npu")
 
-SHAPES = ROOT.parent / "shared/data/formats.json"
 BLOCKED = {
     Format.NC1HWC0: [(17,), (17, 5), (33, 5, 2), (2, 16, 4, 5), (2, 35, 3, 2)],
     Format.FRACTAL_Z: [(17,), (17, 5), (16, 32, 1, 1), (33, 17, 3, 2)],
@@ -101,17 +100,14 @@ def test_bytes_match_numpy_with_and_without_canns_casts(release):
     assert {"aclnnNpuFormatCast", "aclnnInplaceCopy"} <= set(calls)
 
 
+@evidence.needs_shared
 def test_storage_shapes_are_torch_npus(device):
-    if not SHAPES.exists():
-        pytest.skip("torch_npu's storage shapes are not here")
-    for case in json.loads(SHAPES.read_text()):
+    for case in json.loads((evidence.SHARED / "data/formats.json").read_text()):
         tensor = torch.zeros(case["shape"], dtype=getattr(torch, case["dtype"]), device=device)
         if case["storage_shape"] is None or case.get("undersized"):
             with pytest.warns(UserWarning, match="stays in its base format"):
-                assert (
-                    devicehub.formats.packing(devicehub.formats.cast(tensor, case["format"]))
-                    is None
-                )
+                refused = devicehub.formats.cast(tensor, case["format"])
+            assert devicehub.formats.packing(refused) is None
         else:
             packing = devicehub.formats.packing(devicehub.formats.cast(tensor, case["format"]))
             assert list(packing.storage_shape) == case["storage_shape"], case

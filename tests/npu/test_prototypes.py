@@ -1,17 +1,12 @@
 """What the plugin declares about CANN, against CANN's own signatures and headers."""
 
-import json
 import re
-import subprocess
-from pathlib import Path
 
-import pytest
 from devicehub_npu import library
+from processes import ROOT
+from witness import evidence
 
-ROOT = Path(__file__).parents[2]
 SOURCE = ROOT / "plugins/npu/csrc"
-TABLE = ROOT.parent / "shared/data/aclnn.json"
-HEADERS = ROOT / ".witness/torch_npu/include/third_party/acl/inc"
 
 # As the compiler spells them, on the 64-bit Linux that CANN runs on.
 C_TYPES = {
@@ -23,12 +18,8 @@ C_TYPES = {
 DTYPES = {"float32": "FLOAT", "float64": "DOUBLE"}
 
 
-@pytest.fixture(scope="module")
 def documented():
-    if not TABLE.exists():
-        pytest.skip("CANN's operator table is not here")
-    table = json.loads(TABLE.read_text())
-    return [(operator, table[operator.name]) for operator in library.operators()]
+    return [(operator, evidence.documents()[operator.name]) for operator in library.operators()]
 
 
 def without_const(c_type):
@@ -41,9 +32,10 @@ def test_each_operator_is_declared_once():
     assert sorted(names) == sorted(set(names))
 
 
-def test_parameter_types_are_canns_in_every_release(documented):
+@evidence.needs_shared
+def test_parameter_types_are_canns_in_every_release():
     wrong = {}
-    for operator, entry in documented:
+    for operator, entry in documented():
         inside = re.fullmatch(r"int \((.*)\)", operator.c_type.replace("npu::acl::", "acl"))[1]
         ours = [without_const(c_type) for c_type in inside.split(",")]
         for parameters in [entry["params"], *entry.get("params_in", {}).values()]:
@@ -54,9 +46,10 @@ def test_parameter_types_are_canns_in_every_release(documented):
     assert not wrong
 
 
-def test_limits_are_within_what_an_a2_takes(documented):
+@evidence.needs_shared
+def test_limits_are_within_what_an_a2_takes():
     wrong = {}
-    for operator, entry in documented:
+    for operator, entry in documented():
         _, parameter = entry["params"][operator.limited_parameter]
         ours = {DTYPES.get(dtype, dtype.upper()) for dtype in operator.dtypes}
         theirs = set(entry.get("dtypes", {}).get(parameter, ours))
@@ -123,18 +116,11 @@ struct Against<Result (*)(P...)> {
 
 
 def compile_errors(checks, preamble=""):
-    if not HEADERS.exists():
-        pytest.skip("the genuine torch_npu, which has CANN's headers, is not installed")
     source = SAME_ABI + preamble + "".join(f"static_assert({check});\n" for check in checks)
-    command = ["c++", "-std=c++20", "-fsyntax-only", "-w", "-iquote", SOURCE, "-I", HEADERS]
-    return subprocess.run(
-        [*command, "-I", HEADERS.parents[2], "-xc++", "-"],
-        input=source,
-        text=True,
-        capture_output=True,
-    ).stderr
+    return evidence.compile_errors(source, "-iquote", SOURCE)
 
 
+@evidence.needs_wheel
 def test_runtime_prototypes_and_constants_match_canns_headers():
     header = (SOURCE / "acl.h").read_text()
     runtime = re.search(r"struct Runtime .*?\n};", header, re.S)[0]
@@ -154,6 +140,7 @@ def test_runtime_prototypes_and_constants_match_canns_headers():
     )
 
 
+@evidence.needs_wheel
 def test_the_header_check_notices_a_wrong_parameter():
     assert "static assertion failed" in compile_errors(
         ["Against<int32_t (*)(int64_t)>::same(aclrtSetDevice)"]

@@ -4,12 +4,14 @@ import functools
 import json
 import os
 import re
+import subprocess
 import sys
 
 import processes
 import pytest
 
 WHEEL = processes.ROOT / ".witness"
+HEADERS = WHEEL / "torch_npu/include/third_party/acl/inc"
 SHARED = processes.ROOT.parent / "shared"
 
 #: The release of CANN that the emulator poses as. The wheel is made for the newest.
@@ -52,6 +54,15 @@ def documented_dtypes(operator, parameter):
         disputed = entry.get("disputed_dtypes", ())
         return {*listed} - {*disputed}
     return None
+
+
+def compile_errors(source, *options):
+    """What the compiler says of C++ that includes CANN's headers, which the wheel has."""
+    command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", "-w", *options]
+    command += ["-I", HEADERS, "-I", HEADERS.parents[2], "-xc++", "-"]
+    done = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
+    assert done.stderr or not done.returncode, "the compiler failed without a word"
+    return done.stderr
 
 
 def emulate(*arguments, options=(), genuine=True, check=True, **variables):
