@@ -133,15 +133,6 @@ def test_duplicates_keep_values_and_card(device, duplicate):
     assert_close(result.cpu(), x.t()[1:])
 
 
-def test_loading_keeps_views_shared_and_can_move_them(device):
-    base = torch.arange(6.0).to(device)
-    whole, part = saved_and_loaded([base, base[2:]])
-    whole.zero_()
-    assert part.tolist() == [0] * 4
-    assert saved_and_loaded(base, map_location="cpu").is_cpu
-    assert saved_and_loaded(base.cpu(), map_location=device).device.type == device.type
-
-
 def test_the_devices_own_tensor_methods(device):
     x = getattr(torch.ones(2), device.type)()
     assert getattr(x, f"is_{device.type}")

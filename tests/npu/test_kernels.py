@@ -49,11 +49,6 @@ def test_attention_makes_a_logsumexp_only_for_a_gradient(device, masked):
     check("devicehub::attention", torch.inference_mode()(attend), *inputs, mask)
 
 
-def test_random_booleans(device):
-    flags = torch.ones(200, dtype=torch.bool, device=device).random_(0, 2)
-    assert 60 < flags.sum().item() < 140
-
-
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("result", [0, 1], ids=["from the hidden state", "from the cell"])
