@@ -6,8 +6,10 @@ import shlex
 import subprocess
 import sys
 
+import pytest
 from authoring.headers import structs
 from processes import ROOT
+from released import store
 
 from devicehub import plugin, registry
 from devicehub.decompositions import PRIMITIVES
@@ -20,10 +22,13 @@ def without_times(report):
     return re.sub(r"[\d.]+ ms|Longest: .*;", "", report)
 
 
-def test_the_guide_builds_a_plugin(installation):
-    folder, said = installation.folder / "guide", ""
+@pytest.mark.parametrize(
+    ("guide", "plugins"), [(GUIDE, 2), (store.pages()["plugins"], 1)], ids=["today", "released"]
+)
+def test_the_guide_builds_a_plugin(installation, tmp_path, guide, plugins):
+    folder, said = tmp_path, ""
     (folder / "in_c").mkdir(parents=True)
-    for language, text in re.findall(r"```(\w*)\n(.*?)```", GUIDE, re.S):
+    for language, text in re.findall(r"```(\w*)\n(.*?)```", guide, re.S):
         if language in ("python", "toml", "c"):
             with (folder / text.split()[1]).open("a") as file:
                 file.write(text)
@@ -37,8 +42,8 @@ def test_the_guide_builds_a_plugin(installation):
                 said += done.stdout + done.stderr
         elif language == "text":
             assert without_times(text) in without_times(said)
-    assert "1 passed" in said and said.count(" 0 failed,") == 2
-    assert len(re.findall(r"Passed by route: .*\b[1-9]\d* native", said)) == 2
+    assert "1 passed" in said and said.count(" 0 failed,") == plugins
+    assert len(re.findall(r"Passed by route: .*\b[1-9]\d* native", said)) == plugins
 
 
 def test_the_guide_lists_the_primitives():

@@ -1,4 +1,4 @@
-"""Runs the manual's code. The guide to writing a plugin has tests of its own."""
+"""Runs the code of today's manual and of the first release's. The plugin guide has its own test."""
 
 import argparse
 import inspect
@@ -11,15 +11,19 @@ from pathlib import Path
 
 import pytest
 from processes import ROOT, environment
+from released import store
 
 from devicehub import cli
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+TEXTS = {page.stem: page.read_text() for page in PAGES}
+TEXTS |= {f"released-{name}": text for name, text in store.pages().items()}
 # What the fragments on a page take for granted.
 CONTEXT = """
 import torch
 from pathlib import Path
-from devicehub.plugin import Conformance, hookimpl
+from devicehub.plugin import Collectives, Conformance, Native, hookimpl
+from devicehub_npu.library import PATH as LIBRARY
 
 model, x, my_layer = torch.nn.Linear(4, 2), torch.ones(3, 4), torch.nn.ReLU()
 
@@ -34,28 +38,24 @@ def blocks(text, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.S)
 
 
-def page_text(name):
-    return (ROOT / "docs" / f"{name}.md").read_text()
-
-
-def the_hunt():
-    return page_text("parity").partition("## A hunt")[2].partition("\n## ")[0]
+def the_hunt(page="parity"):
+    return TEXTS[page].partition("## A hunt")[2].partition("\n## ")[0]
 
 
 CODE = {
-    f"{page.stem}-{number}": code
-    for page in PAGES
-    if page.stem != "plugins"
-    for number, code in enumerate(blocks(page.read_text(), "python"))
-    if code not in the_hunt()
+    f"{name}-{number}": code.replace("my_collectives", "devicehub_npu_collectives")
+    for name, text in TEXTS.items()
+    if name not in ("plugins", "released-plugins")
+    for number, code in enumerate(blocks(text, "python"))
+    if code not in the_hunt(name)
 }
-COMMANDS = [
-    command
-    for page in PAGES
-    for block in blocks(page.read_text(), "sh")
+COMMANDS = {
+    command: None
+    for text in TEXTS.values()
+    for block in blocks(text, "sh")
     for line in block.replace("\\\n", "").splitlines()
     for command in re.findall(r"(?<![\w/$-])(?=devicehub (\w.*))", line.partition(" #")[0])
-]
+}
 
 
 @pytest.mark.devices("npu")
@@ -84,6 +84,8 @@ def test_the_commands_in_the_docs_are_understood(command, monkeypatch):
 
 @pytest.mark.skipif(not (ROOT / ".witness").exists(), reason="`make test` installs torch_npu")
 def test_the_hunt_goes_as_it_is_told(tmp_path):
+    for language in ("python", "sh"):
+        assert blocks(the_hunt(), language) == blocks(the_hunt("released-parity"), language)
     (tmp_path / "train.py").write_text(blocks(the_hunt(), "python")[0])
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     options = {"env": environment(ROOT / ".witness", PATH=path), "cwd": tmp_path, "text": True}
@@ -129,7 +131,7 @@ def test_every_aclnn_operator_has_evidence_and_the_page_says_which():
         set(re.findall(r"^aclnn\w+", (ROOT / "tests" / "witness" / name).read_text(), re.M))
         for name in ("witnessed.txt", "read.txt")
     )
-    count, rest = re.search(r"can call (\d+)(.*)", page_text("cann"), re.S).groups()
+    count, rest = re.search(r"can call (\d+)(.*)", TEXTS["cann"], re.S).groups()
     assert called <= read and int(count) == len(called)
     assert set(re.findall(r"`(aclnn\w+)`", rest)) == called - witnessed
 
@@ -137,9 +139,9 @@ def test_every_aclnn_operator_has_evidence_and_the_page_says_which():
 def test_the_readme_repeats_the_figures_of_the_pages():
     figures = (ROOT / "README.md").read_text().partition("## Figures")[2].partition("\n## ")[0]
     ratios, _, coverage = figures.partition("|---|")[2].partition("\n\n")
-    counts = page_text("operators").partition("## Coverage")[2].partition("|")[0]
+    counts = TEXTS["operators"].partition("## Coverage")[2].partition("|")[0]
     assert sorted(re.findall(r"\b\d\d+\b(?!\.\d)", counts)) == sorted(
         re.findall(r"\b\d+\b", coverage)
     )
     cells = re.findall(r"\| [\d.]+ \|", ratios)
-    assert cells and all(cell in page_text("performance") for cell in cells)
+    assert cells and all(cell in TEXTS["performance"] for cell in cells)

@@ -3,7 +3,6 @@
 import ast
 import collections
 import graphlib
-import itertools
 import re
 
 import pytest
@@ -107,14 +106,6 @@ def test_torchs_private_names_are_in_one_folder_and_one_table():
 
 
 def test_no_folder_is_a_heap():
-    """A header and its source count as one. These folders hold files of one kind."""
-    of_one_kind = ("kernels", "operators", "decompositions", "rules")
-    folders = collections.defaultdict(set)
-    tops = [ROOT / top for top in ("devicehub", "plugins", "examples", "benchmarks", "tests")]
-    for top, kind in itertools.product(tops, ("py", "cpp", "h", "c")):
-        for file in top.rglob(f"*.{kind}"):
-            if not file.name.startswith(("test_", "__")):
-                folders[file.parent].add(file.stem)
-    assert not [
-        str(f) for f, files in folders.items() if len(files) > 15 and f.name not in of_one_kind
-    ]
+    files = collections.Counter(file.parent for file in SOURCES.values() if file.stem != "__init__")
+    # The decompositions are all of one kind.
+    assert {folder.name for folder, count in files.items() if count > 15} <= {"decompositions"}

@@ -14,6 +14,13 @@ import devicehub
 SHOWN = ("README.md", "docs/*.md", "devicehub/include/devicehub/*.h", "examples/opencl/**/*.*")
 
 
+def pages():
+    """The text of the first release's manual, by file name without its suffix."""
+    with tarfile.open(Path(__file__).with_name("0.1.0.tar.gz")) as tar:
+        names = [name for name in tar.getnames() if name.endswith(".md") and "stored" not in name]
+        return {Path(name).stem: tar.extractfile(name).read().decode() for name in names}
+
+
 def model():
     import torch
     from torch import nn
