@@ -1,6 +1,6 @@
 """Operators written in other operators, for calls that the plugin has no kernel for.
 
-A decomposition runs on trial: it is abandoned, and the call goes to the CPU whole, at the first
+A decomposition is an attempt: it is abandoned, and the call goes to the CPU whole, at the first
 operator in it that would fall back. So it must write to its arguments last. It gets the schema's
 arguments, returns ``NotImplemented`` or raises ``Declined`` for a call that it does not cover, and
 leaves result dtypes, strides and aliasing to the core. Where the core has a shape rule for the
@@ -18,9 +18,8 @@ import pkgutil
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from devicehub import _bridge
 from devicehub._torch import private
-from devicehub.decompositions import cuda_dtypes, recurrent
+from devicehub.decompositions.cuda.registration import install
 from devicehub.decompositions.table import CUDA, DENSE, SPARSE
 from devicehub.plugin import Declined, Decomposition
 
@@ -75,18 +74,10 @@ def set_plugins_own(decompositions: Iterable[Decomposition]) -> None:
     _plugins_own[:] = decompositions
 
 
-def install() -> None:
-    """Register what the core's dispatch would not come to ask for."""
-    for op, dtypes in cuda_dtypes.DTYPES.items():
-        _bridge.add_cuda_dtypes(op, dtypes)
-    cuda_dtypes.install_half_transforms()
-    recurrent.install_recurrent_cells()
-
-
 @functools.cache
 def load() -> None:
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        importlib.import_module(module.name)
 
 
 def find(op: str, table: str) -> Callable[..., Any] | None:

@@ -30,6 +30,12 @@ Gradients = tuple[Tensor | None, ...]
 aten = torch.ops.aten
 
 
+def overload(name: str) -> Any:
+    """The operator of a name such as ``"relu"`` or ``"add.Tensor"``."""
+    packet, _, rest = name.partition(".")
+    return getattr(getattr(aten, packet), rest or "default")
+
+
 def require(condition: Any) -> None:
     """Leave the call to the CPU, which runs or refuses it, unless the condition holds.
 
@@ -49,6 +55,10 @@ def dims_of(x: Tensor, dims: int | Sequence[int] | None) -> list[int]:
     if not given or x.dim() == 0:
         return list(range(x.dim()))
     return sorted(dim % x.dim() for dim in given)
+
+
+def all_but_channels(x: Tensor) -> list[int]:
+    return [0, *range(2, x.dim())]
 
 
 def along(vector: Tensor, dim: int, rank: int) -> Tensor:

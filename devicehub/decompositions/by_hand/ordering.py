@@ -15,6 +15,7 @@ from devicehub.decompositions.common import (
     INTEGERS,
     ORDERED,
     REALS,
+    aten,
     positions,
     require,
     resized,
@@ -162,7 +163,7 @@ def unique(x: Tensor, ordered: bool, inverse: bool, counts: bool) -> tuple[Tenso
 
 @decomposes("_unique")
 def unique_without_counts(x: Tensor, ordered: bool, inverse: bool) -> Pair:
-    return torch._unique2(x, ordered, inverse)[:2]
+    return aten._unique2(x, ordered, inverse)[:2]
 
 
 @decomposes("bincount", dtypes=INTEGERS)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicehub.decompositions import attention
+from devicehub.decompositions.by_hand import attention
 from devicehub.decompositions.common import HALVES, aten, positions, wide
 from devicehub.decompositions.table import decomposes
 

@@ -8,7 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import FLOATS, Gradients, along, aten, only, require, wide
+from devicehub.decompositions.common import (
+    FLOATS,
+    Gradients,
+    all_but_channels,
+    along,
+    aten,
+    only,
+    require,
+    wide,
+)
 from devicehub.decompositions.table import decomposes, in_float32
 
 Triple = tuple[Tensor, Tensor, Tensor]
@@ -36,10 +45,6 @@ def _channels(x: Tensor, *vectors: Tensor | None) -> list[Any]:
     return [None if vector is None else along(wide(vector), 1, x.dim()) for vector in vectors]
 
 
-def _all_but_channels(x: Tensor) -> list[int]:
-    return [0, *range(2, x.dim())]
-
-
 @decomposes("native_batch_norm", "_native_batch_norm_legit", dtypes=FLOATS)
 def batch_norm(
     given: Tensor,
@@ -56,7 +61,7 @@ def batch_norm(
         mean, variance = _channels(x, running_mean, running_var)
         result = _affine((x - mean) * (variance + eps).rsqrt(), *_channels(x, weight, bias))
         return result.to(given.dtype), x.new_empty(0), x.new_empty(0)
-    mean, deviation, variance = _moments(x, _all_but_channels(x))
+    mean, deviation, variance = _moments(x, all_but_channels(x))
     scale = (variance + eps).rsqrt()
     result = _affine(deviation * scale, *_channels(x, weight, bias)).to(given.dtype)
     if running_mean is not None:
@@ -104,7 +109,7 @@ def batch_norm_backward(
 ) -> Gradients:
     saved = (saved_mean, saved_scale) if training else (running_mean, (running_var + eps).rsqrt())
     mean, scale, weight = _channels(x, *saved, weight)
-    normalized, dims = (x - mean) * scale, _all_but_channels(x)
+    normalized, dims = (x - mean) * scale, all_but_channels(x)
     scale = _affine(scale, weight, None)
     return only(
         wanted,
@@ -169,8 +174,8 @@ def group_norm_backward(
     return only(
         wanted,
         lambda: _through_moments(weighted, normalized, scale, [2]).reshape(x.shape),
-        lambda: (grad * normalized.reshape(x.shape)).sum(_all_but_channels(x)),
-        lambda: grad.sum(_all_but_channels(x)),
+        lambda: (grad * normalized.reshape(x.shape)).sum(all_but_channels(x)),
+        lambda: grad.sum(all_but_channels(x)),
     )
 
 

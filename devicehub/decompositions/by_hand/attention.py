@@ -9,13 +9,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from devicehub.decompositions.common import FLOATS, in_chunks, joined, positions, require, wide
+from devicehub.decompositions.common import (
+    FLOATS,
+    aten,
+    in_chunks,
+    joined,
+    positions,
+    require,
+    wide,
+)
 from devicehub.decompositions.table import decomposes, in_float32
 
-PADDING_MASK = 1
+_PADDING_MASK = 1
 
 
-def per_query_head(x: Tensor, query: Tensor) -> Tensor:
+def _per_query_head(x: Tensor, query: Tensor) -> Tensor:
     return (
         x.repeat_interleave(query.shape[1] // x.shape[1], 1) if x.shape[1] < query.shape[1] else x
     )
@@ -54,7 +62,7 @@ def attention(
     scale: float | None,
 ) -> tuple[Tensor, Tensor]:
     require(dropout == 0 and key.numel() > 0)
-    key, value = per_query_head(key, query), per_query_head(value, query)
+    key, value = _per_query_head(key, query), _per_query_head(value, query)
     results, totals = [], []
     for rows in _query_chunks(query, key):
         scores = scores_of(query, key, rows, causal, attn_mask, _scale(query, scale))
@@ -86,7 +94,7 @@ def attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     require(dropout == 0)
     heads, scale = key.shape[1], _scale(query, scale)
-    key, value = per_query_head(key, query), per_query_head(value, query)
+    key, value = _per_query_head(key, query), _per_query_head(value, query)
     of_queries, of_key, of_value = [], torch.zeros_like(key), torch.zeros_like(value)
     for rows in _query_chunks(query, key):
         scores = scores_of(query, key, rows, causal, attn_mask, scale)
@@ -121,7 +129,7 @@ def multi_head_attention(
         functional.linear(*each).unflatten(2, (heads, -1)).transpose(1, 2) for each in projections
     )
     if mask is not None:
-        mask = mask.bool()[:, None, None] if mask_type == PADDING_MASK else mask.bool()
+        mask = mask.bool()[:, None, None] if mask_type == _PADDING_MASK else mask.bool()
     if wants_weights:
         scores = wide(query) @ wide(key).mT * _scale(query, None)
         scores = scores if mask is None else scores.masked_fill(mask, -math.inf)
@@ -152,3 +160,70 @@ def encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
         else:
             x = functional.layer_norm(x + block(x), [width], weight, bias, eps)
     return x
+
+
+# In inference, nn.TransformerEncoder makes a nested tensor of a padded batch: a batch of sequences
+# of one width, whose lengths are on the CPU.
+
+
+def _check_mask(x: Tensor, mask: Tensor) -> None:
+    require(x.dim() == 3 and mask.dtype == torch.bool and mask.shape == x.shape[:2] and x.numel())
+
+
+def _present(lengths: Tensor, longest: int) -> Tensor:
+    return torch.arange(longest, device=lengths.device) < lengths[:, None]
+
+
+def _rows(lengths: Tensor, padded: Tensor) -> Tensor:
+    """Where each element of the sequences lies in the padded batch, once that is flattened."""
+    return _present(lengths, padded.shape[1]).flatten().nonzero()[:, 0].to(padded.device)
+
+
+def _nest(padded: Tensor, lengths: Tensor) -> Tensor:
+    width = padded.shape[2]
+    values = padded.flatten(0, 1).index_select(0, _rows(lengths, padded))
+    sizes = torch.stack([lengths, torch.full_like(lengths, width)], 1)
+    strides = sizes.new_tensor([width, 1]).repeat(len(lengths), 1)
+    offsets = (lengths.cumsum(0) - lengths) * width
+    return aten._nested_view_from_buffer(values.flatten(), sizes, strides, offsets)
+
+
+def _lengths(x: Tensor) -> Tensor:
+    require(x.is_nested and x.dim() == 3 and x.numel() > 0)
+    lengths, widths = aten._nested_tensor_size(x).unbind(1)
+    require((widths == widths[0]).all())
+    return lengths
+
+
+@decomposes("_nested_tensor_from_mask_left_aligned")
+def is_left_aligned(x: Tensor, mask: Tensor) -> bool:
+    _check_mask(x, mask)
+    return torch.equal(mask, positions(mask, 1) < mask.sum(1, True))
+
+
+@decomposes("_nested_tensor_from_mask")
+def from_mask(x: Tensor, mask: Tensor, check: bool) -> Tensor:
+    _check_mask(x, mask)
+    require(not check or is_left_aligned(x, mask))
+    # A sequence ends at its first gap.
+    return _nest(x, mask.cpu().cumprod(1).sum(1))
+
+
+@decomposes("to_padded_tensor", sparse=True)
+def to_padded(x: Tensor, padding: float, size: list[int] | None) -> Tensor:
+    lengths, width = _lengths(x), x.size(2)
+    size = size or [len(lengths), int(lengths.max()), width]
+    require(len(size) == 3 and size[::2] == [len(lengths), width] and size[1] >= lengths.max())
+    values = x.contiguous().values().flatten()[: x.numel()].view(-1, width)
+    padded = values.new_full(size, padding)
+    padded.flatten(0, 1).index_copy_(0, _rows(lengths, padded), values)
+    return padded
+
+
+@decomposes("_transformer_encoder_layer_fwd", sparse=True)
+def nested_encoder_layer(x: Tensor, *args: Any) -> Tensor:
+    *options, mask, _ = args
+    require(mask is None)
+    lengths, padded = _lengths(x), to_padded(x, 0.0, None)
+    absent = ~_present(lengths, padded.shape[1])
+    return _nest(encoder_layer(padded, *options, absent.to(x.device), _PADDING_MASK), lengths)

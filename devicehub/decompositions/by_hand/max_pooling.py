@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from devicehub.decompositions.by_hand.convolution import per_dimension
+from devicehub.decompositions.by_hand.resampling import adaptive_windows, window_starts
 from devicehub.decompositions.common import FLOATS, REALS, in_chunks, joined, require
-from devicehub.decompositions.convolution import per_dimension
-from devicehub.decompositions.resampling import adaptive_windows, window_starts
 from devicehub.decompositions.table import decomposes, in_float32
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from devicehub.decompositions.by_hand.complex_numbers import parts
 from devicehub.decompositions.common import (
     FLOATS,
     FULL_FLOATS,
@@ -16,7 +17,6 @@ from devicehub.decompositions.common import (
     joined,
     require,
 )
-from devicehub.decompositions.complex_numbers import parts
 from devicehub.decompositions.table import decomposes, in_float32
 
 

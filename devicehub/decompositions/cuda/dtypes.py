@@ -1,7 +1,7 @@
 """Dtypes that an operator has on CUDA and not on the CPU. Libraries send them to every accelerator.
 
 These definitions take the CPU's place, on every plugin, when no kernel or decomposition has taken
-the call. They are not on trial: an operator in them may itself fall back.
+the call. They are never abandoned: an operator in them may itself fall back.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from devicehub._torch import private
 from devicehub._torch.private import pytree
-from devicehub.decompositions.common import COMPLEX, HALVES, INTEGERS, aten, require
+from devicehub.decompositions.common import COMPLEX, HALVES, INTEGERS, aten, overload, require
 from devicehub.decompositions.table import CUDA
 
 #: By operator, the dtypes of the calls that have a definition here.
@@ -33,11 +33,6 @@ _COMPLEX_HALF_OPERATORS = """
     logaddexp pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor prod prod.dim_int rsqrt sigmoid
     sigmoid_backward sin sinh sqrt sum.dim_IntList tan tanh tanh_backward trace
 """
-_TRANSFORMS = [
-    f"fft_{kind}fft{rank}" for kind in ("", "i", "r", "ir", "h", "ih") for rank in ("", "2", "n")
-]
-
-_libraries: list[torch.library.Library] = []
 
 
 def _defines(*ops: str, dtypes: Collection[torch.dtype]) -> Callable[[Any], Any]:
@@ -69,8 +64,6 @@ def _narrowed(result: Any, half: torch.dtype) -> Any:
 
 
 def _in_single_precision(op: str, *args: Any, **kwargs: Any) -> Any:
-    name, _, overload = op.partition(".")
-    function = getattr(getattr(aten, name), overload or "default")
     tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, Tensor)]
     inexact = [x for x in tensors if x.is_floating_point() or x.is_complex()]
     dtypes = {x.dtype for x in inexact} | {kwargs.get("dtype")} - {None}
@@ -79,7 +72,7 @@ def _in_single_precision(op: str, *args: Any, **kwargs: Any) -> Any:
     deciding = [x.dtype for x in inexact if x.dim()] or [x.dtype for x in inexact]
     if asked := kwargs.get("dtype"):
         deciding, kwargs["dtype"] = [asked], _WIDER.get(asked, asked)
-    result = function(*pytree.tree_map_only(Tensor, _widened, args), **kwargs)
+    result = overload(op)(*pytree.tree_map_only(Tensor, _widened, args), **kwargs)
     if all(dtype in _WIDER for dtype in deciding):
         return _narrowed(result, deciding[0].to_real())
     return result
@@ -126,7 +119,7 @@ def _nansum(x: Tensor, dims: Any, keepdim: bool, *, dtype: torch.dtype | None) -
 @_defines("histc", dtypes=INTEGERS)
 def _histc(x: Tensor, count: int, low: Any, high: Any) -> Tensor:
     """In integers throughout. Given bounds, it never waits for the device."""
-    from devicehub.decompositions.ordering import tally
+    from devicehub.decompositions.by_hand.ordering import tally
 
     require(x.dtype in INTEGERS and count > 0 and low <= high)
     values, low, high = x.long(), int(low), int(high)
@@ -153,19 +146,10 @@ for _name in ("_softmax", "_log_softmax"):
         _defines(_op, dtypes={torch.float16})(functools.partial(_function, getattr(aten, _op)))
 
 
-def _transform(name: str, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def fourier_transform(name: str, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     transform = functools.partial(
-        private.op_dk, getattr(aten, name).default, torch.DispatchKey.CompositeImplicitAutograd
+        private.op_dk, overload(name), torch.DispatchKey.CompositeImplicitAutograd
     )
     if x.dtype not in (torch.float16, torch.complex32):
         return transform(x, *args, **kwargs)
     return _narrowed(transform(_widened(x), *args, **kwargs), torch.float16)
-
-
-def install_half_transforms() -> None:
-    """torch refuses these by the device's name, before any operator of the device's is called."""
-    library = torch.library.Library("aten", "IMPL")
-    for name in _TRANSFORMS:
-        for key in ("PrivateUse1", "AutogradPrivateUse1"):
-            library.impl(name, functools.partial(_transform, name), key)
-    _libraries.append(library)

@@ -5,10 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from devicehub._torch import private
 from devicehub.decompositions.table import decomposes
-
-_library: list[torch.library.Library] = []
 
 
 def _plus(tensor: Tensor, other: Tensor | None) -> Tensor:
@@ -16,7 +13,7 @@ def _plus(tensor: Tensor, other: Tensor | None) -> Tensor:
 
 
 @decomposes("_thnn_fused_lstm_cell")
-def _lstm_cell(
+def lstm_cell(
     input_gates: Tensor,
     hidden_gates: Tensor,
     cell: Tensor,
@@ -31,7 +28,7 @@ def _lstm_cell(
 
 
 @decomposes("_thnn_fused_lstm_cell_backward_impl")
-def _lstm_cell_backward(
+def lstm_cell_backward(
     of_hidden: Tensor | None,
     of_cell: Tensor | None,
     before: Tensor,
@@ -55,7 +52,7 @@ def _lstm_cell_backward(
     return of_gates, total * keep, of_gates.sum(0) if has_bias else None
 
 
-def _gru_cell(
+def gru_cell(
     input_gates: Tensor,
     hidden_gates: Tensor,
     hidden: Tensor,
@@ -66,13 +63,3 @@ def _gru_cell(
     hidden_reset, hidden_update, hidden_new = _plus(hidden_gates, hidden_bias).chunk(3, 1)
     new = (input_new + (input_reset + hidden_reset).sigmoid() * hidden_new).tanh()
     return new + (input_update + hidden_update).sigmoid() * (hidden - new), new
-
-
-def install_recurrent_cells() -> None:
-    """Where the plugin has no kernel, a cell is written out above autograd."""
-    library = torch.library.Library("aten", "IMPL")
-    for name, cell in (("_thnn_fused_lstm_cell", _lstm_cell), ("_thnn_fused_gru_cell", _gru_cell)):
-        if not private.dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "PrivateUse1"):
-            library.impl(name, cell, "PrivateUse1")
-            library.impl(name, cell, "AutogradPrivateUse1")
-    _library.append(library)

@@ -5,12 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import FLOATS, along, wide
+from devicehub.decompositions.common import FLOATS, all_but_channels, along, wide
 from devicehub.decompositions.table import decomposes
-
-
-def _across_channels(x: Tensor) -> list[int]:
-    return [0, *range(2, x.dim())]
 
 
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -19,7 +15,7 @@ def _per_channel(values: Tensor, x: Tensor) -> Tensor:
 
 @decomposes("batch_norm_stats", dtypes=FLOATS)
 def stats(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    x, dims = wide(x), _across_channels(x)
+    x, dims = wide(x), all_but_channels(x)
     mean = x.mean(dims)
     deviation = x - _per_channel(mean, x)
     return mean, torch.rsqrt((deviation * deviation).mean(dims) + eps)
@@ -73,7 +69,7 @@ def backward_sums(
     for_weight: bool,
     for_bias: bool,
 ) -> tuple[Tensor | None, ...]:
-    grad, dims = wide(grad), _across_channels(x)
+    grad, dims = wide(grad), all_but_channels(x)
     total = grad.sum(dims)
     weighted = (grad * (wide(x) - _per_channel(mean, x))).sum(dims)
     dtype = (mean if weight is None else weight).dtype

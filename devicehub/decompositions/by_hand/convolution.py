@@ -14,6 +14,7 @@ from devicehub.decompositions.common import (
     FLOATS,
     INEXACT,
     Gradients,
+    all_but_channels,
     along,
     in_chunks,
     joined,
@@ -189,5 +190,5 @@ def convolution_backward(
         wanted,
         lambda: to_input(grad, x.shape[2:]),
         lambda: products.weight(grad, x) if transposed else products.weight(x, grad),
-        lambda: grad.sum([0, *range(2, grad.dim())]),
+        lambda: grad.sum(all_but_channels(grad)),
     )

@@ -1,0 +1,1 @@
+"""What CUDA has and the CPU lacks. torch and libraries ask it of every accelerator."""
