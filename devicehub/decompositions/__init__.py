@@ -1,6 +1,6 @@
-"""Operators written in other operators, for calls that the plugin has no kernel for.
+"""Decompositions: operators written in other operators, for calls that no kernel takes.
 
-A decomposition is an attempt: it is abandoned, and the call goes to the CPU whole, at the first
+Running one is an attempt: it is abandoned, and the call goes to the CPU whole, at the first
 operator in it that would fall back. So it must write to its arguments last. It gets the schema's
 arguments, returns ``NotImplemented`` or raises ``Declined`` for a call that it does not cover, and
 leaves result dtypes, strides and aliasing to the core. Where the core has a shape rule for the
@@ -8,6 +8,18 @@ operator, the call has already passed it.
 
 An operator's decomposition is not entered again while it runs, so each is written in simpler
 operators, and all of them end in ``PRIMITIVES``.
+
+``borrowed`` lists the operators that use torch's own decomposition. ``by_hand`` has the others:
+
+- What ordinary training and generation call. torch's decompositions import sympy and Dynamo at
+  their first call, which takes about a second, and many cost more for each call after that.
+- What torch lacks, or defines by the operator itself: its ``tan`` ends in ``prims.tan``, which
+  calls ``tan``.
+- Where torch's would lose something: an extreme value, an error, a dtype, a memory format or a
+  generator; or where it reads values from the device, or takes twice as many launches.
+
+``cuda`` has the operators and dtypes that only CUDA has. All are registered by the decorators in
+``table``, and written with the helpers in ``common`` and ``approximation``.
 """
 
 from __future__ import annotations

@@ -73,40 +73,50 @@ def common_dtype(operands: Sequence[Any]) -> torch.dtype:
     return cast(torch.dtype, winner.dtype)
 
 
+def promoting(
+    function: Callable[..., Tensor],
+    places: Sequence[int],
+    dtypes: Collection[torch.dtype],
+    to_float: bool,
+) -> Callable[..., Tensor]:
+    """Give a pointwise function the operands at ``places`` on the device, in their common dtype.
+
+    That has to be one of ``dtypes``, and half precision arrives as float32. With ``to_float``,
+    integers become the default dtype first.
+    """
+
+    def promoted(*args: Any, **kwargs: Any) -> Any:
+        operands = [args[place] for place in places]
+        dtype = common_dtype(operands)
+        if to_float and not (dtype.is_floating_point or dtype.is_complex):
+            dtype = torch.get_default_dtype()
+        require(dtype in dtypes)
+        working = torch.float32 if dtype in HALVES else dtype
+        device = next(x.device for x in operands if isinstance(x, Tensor) and not x.is_cpu)
+        arguments = list(args)
+        for place, operand in zip(places, operands, strict=True):
+            if not isinstance(operand, Tensor):
+                arguments[place] = torch.full((), operand, dtype=working, device=device)
+            elif operand.dim() or operand.dtype == dtype:
+                arguments[place] = operand.to(device, dtype).to(working)
+            else:
+                arguments[place] = operand.to(device, working)
+        result = function(*arguments, **kwargs)
+        return result.to(dtype) if result.dtype == working else result
+
+    return promoted
+
+
 def pointwise(
     *ops: str, dtypes: Collection[torch.dtype] = FLOATS, to_float: bool = False
 ) -> Callable[[Function], Function]:
-    """Register a pointwise operator whose operands are the parameters annotated ``Tensor``.
-
-    They arrive on the device in their common dtype, which has to be one of ``dtypes``, with half
-    precision as float32. With ``to_float``, integers become the default dtype first.
-    """
+    """Register a function, ``promoting`` the parameters that are annotated ``Tensor``."""
 
     def register(function: Function) -> Function:
         annotations = inspect.get_annotations(function).values()
         count = function.__code__.co_argcount
         places = [i for i, kind in enumerate(annotations) if kind == "Tensor" and i < count]
-
-        def promoted(*args: Any, **kwargs: Any) -> Any:
-            operands = [args[place] for place in places]
-            dtype = common_dtype(operands)
-            if to_float and not (dtype.is_floating_point or dtype.is_complex):
-                dtype = torch.get_default_dtype()
-            require(dtype in dtypes)
-            working = torch.float32 if dtype in HALVES else dtype
-            device = next(x.device for x in operands if isinstance(x, Tensor) and not x.is_cpu)
-            arguments = list(args)
-            for place, operand in zip(places, operands, strict=True):
-                if not isinstance(operand, Tensor):
-                    arguments[place] = torch.full((), operand, dtype=working, device=device)
-                elif operand.dim() or operand.dtype == dtype:
-                    arguments[place] = operand.to(device, dtype).to(working)
-                else:
-                    arguments[place] = operand.to(device, working)
-            result = function(*arguments, **kwargs)
-            return result.to(dtype) if result.dtype == working else result
-
-        decomposes(*ops)(promoted)
+        decomposes(*ops)(promoting(function, places, dtypes, to_float))
         return function
 
     return register

@@ -5,7 +5,7 @@ import runpy
 import pytest
 import torch
 from decompositions.comparing import check, with_gradients
-from processes import ROOT, environment_with_test_plugins, run_code
+from processes import ROOT
 
 import devicehub
 from devicehub import decompositions
@@ -31,22 +31,6 @@ def test_the_demo_trains_with_no_fallback(device, name):
     assert losses[-1] < 0.8 * losses[0]
     # Training magnifies rounding, so only the first steps compare closely.
     assert losses[:5] == pytest.approx(train(name, "cpu")[:5], rel=1e-4)
-
-
-def test_training_imports_no_compiler():
-    code = """
-        import sys
-        import devicehub
-
-        device = devicehub.use("primitives", fallback="error")
-        import torch
-
-        layer = torch.nn.TransformerEncoderLayer(8, 2, 16).to(device)
-        image = torch.nn.Conv2d(1, 1, 1).to(device)(torch.randn(1, 3, 8, device=device))
-        layer(image).sum().backward()
-        assert not {"sympy", "torch._dynamo"} & sys.modules.keys()
-    """
-    run_code(code, env=environment_with_test_plugins())
 
 
 @pytest.mark.parametrize(

@@ -39,22 +39,6 @@ def hardtanh_backward(grad: Tensor, x: Tensor, low: Any, high: Any) -> Tensor:
     return grad.masked_fill((x <= low) | (x >= high), 0)
 
 
-@decomposes("leaky_relu", "_prelu_kernel", dtypes=FLOATS)
-def leaky_relu(x: Tensor, slope: Any) -> Tensor:
-    return torch.where(x > 0, x, x * slope)
-
-
-@pointwise("leaky_relu_backward")
-def leaky_relu_backward(grad: Tensor, x: Tensor, slope: Any, x_is_result: bool) -> Tensor:
-    return torch.where(x > 0, grad, grad * slope)
-
-
-@decomposes("_prelu_kernel_backward", dtypes=FLOATS)
-def prelu_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    positive = x > 0
-    return torch.where(positive, grad, grad * weight), (grad * x).masked_fill(positive, 0)
-
-
 @pointwise("sigmoid", dtypes=INEXACT, to_float=True)
 def sigmoid(x: Tensor) -> Tensor:
     return (1 + (-x).exp()).reciprocal()
@@ -105,19 +89,6 @@ def gelu_backward(grad: Tensor, x: Tensor, *, approximate: str) -> Tensor:
     return grad * 0.5 * (1 + tanh + x * (1 - tanh * tanh) * inner_slope)
 
 
-@pointwise("elu")
-def elu(x: Tensor, alpha: Any, scale: Any, input_scale: Any) -> Tensor:
-    return torch.where(x >= 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
-
-
-@pointwise("elu_backward")
-def elu_backward(
-    grad: Tensor, alpha: Any, scale: Any, input_scale: Any, x_is_result: bool, x: Tensor
-) -> Tensor:
-    shifted = x + alpha * scale if x_is_result else (x * input_scale).exp() * (alpha * scale)
-    return torch.where(x <= 0, grad * input_scale * shifted, grad * scale)
-
-
 @pointwise("softplus")
 def softplus(x: Tensor, beta: Any, limit: Any) -> Tensor:
     scaled = x * beta
@@ -133,17 +104,6 @@ def softplus_backward(grad: Tensor, x: Tensor, beta: Any, limit: Any) -> Tensor:
 @pointwise("mish")
 def mish(x: Tensor) -> Tensor:
     return x * x.exp().log1p().tanh()
-
-
-@pointwise("mish_backward")
-def mish_backward(grad: Tensor, x: Tensor) -> Tensor:
-    gate = x.exp().log1p().tanh()
-    return grad * (gate + x * x.sigmoid() * (1 - gate * gate))
-
-
-@pointwise("hardsigmoid")
-def hardsigmoid(x: Tensor) -> Tensor:
-    return (x + 3).clamp(0, 6) / 6
 
 
 @pointwise("hardsigmoid_backward")
@@ -162,11 +122,6 @@ def hardswish_backward(grad: Tensor, x: Tensor) -> Tensor:
     return torch.where(x < 3, grad * (x / 3 + 0.5), grad).masked_fill(x <= -3, 0)
 
 
-@pointwise("hardshrink")
-def hardshrink(x: Tensor, limit: Any) -> Tensor:
-    return x.masked_fill(x.abs() <= limit, 0)
-
-
 @pointwise("softshrink")
 def softshrink(x: Tensor, limit: Any) -> Tensor:
     return x - x.clamp(-limit, limit)
@@ -177,31 +132,9 @@ def shrink_backward(grad: Tensor, x: Tensor, limit: Any) -> Tensor:
     return grad.masked_fill(x.abs() <= limit, 0)
 
 
-@decomposes("log_sigmoid_forward", dtypes=FLOATS)
-@in_float32
-def log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
-    decay = (-x.abs()).exp()
-    return x.clamp_max(0) - decay.log1p(), decay
-
-
 @pointwise("log_sigmoid_backward")
 def log_sigmoid_backward(grad: Tensor, x: Tensor, buffer: Any) -> Tensor:
     return grad * (-x).sigmoid()
-
-
-@decomposes("glu", dtypes=FLOATS)
-@in_float32
-def glu(x: Tensor, dim: int) -> Tensor:
-    value, gate = x.chunk(2, dim)
-    return value * gate.sigmoid()
-
-
-@decomposes("glu_backward", dtypes=FLOATS)
-@in_float32
-def glu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
-    value, gate = x.chunk(2, dim)
-    gate = gate.sigmoid()
-    return torch.cat([grad * gate, grad * value * gate * (1 - gate)], dim)
 
 
 def _below_largest(x: Tensor, dim: int, half_to_float: bool) -> Tensor:

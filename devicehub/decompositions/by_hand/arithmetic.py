@@ -33,11 +33,6 @@ def sub(x: Tensor, y: Tensor, *, alpha: Any) -> Tensor:
     return torch.add(x, y, alpha=-alpha)
 
 
-@decomposes("rsub.Tensor")
-def rsub(x: Tensor, y: Tensor, *, alpha: Any) -> Tensor:
-    return torch.sub(y, x, alpha=alpha)
-
-
 @decomposes("neg", dtypes=REALS)
 def neg(x: Tensor) -> Tensor:
     return x * -1
@@ -85,12 +80,6 @@ def addcmul(x: Tensor, first: Tensor, second: Tensor, *, value: Any) -> Tensor:
 def addcdiv(x: Tensor, first: Tensor, second: Tensor, *, value: Any) -> Tensor:
     require(x.is_complex() or not isinstance(value, complex))
     return x + (first if value == 1 else first * value) / second
-
-
-@pointwise("lerp.Tensor", dtypes=INEXACT)
-def lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
-    span = end - start
-    return torch.where(weight.abs() < 0.5, start + weight * span, end - span * (1 - weight))
 
 
 @pointwise("lerp.Scalar", dtypes=INEXACT)
@@ -199,11 +188,6 @@ def ceil(x: Tensor) -> Tensor:
 @pointwise("trunc")
 def trunc(x: Tensor) -> Tensor:
     return torch.where(x < 0, x.ceil(), x.floor())
-
-
-@pointwise("frac")
-def frac(x: Tensor) -> Tensor:
-    return x - x.trunc()
 
 
 @pointwise("round")

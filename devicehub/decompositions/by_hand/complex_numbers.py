@@ -23,12 +23,6 @@ def from_parts(real: Tensor, imaginary: Tensor) -> Tensor:
     return torch.view_as_complex(torch.stack(torch.broadcast_tensors(real, imaginary), -1))
 
 
-@decomposes("polar", dtypes=FULL_FLOATS)
-def polar(length: Tensor, angle: Tensor) -> Tensor:
-    require(length.dtype == angle.dtype)
-    return torch.complex(length * angle.cos(), length * angle.sin())
-
-
 @decomposes("_conj_physical", dtypes=COMPLEX)
 def conjugate(z: Tensor) -> Tensor:
     real, imaginary = parts(z)

@@ -89,12 +89,6 @@ def atanh(x: Tensor) -> Tensor:
     return (x.log1p() - (-x).log1p()) / 2
 
 
-@real_function("sinc")
-def sinc(x: Tensor) -> Tensor:
-    angle = x * math.pi
-    return (angle.sin() / angle).masked_fill(x == 0, 1)
-
-
 @pointwise("hypot")
 def hypot(x: Tensor, y: Tensor) -> Tensor:
     # Not abs(), which for complex numbers is written in this.
@@ -103,36 +97,6 @@ def hypot(x: Tensor, y: Tensor) -> Tensor:
     ratio = torch.minimum(x, y) / larger
     length = (larger * (1 + ratio * ratio).sqrt()).masked_fill(larger == 0, 0)
     return length.masked_fill(x.isposinf() | y.isposinf(), math.inf)
-
-
-def _gap(x: Tensor, y: Tensor) -> Tensor:
-    """-|x - y|, which is 0 between equal infinities."""
-    return (-(x - y).abs()).masked_fill(x == y, 0)
-
-
-@pointwise("logaddexp")
-def logaddexp(x: Tensor, y: Tensor) -> Tensor:
-    return torch.maximum(x, y) + _gap(x, y).exp().log1p()
-
-
-@pointwise("logaddexp2")
-def logaddexp2(x: Tensor, y: Tensor) -> Tensor:
-    return torch.maximum(x, y) + _gap(x, y).exp2().log1p() / math.log(2)
-
-
-@real_function("xlogy.Tensor")
-def xlogy(x: Tensor, y: Tensor) -> Tensor:
-    return (x * y.log()).masked_fill((x == 0) & (y == y), 0)
-
-
-@real_function("special_xlog1py")
-def xlog1py(x: Tensor, y: Tensor) -> Tensor:
-    return (x * y.log1p()).masked_fill((x == 0) & (y == y), 0)
-
-
-@real_function("special_entr")
-def entropy(x: Tensor) -> Tensor:
-    return (0 - x.xlogy(x)).masked_fill(x < 0, -math.inf)
 
 
 @real_function("logit")

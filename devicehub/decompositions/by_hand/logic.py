@@ -53,11 +53,6 @@ def isnan(x: Tensor) -> Tensor:
     return x != x
 
 
-@decomposes("isposinf", dtypes=ORDERED)
-def isposinf(x: Tensor) -> Tensor:
-    return x == math.inf
-
-
 @decomposes("isneginf", dtypes=ORDERED)
 def isneginf(x: Tensor) -> Tensor:
     return x == -math.inf

@@ -74,15 +74,6 @@ def binary_cross_entropy(x: Tensor, target: Tensor, weight: Any, reduction: int)
     return _reduced(losses if weight is None else losses * weight, reduction)
 
 
-@decomposes("binary_cross_entropy_backward", dtypes=FLOATS)
-@in_float32
-def binary_cross_entropy_backward(
-    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int
-) -> Tensor:
-    result = _per_term(grad, reduction, x.numel()) * (x - target) / (x * (1 - x)).clamp_min(1e-12)
-    return result if weight is None else result * weight
-
-
 def _targets(x: Tensor, target: Tensor, weight: Any, ignored: int) -> tuple[Tensor, Tensor, Tensor]:
     """The classes as an index into the scores, their weights, and which of them to ignore."""
     require(target.dtype in (torch.int64, torch.uint8) and x.shape[min(x.dim() - 1, 1)] > 0)

@@ -8,11 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicehub._torch import private
 from devicehub.decompositions.common import (
     FLOATS,
     NUMBERS,
-    aten,
     positions,
     require,
     resized,
@@ -135,16 +133,6 @@ def channel_shuffle(x: Tensor, groups: int) -> Tensor:
     require(x.dim() > 2 and groups > 0 and x.shape[1] % groups == 0)
     grouped = x.unflatten(1, (groups, x.shape[1] // groups))
     return torch.empty_like(x).copy_(grouped.transpose(1, 2).flatten(1, 2))
-
-
-def _as_torch_defines_it(name: str) -> None:
-    """For the operators whose portable kernel the core would mistake for a structured one's."""
-    key = torch.DispatchKey.CompositeExplicitAutogradNonFunctional
-    decomposes(name)(lambda *args: private.op_dk(getattr(aten, name).default, key, *args))
-
-
-for _name in ("pixel_shuffle", "pixel_unshuffle", "narrow_copy"):
-    _as_torch_defines_it(_name)
 
 
 @decomposes("unfold_backward")

@@ -88,11 +88,6 @@ def batch_norm_with_update(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     return *aten.native_batch_norm(x, *args[:4], True, *args[4:]), reserve
 
 
-@decomposes("batch_norm_backward")
-def batch_norm_backward_with_reserve(*args: Any) -> Any:
-    return aten.native_batch_norm_backward(*args[:-1])
-
-
 @decomposes("native_batch_norm_backward", dtypes=FLOATS)
 @in_float32
 def batch_norm_backward(

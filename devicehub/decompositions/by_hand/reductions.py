@@ -45,11 +45,6 @@ def mean(x: Tensor, dims: Dims, keepdim: bool, *, dtype: torch.dtype | None) -> 
     return (x.sum(dims, keepdim, dtype=working) / _count(x, dims)).to(dtype)
 
 
-@decomposes("nansum", dtypes=ORDERED)
-def nansum(x: Tensor, dims: Dims, keepdim: bool, *, dtype: torch.dtype | None) -> Tensor:
-    return x.masked_fill(x.isnan(), 0).sum(dims_of(x, dims), keepdim, dtype=dtype)
-
-
 @decomposes("count_nonzero.dim_IntList", dtypes=EVERY)
 def count_nonzero(x: Tensor, dims: list[int]) -> Tensor:
     return (x != 0).sum(dims)
@@ -100,12 +95,6 @@ decomposes("max")(torch.amax)
 decomposes("min")(torch.amin)
 
 
-@decomposes("aminmax")
-def aminmax(x: Tensor, *, dim: int | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    dims = dims_of(x, dim)
-    return x.amin(dims, keepdim), x.amax(dims, keepdim)
-
-
 def _extreme(name: str, reduce: Callable[..., Tensor]) -> None:
     @decomposes(f"{name}.dim", dtypes=ORDERED)
     def with_first_index(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
@@ -138,20 +127,9 @@ def var_mean(x: Tensor, dims: Dims, *, correction: Any, keepdim: bool) -> tuple[
     return variance, center.view(variance.shape)
 
 
-@decomposes("std_mean.correction", dtypes=INEXACT)
-def std_mean(x: Tensor, dims: Dims, **options: Any) -> tuple[Tensor, Tensor]:
-    variance, center = var_mean(x, dims, **options)
-    return variance.sqrt(), center
-
-
 @decomposes("var.correction", dtypes=INEXACT)
 def var(x: Tensor, dims: Dims, **options: Any) -> Tensor:
     return var_mean(x, dims, **options)[0]
-
-
-@decomposes("std.correction", dtypes=INEXACT)
-def std(x: Tensor, dims: Dims, **options: Any) -> Tensor:
-    return std_mean(x, dims, **options)[0]
 
 
 @decomposes("linalg_vector_norm", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype")
@@ -165,14 +143,6 @@ def norm(x: Tensor, order: Any, dims: Dims, keepdim: bool, *, dtype: Any = None)
     if _count(x, dims) == 1:
         return size.sum(dims, keepdim)
     return size.pow(order).sum(dims, keepdim).pow(1 / order)
-
-
-@decomposes("renorm", dtypes=INEXACT)
-@in_float32
-def renorm(x: Tensor, order: Any, dim: int, limit: Any) -> Tensor:
-    others = [each for each in range(x.dim()) if each != dim % x.dim()]
-    norms = torch.linalg.vector_norm(x, order, others, keepdim=True)
-    return x * torch.where(norms > limit, limit / (norms + 1e-7), 1.0)
 
 
 @decomposes("cumsum")

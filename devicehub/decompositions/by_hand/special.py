@@ -38,12 +38,6 @@ def erfcx(x: Tensor) -> Tensor:
     return torch.where(x < 0, (x * x).exp() * x.erfc(), positive)
 
 
-@full_precision("special_log_ndtr")
-def log_ndtr(x: Tensor) -> Tensor:
-    t = x * _ROOT_HALF
-    return torch.where(x < -1, (erfcx(-t) / 2).log() - t * t, (t.erfc() / -2).log1p())
-
-
 def _lower_tail(p: Tensor) -> Tensor:
     depth = -p.log()
     return (_TAIL_NDTRI(depth.log()) * depth.sqrt()).masked_fill(p == 0, -math.inf)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -67,25 +66,6 @@ def masked_scale(x: Tensor, mask: Tensor, scale: float) -> Tensor:
 @decomposes("_conv_depthwise2d", "conv_depthwise3d")
 def depthwise(x: Tensor, weight: Tensor, size: Any, bias: Tensor | None, *steps: Any) -> Tensor:
     return aten.convolution(x, weight, bias, *steps, False, [0], x.shape[1])
-
-
-@decomposes("_fused_rms_norm_backward")
-def rms_norm_backward(
-    grad: Tensor,
-    x: Tensor,
-    shape: Sequence[int],
-    rstd: Tensor,
-    weight: Tensor | None,
-    mask: Sequence[bool],
-) -> tuple[Tensor | None, Tensor | None]:
-    """Autograd calls this where a plugin has a kernel for the forward."""
-    normalized = x * rstd
-    scaled = grad.to(normalized.dtype) * (1 if weight is None else weight)
-    along_itself = (scaled * normalized).mean(list(range(-len(shape), 0)), True)
-    of_input = ((scaled - normalized * along_itself) * rstd).to(x.dtype) if mask[0] else None
-    if weight is None or not mask[1]:
-        return of_input, None
-    return of_input, (grad * normalized).sum_to_size(shape).to(weight.dtype)
 
 
 @decomposes("_convert_weight_to_int4pack")
