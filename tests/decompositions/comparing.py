@@ -1,12 +1,13 @@
-"""Runs a function on the device and has the result judged against the CPU's."""
+"""Has the suite's runner compare a function on the device with the CPU."""
 
 import warnings
+from dataclasses import replace
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from devicehub._core.routing import FallbackError
-from devicehub.verdict import judge
-from devicehub.verdict.snapshot import mirror
+from devicehub.suite.run.case import Case, Target
+from devicehub.suite.samples.sample import Sample, Subject
 from devicehub.verdict.tensors import tensors_in
 
 
@@ -28,31 +29,21 @@ def with_gradients(function):
     return run
 
 
-def fault(device, function, *args, name="", kwargs=None):
-    """What the device gets wrong, or None. It has to refuse what the CPU refuses."""
+def outcome_of(device, subject, sample):
+    def function(*args, **kwargs):
+        """The runner's copies of the operands require no gradients."""
+        leaves = zip(tree_leaves((args, kwargs)), sample.leaves, strict=True)
+        return sample.run(
+            copy.detach().requires_grad_() if getattr(given, "requires_grad", False) else copy
+            for copy, given in leaves
+        )
 
-    def run_on(where):
-        own_args, own_kwargs = mirror((args, kwargs or {}), where)
-        if "device" in own_kwargs:
-            own_kwargs["device"] = where
-        return function(*own_args, **own_kwargs)
-
+    case = Case(Target(device, {}), subject, replace(sample, function=function))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        try:
-            expected = run_on("cpu")
-        except Exception as refusal:
-            try:
-                run_on(device)
-            except FallbackError:
-                raise
-            except Exception:
-                return None
-            return f"it accepts what the CPU refuses: {refusal}"
-        actual = mirror(run_on(device))
-        verdict = judge(actual, function, args, kwargs, name=name, expected=expected)
-    return None if verdict.ok else f"result {verdict.output}: {verdict.message}"
+        return case.outcome()
 
 
 def check(device, function, *args, **kwargs):
-    assert fault(device, function, *args, kwargs=kwargs) is None
+    outcome = outcome_of(device, Subject("", "extra", None, ()), Sample(function, args, kwargs))
+    assert outcome.kind == "values", outcome.message

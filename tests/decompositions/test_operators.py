@@ -2,23 +2,19 @@
 
 import functools
 import math
+import re
+from dataclasses import replace
 
 import pytest
 import torch
-from decompositions.comparing import fault, with_gradients
+from decompositions.comparing import outcome_of, with_gradients
 
 import devicehub
-from devicehub._core.routing import FallbackError
 
 pytestmark = pytest.mark.devices("primitives")
 
-#: Results that are random or uninitialized, and arguments that the comparison cannot move.
-NOT_COMPARABLE = (
-    *("empty", "resize", "rand", "bernoulli", "multinomial", "uniform", "cauchy", "geometric"),
-    *("dropout", "rrelu", "lowrank", "fractional", "attention", "sparse", "tensor_split"),
-    *("jiterator", "triton", "partial_views"),
-)
-RANDOM = ("normal", "log_normal", "exponential")
+#: The primitives are for dense tensors, and the other two compile for CUDA.
+LEFT_OUT = ("sparse", "jiterator", "triton")
 #: The float32 operators that need a kernel beyond the primitives, or the CPU.
 BEYOND_PRIMITIVES = {
     *("_ctc_loss", "_linalg_eigh", "_linalg_svd", "_upsample_bilinear2d_aa", "geqrf"),
@@ -29,80 +25,81 @@ BEYOND_PRIMITIVES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def every_refusal_binds(monkeypatch):
+    """The suite lets a plugin take a dtype that the CPU merely lacks. A decomposition may not."""
+    monkeypatch.setattr("devicehub.suite.run.case.NO_KERNEL", re.compile("(?!)"))
+
+
 @functools.cache
-def entries():
+def subjects():
+    """Each with the dtypes that only CUDA has for it."""
     from torch.testing._internal.common_methods_invocations import op_db
 
+    from devicehub.suite.samples import databases
+
+    extra = {e.full_name: e.supported_dtypes("cuda") - e.supported_dtypes("cpu") for e in op_db}
     return [
-        entry
-        for entry in op_db
-        if entry.name not in RANDOM and not any(word in entry.full_name for word in NOT_COMPARABLE)
+        (subject, extra[subject.name])
+        for subject in databases.subjects()
+        if subject.source == "opinfo" and not any(word in subject.name for word in LEFT_OUT)
     ]
 
 
-def samples(entry, dtype, count, gradients=False):
+def samples(subject, dtype, count, gradients=False):
     torch.default_generator.manual_seed(0)
-    # Not through sample_inputs and error_inputs, which inspect the whole stack for each entry.
-    every = list(entry.sample_inputs_func(entry, "cpu", dtype, gradients))
+    every = list(subject.samples(dtype, gradients))
     return every[:: max(len(every) // count, 1) | 1][: count + 1]
 
 
-def survey(device, calls):
-    """The faults in calls of (entry, function, sample), and the operators that fell back."""
+def survey(device, cases):
+    """Requires each (subject, sample) to pass or to need the CPU, and gives what needed it."""
     faults, fell_back = [], set()
-    for entry, function, sample in calls:
-        try:
-            arguments = sample.input, *sample.args
-            if found := fault(device, function, *arguments, name=entry.name, kwargs=sample.kwargs):
-                faults.append(f"{entry.full_name}: {found}")
-        except FallbackError as error:
-            fell_back.add(str(error).split()[0].removeprefix("aten::"))
-    return faults, fell_back
+    for subject, sample in cases:
+        outcome = outcome_of(device, subject, sample)
+        if refused := re.match(r"FallbackError: aten::(\S+)", outcome.message):
+            fell_back.add(refused[1])
+        elif not outcome.passed:
+            faults.append(f"{subject.name}: {outcome.kind}: {outcome.message}")
+    assert not faults, "\n".join(faults)
+    return fell_back
 
 
 def test_float32_forward_and_backward(device):
-    calls = (
-        (entry, with_gradients(entry.op), sample)
-        for entry in entries()
-        if torch.float32 in entry.supported_dtypes("cpu")
-        for sample in samples(entry, torch.float32, 6, entry.supports_autograd)
+    cases = (
+        (subject, replace(sample, function=with_gradients(sample.function)))
+        for subject, _ in subjects()
+        if torch.float32 in subject.dtypes
+        for sample in samples(subject, torch.float32, 6, torch.float32 in subject.backward_dtypes)
     )
     with devicehub.routes() as routes:
-        faults, fell_back = survey(device, calls)
-    assert not faults, "\n".join(faults)
+        fell_back = survey(device, cases)
     assert not fell_back - BEYOND_PRIMITIVES
     assert len(routes.decomposed) > 300, "the samples no longer reach most decompositions"
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int64, torch.bool], ids=str)
 def test_other_dtypes_agree_or_are_refused_alike(device, dtype):
-    def available(entry):
+    def available(subject):
         try:
-            return samples(entry, dtype, 1)
+            return samples(subject, dtype, 1)
         except (RuntimeError, ValueError, TypeError, AssertionError, NotImplementedError):
-            assert dtype not in entry.supported_dtypes("cpu")
+            assert dtype not in subject.dtypes
             return []
 
-    def only_on_cuda(entry):
-        """The CPU's refusal is no rule for these. The suite's cuda.* cases judge their values."""
-        return dtype in entry.supported_dtypes("cuda") - entry.supported_dtypes("cpu")
-
-    chosen = [entry for entry in entries() if not only_on_cuda(entry)]
-    calls = ((entry, entry.op, sample) for entry in chosen for sample in available(entry))
-    faults, _ = survey(device, calls)
-    assert not faults, "\n".join(faults)
+    # The CPU's refusal is no rule for CUDA's dtypes. The suite's cuda.* cases judge their values.
+    chosen = [subject for subject, only_on_cuda in subjects() if dtype not in only_on_cuda]
+    survey(device, ((subject, sample) for subject in chosen for sample in available(subject)))
 
 
 def test_invalid_calls_are_refused(device):
-    calls = (
-        (entry, entry.op, error.sample_input)
-        for entry in entries()
-        if entry.error_inputs_func
-        for error in entry.error_inputs_func(entry, "cpu")
-        if "out" not in error.sample_input.kwargs  # decompositions never see it
+    cases = (
+        (subject, sample)
+        for subject, _ in subjects()
+        for sample in subject.errors()
+        if "out" not in sample.kwargs  # decompositions never see it
     )
-    faults, _ = survey(device, calls)
-    assert not faults, "\n".join(faults)
+    survey(device, cases)
 
 
 EDGES = [0.0, -0.0, 1e-30, 1e-5, 0.3, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 7.7, 30.0, 88.0, 1e10, math.inf]
@@ -110,24 +107,14 @@ EDGES = torch.tensor([*EDGES, *(-edge for edge in EDGES), math.nan])
 
 
 def test_pointwise_operators_at_the_edges(device):
-    from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
+    def at_the_edges(subject):
+        sample = samples(subject, torch.float32, 1)[0]
+        if subject.elementwise == 1:
+            return replace(sample, args=(EDGES, *sample.args[1:]))
+        # For these the CPU takes as many steps as an argument is large.
+        slow = re.search("polynomial|zeta|igamma", subject.name)
+        edges = EDGES[EDGES.abs() < 8] if slow else EDGES
+        return replace(sample, args=(edges[:, None], edges), kwargs={})
 
-    def calls():
-        for entry in entries():
-            if torch.float32 not in entry.supported_dtypes("cpu"):
-                continue
-            if isinstance(entry, UnaryUfuncInfo):
-                (sample,) = samples(entry, torch.float32, 1)[:1]
-                yield entry, entry.op, SampleInput(EDGES, *sample.args, **sample.kwargs)
-            elif isinstance(entry, BinaryUfuncInfo):
-                # For these the CPU takes as many steps as an argument is large.
-                slow = "polynomial" in entry.name or entry.name in (
-                    "special.zeta",
-                    "igamma",
-                    "igammac",
-                )
-                edges = EDGES[EDGES.abs() < 8] if slow else EDGES
-                yield entry, entry.op, SampleInput(edges[:, None], edges)
-
-    faults, _ = survey(device, calls())
-    assert not faults, "\n".join(faults)
+    chosen = [each for each, _ in subjects() if each.elementwise and torch.float32 in each.dtypes]
+    survey(device, ((subject, at_the_edges(subject)) for subject in chosen))
