@@ -75,7 +75,7 @@ def test_float32_forward_and_backward(device):
     with devicehub.routes() as routes:
         fell_back = survey(device, cases)
     assert not fell_back - BEYOND_PRIMITIVES
-    assert len(routes.decomposed) > 300, "the samples no longer reach most decompositions"
+    assert len(routes.decomposed) >= 399, "the samples reach fewer decompositions than they did"
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int64, torch.bool], ids=str)
