@@ -52,6 +52,11 @@ def test_integers_at_their_limits(device, dtype):
     check(device, torch.div, x[:, None], counts[1:], rounding_mode="trunc")
 
 
+def test_nan_to_num_of_complex_numbers(device):
+    parts = torch.tensor([torch.nan, torch.inf, -torch.inf, 1.5])
+    check(device, torch.nan_to_num, torch.complex(parts[:, None], parts), 2.0, neginf=-7.0)
+
+
 def test_masks_as_indices(device):
     x, rows = torch.randn(3, 4, 5, requires_grad=True), torch.tensor([True, False, True])
     check(device, with_gradients(lambda x: x[x > 0]), x)

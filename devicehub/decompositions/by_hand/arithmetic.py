@@ -207,7 +207,7 @@ def round_to_decimals(x: Tensor, *, decimals: int) -> Tensor:
 @decomposes("nan_to_num", dtypes=EVERY)
 def nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | None) -> Tensor:
     if x.is_complex():
-        return torch.complex(*(part.nan_to_num(nan, high, low) for part in (x.real, x.imag)))
+        return torch.complex(*(nan_to_num(part, nan, high, low) for part in (x.real, x.imag)))
     if not x.is_floating_point():
         return x
     largest = torch.finfo(x.dtype).max
