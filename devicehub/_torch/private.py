@@ -31,6 +31,7 @@ NEEDS: dict[str, dict[str, str]] = {
     "synchronize": {"._C": "_accelerator_synchronizeDevice"},
     "Casting to a format": {"._C": "_TorchDispatchModeKey _get_dispatch_mode"},
     "Calling torch's composite kernels": {"": "ops.aten.add.Tensor._op_dk"},
+    "Borrowing decompositions": {"._decomp": "decomposition_table"},
     "Sparse arithmetic": {"": "Tensor._indices Tensor._values"},
     "A vendor's operator": {
         "": "ops.aten.add.Tensor._op",
