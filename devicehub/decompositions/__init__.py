@@ -9,17 +9,18 @@ operator, the call has already passed it.
 An operator's decomposition is not entered again while it runs, so each is written in simpler
 operators, and all of them end in ``PRIMITIVES``.
 
-``borrowed`` lists the operators that use torch's own decomposition. ``by_hand`` has the others:
+``borrowed`` lists the operators that use torch's own decomposition. The other files here each hold
+a family of operators that is written by hand, which is done for three reasons:
 
-- What ordinary training and generation call. torch's decompositions import sympy and Dynamo at
-  their first call, which takes about a second, and many cost more for each call after that.
-- What torch lacks, or defines by the operator itself: its ``tan`` ends in ``prims.tan``, which
-  calls ``tan``.
-- Where torch's would lose something: an extreme value, an error, a dtype, a memory format or a
-  generator; or where it reads values from the device, or takes twice as many launches.
+- Ordinary training or generation calls it. torch's decompositions import sympy and Dynamo at their
+  first call, which takes about a second, and many cost more for each call after that.
+- torch has none, or defines the operator by itself: its ``tan`` ends in ``prims.tan``, which calls
+  ``tan``.
+- torch's would lose an extreme value, an error, a dtype, a memory format or a generator, read
+  values from the device, or take twice as many launches.
 
-``cuda`` has the operators and dtypes that only CUDA has. All are registered by the decorators in
-``table``, and written with the helpers in ``common`` and ``approximation``.
+``cuda`` has the operators and dtypes that only CUDA has, and ``machinery`` the decorators that
+register a decomposition and the helpers that it is written with.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ from typing import Any
 
 from devicehub._torch import private
 from devicehub.decompositions.cuda.registration import install
-from devicehub.decompositions.table import CUDA, DENSE, SPARSE
+from devicehub.decompositions.machinery.table import CUDA, DENSE, SPARSE
 from devicehub.plugin import Declined, Decomposition
 
 __all__ = ["PRIMITIVES", "find", "install", "load", "set_plugins_own"]

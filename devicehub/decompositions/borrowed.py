@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from devicehub._torch import private
-from devicehub.decompositions.common import (
+from devicehub.decompositions.machinery.common import (
     FLOATS,
     FULL_FLOATS,
     INEXACT,
@@ -21,7 +21,7 @@ from devicehub.decompositions.common import (
     overload,
     require,
 )
-from devicehub.decompositions.table import decomposes, promoting
+from devicehub.decompositions.machinery.table import decomposes, promoting
 
 #: By the dtypes that the operands may have in common, and whether integers become floats first.
 _POINTWISE = {

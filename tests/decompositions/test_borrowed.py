@@ -9,7 +9,7 @@ from processes import ROOT, environment_with_test_plugins, run_code
 from torch._decomp import decomposition_table
 
 from devicehub.decompositions import borrowed
-from devicehub.decompositions.common import overload
+from devicehub.decompositions.machinery.common import overload
 
 pytestmark = pytest.mark.devices("primitives", "npu")
 

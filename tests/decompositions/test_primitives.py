@@ -53,7 +53,7 @@ def test_an_index_out_of_range_is_never_another_element(device, call):
 
 
 def test_large_temporaries_come_in_chunks(device, monkeypatch):
-    monkeypatch.setattr("devicehub.decompositions.common.WORKSPACE", 50)
+    monkeypatch.setattr("devicehub.decompositions.machinery.common.WORKSPACE", 50)
     torch.manual_seed(0)
     image, weight = (torch.randn(3, 4, n, n, requires_grad=True) for n in (6, 3))
     functional = torch.nn.functional

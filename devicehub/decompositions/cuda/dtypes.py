@@ -15,8 +15,15 @@ from torch import Tensor
 
 from devicehub._torch import private
 from devicehub._torch.private import pytree
-from devicehub.decompositions.common import COMPLEX, HALVES, INTEGERS, aten, overload, require
-from devicehub.decompositions.table import CUDA
+from devicehub.decompositions.machinery.common import (
+    COMPLEX,
+    HALVES,
+    INTEGERS,
+    aten,
+    overload,
+    require,
+)
+from devicehub.decompositions.machinery.table import CUDA
 
 #: By operator, the dtypes of the calls that have a definition here.
 DTYPES: dict[str, list[torch.dtype]] = {}
@@ -119,7 +126,7 @@ def _nansum(x: Tensor, dims: Any, keepdim: bool, *, dtype: torch.dtype | None) -
 @_defines("histc", dtypes=INTEGERS)
 def _histc(x: Tensor, count: int, low: Any, high: Any) -> Tensor:
     """In integers throughout. Given bounds, it never waits for the device."""
-    from devicehub.decompositions.by_hand.ordering import tally
+    from devicehub.decompositions.ordering import tally
 
     require(x.dtype in INTEGERS and count > 0 and low <= high)
     values, low, high = x.long(), int(low), int(high)

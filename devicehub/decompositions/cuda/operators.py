@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.by_hand import attention
-from devicehub.decompositions.common import HALVES, aten, positions, wide
-from devicehub.decompositions.table import decomposes
+from devicehub.decompositions import attention
+from devicehub.decompositions.machinery.common import HALVES, aten, positions, wide
+from devicehub.decompositions.machinery.table import decomposes
 
 #: The memory-efficient attention pads each row of its logsumexp to a multiple of this.
 _ALIGNMENT = 32

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.table import decomposes
+from devicehub.decompositions.machinery.table import decomposes
 
 
 def _plus(tensor: Tensor, other: Tensor | None) -> Tensor:

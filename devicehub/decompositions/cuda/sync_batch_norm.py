@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import FLOATS, all_but_channels, along, wide
-from devicehub.decompositions.table import decomposes
+from devicehub.decompositions.machinery.common import FLOATS, all_but_channels, along, wide
+from devicehub.decompositions.machinery.table import decomposes
 
 
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.table import pointwise
+from devicehub.decompositions.machinery.table import pointwise
 
 real_function = functools.partial(pointwise, to_float=True)
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import BOOL, EVERY, INTEGERS, ORDERED, REALS, require
-from devicehub.decompositions.table import common_dtype, decomposes, pointwise
+from devicehub.decompositions.machinery.common import BOOL, EVERY, INTEGERS, ORDERED, REALS, require
+from devicehub.decompositions.machinery.table import common_dtype, decomposes, pointwise
 
 
 def _as_operand(number: Any, beside: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ import math
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import COMPLEX, FULL_FLOATS, positions, require
-from devicehub.decompositions.table import decomposes
+from devicehub.decompositions.machinery.common import COMPLEX, FULL_FLOATS, positions, require
+from devicehub.decompositions.machinery.table import decomposes
 
 _DTYPES = FULL_FLOATS | COMPLEX
 #: Each column costs several launches, so larger matrices are better off with LAPACK on the CPU.

@@ -7,8 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import FLOATS, positions, require, wide
-from devicehub.decompositions.table import decomposes, in_float32
+from devicehub.decompositions.machinery.common import FLOATS, positions, require, wide
+from devicehub.decompositions.machinery.table import decomposes, in_float32
 
 _SUM, _MEAN, _MAX = range(3)
 

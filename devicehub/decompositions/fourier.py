@@ -11,9 +11,9 @@ import math
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.by_hand.complex_numbers import parts
-from devicehub.decompositions.common import COMPLEX, FULL_FLOATS, positions, require
-from devicehub.decompositions.table import decomposes
+from devicehub.decompositions.complex_numbers import parts
+from devicehub.decompositions.machinery.common import COMPLEX, FULL_FLOATS, positions, require
+from devicehub.decompositions.machinery.table import decomposes
 
 Signal = tuple[Tensor, Tensor]
 

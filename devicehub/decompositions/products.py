@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.by_hand.complex_numbers import parts
-from devicehub.decompositions.common import (
+from devicehub.decompositions.complex_numbers import parts
+from devicehub.decompositions.machinery.common import (
     FLOATS,
     FULL_FLOATS,
     NUMBERS,
@@ -17,7 +17,7 @@ from devicehub.decompositions.common import (
     joined,
     require,
 )
-from devicehub.decompositions.table import decomposes, in_float32
+from devicehub.decompositions.machinery.table import decomposes, in_float32
 
 
 def _by_summing(left: Tensor, right: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from devicehub._torch import private
-from devicehub.decompositions.common import require
-from devicehub.decompositions.table import decomposes
+from devicehub.decompositions.machinery.common import require
+from devicehub.decompositions.machinery.table import decomposes
 
 
 def _flat_positions(sparse: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import (
+from devicehub.decompositions.machinery.common import (
     FLOATS,
     FULL_FLOATS,
     INTEGERS,
@@ -21,7 +21,7 @@ from devicehub.decompositions.common import (
     resized,
     wide,
 )
-from devicehub.decompositions.table import decomposes
+from devicehub.decompositions.machinery.table import decomposes
 
 Pair = tuple[Tensor, Tensor]
 

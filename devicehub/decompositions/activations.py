@@ -8,8 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import FLOATS, INEXACT, INTEGERS, REALS, require, wide
-from devicehub.decompositions.table import decomposes, in_float32, pointwise
+from devicehub.decompositions.machinery.common import (
+    FLOATS,
+    INEXACT,
+    INTEGERS,
+    REALS,
+    require,
+    wide,
+)
+from devicehub.decompositions.machinery.table import decomposes, in_float32, pointwise
 
 _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import (
+from devicehub.decompositions.machinery.common import (
     EVERY,
     ORDERED,
     REALS,
@@ -19,7 +19,7 @@ from devicehub.decompositions.common import (
     resized,
     scan,
 )
-from devicehub.decompositions.table import decomposes, in_float32
+from devicehub.decompositions.machinery.table import decomposes, in_float32
 
 _MASKS = (torch.bool, torch.uint8)
 _COMBINERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

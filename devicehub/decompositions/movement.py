@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import (
+from devicehub.decompositions.machinery.common import (
     FLOATS,
     NUMBERS,
     positions,
     require,
     resized,
 )
-from devicehub.decompositions.table import common_dtype, decomposes, in_float32
+from devicehub.decompositions.machinery.table import common_dtype, decomposes, in_float32
 
 
 @decomposes("zero_")

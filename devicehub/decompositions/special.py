@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, special
 
-from devicehub.decompositions.approximation import Series
-from devicehub.decompositions.by_hand.elementary import real_function
-from devicehub.decompositions.common import FULL_FLOATS, require
+from devicehub.decompositions.elementary import real_function
+from devicehub.decompositions.machinery.approximation import Series
+from devicehub.decompositions.machinery.common import FULL_FLOATS, require
 
 full_precision = functools.partial(real_function, dtypes=FULL_FLOATS)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import (
+from devicehub.decompositions.machinery.common import (
     COMPLEX,
     FLOATS,
     HALVES,
@@ -19,7 +19,7 @@ from devicehub.decompositions.common import (
     resized,
     wide,
 )
-from devicehub.decompositions.table import decomposes
+from devicehub.decompositions.machinery.table import decomposes
 
 Generator = torch.Generator | None
 

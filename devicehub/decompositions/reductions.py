@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import (
+from devicehub.decompositions.machinery.common import (
     EVERY,
     FLOATS,
     INEXACT,
@@ -22,7 +22,7 @@ from devicehub.decompositions.common import (
     scan,
     wide,
 )
-from devicehub.decompositions.table import decomposes, in_float32
+from devicehub.decompositions.machinery.table import decomposes, in_float32
 
 Dims = int | list[int] | None
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import (
+from devicehub.decompositions.machinery.common import (
     EVERY,
     FLOATS,
     INEXACT,
@@ -19,7 +19,7 @@ from devicehub.decompositions.common import (
     require,
     wide,
 )
-from devicehub.decompositions.table import decomposes, pointwise
+from devicehub.decompositions.machinery.table import decomposes, pointwise
 
 _INTEGER_OF_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 

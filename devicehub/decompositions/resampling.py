@@ -12,9 +12,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.by_hand.convolution import per_dimension
-from devicehub.decompositions.common import FLOATS, HALVES, INEXACT, NUMBERS, aten, require, resized
-from devicehub.decompositions.table import decomposes, in_float32
+from devicehub.decompositions.convolution import per_dimension
+from devicehub.decompositions.machinery.common import (
+    FLOATS,
+    HALVES,
+    INEXACT,
+    NUMBERS,
+    aten,
+    require,
+    resized,
+)
+from devicehub.decompositions.machinery.table import decomposes, in_float32
 
 
 class Taps(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import (
+from devicehub.decompositions.machinery.common import (
     FLOATS,
     INEXACT,
     Gradients,
@@ -20,7 +20,7 @@ from devicehub.decompositions.common import (
     joined,
     only,
 )
-from devicehub.decompositions.table import decomposes, in_float32
+from devicehub.decompositions.machinery.table import decomposes, in_float32
 
 _DTYPES = FLOATS | {torch.int64}
 

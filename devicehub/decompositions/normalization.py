@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import (
+from devicehub.decompositions.machinery.common import (
     FLOATS,
     Gradients,
     all_but_channels,
@@ -18,7 +18,7 @@ from devicehub.decompositions.common import (
     require,
     wide,
 )
-from devicehub.decompositions.table import decomposes, in_float32
+from devicehub.decompositions.machinery.table import decomposes, in_float32
 
 Triple = tuple[Tensor, Tensor, Tensor]
 

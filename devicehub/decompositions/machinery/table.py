@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import FLOATS, HALVES, require, wide
+from devicehub.decompositions.machinery.common import FLOATS, HALVES, require, wide
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -10,7 +10,7 @@ import torch
 from numpy.polynomial import chebyshev
 from torch import Tensor
 
-from devicehub.decompositions.common import require
+from devicehub.decompositions.machinery.common import require
 
 _DEGREE = 63
 _NEGLIGIBLE = 2.0**-27

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from devicehub.decompositions.common import (
+from devicehub.decompositions.machinery.common import (
     FLOATS,
     aten,
     in_chunks,
@@ -18,7 +18,7 @@ from devicehub.decompositions.common import (
     require,
     wide,
 )
-from devicehub.decompositions.table import decomposes, in_float32
+from devicehub.decompositions.machinery.table import decomposes, in_float32
 
 _PADDING_MASK = 1
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.by_hand.convolution import per_dimension
-from devicehub.decompositions.by_hand.resampling import adaptive_windows, window_starts
-from devicehub.decompositions.common import FLOATS, REALS, in_chunks, joined, require
-from devicehub.decompositions.table import decomposes, in_float32
+from devicehub.decompositions.convolution import per_dimension
+from devicehub.decompositions.machinery.common import FLOATS, REALS, in_chunks, joined, require
+from devicehub.decompositions.machinery.table import decomposes, in_float32
+from devicehub.decompositions.resampling import adaptive_windows, window_starts
 
 
 def _largest_in_windows(x: Tensor, axes: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import COMPLEX, FULL_FLOATS, dims_of, require
-from devicehub.decompositions.table import decomposes, pointwise
+from devicehub.decompositions.machinery.common import COMPLEX, FULL_FLOATS, dims_of, require
+from devicehub.decompositions.machinery.table import decomposes, pointwise
 
 
 def parts(z: Tensor) -> tuple[Tensor, Tensor]:

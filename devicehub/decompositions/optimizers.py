@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.common import FLOATS, require, wide
-from devicehub.decompositions.table import decomposes
+from devicehub.decompositions.machinery.common import FLOATS, require, wide
+from devicehub.decompositions.machinery.table import decomposes
 
 
 def _updates(

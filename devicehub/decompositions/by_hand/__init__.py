@@ -1,1 +1,0 @@
-"""The decompositions that are written here, in a file for each family of operators."""
