@@ -36,7 +36,8 @@ template <class Use>
 template <class Use>
 bool with_plan(const Call& call, Use use) {
   // A graph keeps what it launches, so it shares no plan with eager calls.
-  if (Capture* capture = Stream::current(call.card).capture_for_work()) [[unlikely]] {
+  if (Capture* capture = capture_count ? Stream::current(call.card).capture_for_work() : nullptr)
+      [[unlikely]] {
     for (const Call::Item& item : call.tensors) note_use(*capture, *item.tensor);
     Plan once(call, false);
     if (!use(once)) return false;

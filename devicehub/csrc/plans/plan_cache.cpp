@@ -20,8 +20,13 @@ void add_to_recurrence(Operator& op, int change) {
 }  // namespace
 
 PlanCache& PlanCache::of_this_thread() {
+  // A pointer takes one lookup; an object with a constructor takes another for its guard.
+  constinit thread_local PlanCache* known = nullptr;
+  if (PlanCache* cache = known) [[likely]] {
+    return *cache;
+  }
   thread_local PlanCache cache;
-  return cache;
+  return *(known = &cache);
 }
 
 void PlanCache::invalidate_all() { ++current_epoch; }
