@@ -6,6 +6,7 @@ import zlib
 
 import torch
 from modes.modes import MODES, RUNS, results
+from on_device import moved
 
 import devicehub
 
@@ -36,16 +37,12 @@ def run_on(device, call, mode):
     """The results in the mode and in eager mode, for other values than the mode has seen."""
 
     def tensors(scale):
-        scaled = [x * scale if x.is_floating_point() else x for x in call.operands.values()]
-        return [x.detach().to(device, copy=True).requires_grad_(x.requires_grad) for x in scaled]
+        operands = call.operands.values()
+        return moved([x * scale if x.is_floating_point() else x for x in operands], device)
 
     leaves = [device if isinstance(x, str) and x == "cpu" else x for x in call.leaves]
-    args, kwargs = call.arguments(leaves)
-    spec, places, op = (
-        torch.utils._pytree.tree_structure((args, kwargs)),
-        list(call.operands),
-        call.function,
-    )
+    spec = torch.utils._pytree.tree_structure(call.arguments(leaves))
+    places, op = list(call.operands), call.function
 
     def function(*given):
         filled = list(leaves)

@@ -1,64 +1,60 @@
-"""Programs made from torch's own operator samples: forward, backward and in place."""
+"""Programs made from the suite's OpInfo samples: forward, backward and in place."""
 
+import dataclasses
+import random
+
+import numpy as np
 import torch
-from torch.testing._internal import common_methods_invocations as database
-from witness.program import Program, assert_same, assert_same_shapes
+from witness.program import Program
+
+from devicehub.suite.samples import databases
 
 FEW = 3
-
-RANDOM = {
-    *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal"),
-    *("rand_like", "randint", "randint_like", "randn", "randn_like", "uniform"),
-}
-
-# Their results are not defined by their arguments, or they are not operators of a device.
-LEFT_OUT = ("empty", "new_empty", "jiterator", "resize", "as_strided", "sparse", "to_sparse")
-
-
-def is_random(name):
-    inside = ("dropout", "rrelu", "fractional_max_pool", "lowrank", "multi_head_attention")
-    return name.split(".")[0] in RANDOM or any(word in name for word in inside)
+# They read a storage as it lies, or they are not operators of a device.
+LEFT_OUT = ("jiterator", "as_strided", "sparse", "to_sparse")
 
 
 def spread(samples, every):
     """A few of the samples, from all over the list; those with elements come first."""
+    numbered = list(enumerate(samples))
     if every:
-        return list(enumerate(samples))
+        return numbered
     numbered = [
         (number, sample)
-        for number, sample in enumerate(samples)
-        if not isinstance(sample.input, torch.Tensor) or sample.input.numel() > 1
-    ] or list(enumerate(samples))
+        for number, sample in numbered
+        if not torch.is_tensor(sample.args[0]) or sample.args[0].numel() > 1
+    ] or numbered
     return numbered[:: -max(1, len(numbered) // FEW)][:FEW]
 
 
-def calling(function):
-    def call(device, first, rest, keywords):
-        if "device" in keywords:
-            keywords = {**keywords, "device": device}
-        return function(first, *rest, **keywords)
+def program(name, sample, backward=False):
+    def call(device, *leaves):
+        return sample.run(
+            sample.leaves[at] if at in sample.host else device if is_cpu(leaf) else leaf
+            for at, leaf in enumerate(leaves)
+        )
 
-    return call
+    return Program(name, call, tuple(sample.leaves), backward, may_be_random=True)
+
+
+def is_cpu(leaf):
+    return isinstance(leaf, str | torch.device) and str(leaf) == "cpu"
 
 
 def generate(wanted, dtype, every):
-    for info in database.op_db:
-        name = info.full_name
-        supported = info.supported_dtypes("cpu")
-        if name.startswith(LEFT_OUT) or not wanted(name):
+    for subject in databases.subjects():
+        name = subject.name
+        if subject.source != "opinfo" or not subject.has_values:
             continue
         # An operator on integers alone gets its turn beside float32.
-        chosen = torch.int32 if dtype == torch.float32 and dtype not in supported else dtype
-        if chosen not in supported:
+        chosen = torch.int32 if dtype == torch.float32 and dtype not in subject.dtypes else dtype
+        if name.startswith(LEFT_OUT) or not wanted(name) or chosen not in subject.dtypes:
             continue
-        differentiable = info.supports_autograd and chosen.is_floating_point
-        torch.manual_seed(0)
-        samples = list(info.sample_inputs("cpu", chosen, requires_grad=differentiable))
-        for number, sample in spread(samples, every):
-            random = is_random(name) or sample.kwargs.get("dropout_p", 0) > 0
-            check = assert_same_shapes if random else assert_same
-            arguments = (sample.input, sample.args, sample.kwargs)
-            yield Program(f"{name}/{number}", calling(info.op), arguments, differentiable, check)
-            if info.inplace_variant and not sample.broadcasts_input:
-                function = calling(info.inplace_variant)
-                yield Program(f"{name}_/{number}", function, arguments, check=check)
+        backward = bool(subject.backward_dtypes) and chosen.is_floating_point
+        for seed in (torch.manual_seed, random.seed, np.random.seed):
+            seed(0)  # both clients must get the same samples
+        for number, sample in spread(subject.samples(chosen, backward), every):
+            yield program(f"{name}/{number}", sample, backward)
+            if subject.in_place and not sample.broadcasts_input:
+                in_place = dataclasses.replace(sample, function=subject.in_place)
+                yield program(f"{name}_/{number}", in_place)

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from on_device import gradients, moved
-from torch.utils._pytree import tree_leaves
+from on_device import gradients
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from devicehub.verdict import mirror
 
 TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
@@ -53,13 +55,16 @@ class Program:
     function: Callable
     arguments: tuple = ()
     backward: bool = False
-    check: Callable = assert_same
+    #: If it then draws from the generator, only the shapes of its results can be compared.
+    may_be_random: bool = False
 
     def run(self, device):
         """The results, and with `backward` the gradients too, as a flat list on the CPU."""
 
         torch.manual_seed(0)
-        arguments = moved(self.arguments, device, self.backward)
+        arguments = mirror(self.arguments, device)
+        if not self.backward:
+            arguments = tree_map_only(torch.Tensor, torch.detach, arguments)
         results = tree_leaves(self.function(device, *arguments))
         if self.backward:
             results += gradients(results, arguments, zeros_if_unused=True)

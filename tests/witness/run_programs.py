@@ -22,11 +22,14 @@ def activate(client):
 
 def outcome(program):
     import torch
+    from witness.program import assert_same, assert_same_shapes
 
     try:
         expected = program.run("cpu")
     except Exception as error:
         return "invalid", str(error)
+    drew = not torch.get_rng_state().equal(torch.manual_seed(0).get_state())
+    check = assert_same_shapes if program.may_be_random and drew else assert_same
     try:
         try:
             actual = program.run("npu")
@@ -35,7 +38,7 @@ def outcome(program):
     except Exception as error:
         return "error", str(error)
     try:
-        program.check(actual, expected)
+        check(actual, expected)
     except AssertionError as error:
         return "wrong", str(error)
     return "right", ""
