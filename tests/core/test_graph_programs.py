@@ -105,7 +105,7 @@ MOVES = [
 ]
 
 
-def surroundings():
+def variables():
     torch.manual_seed(0)
 
     def fresh():
@@ -132,7 +132,7 @@ def surroundings():
 
 
 def outcomes(statements, between, replayed):
-    names = surroundings()
+    names = variables()
 
     def program():
         x = names["x"]

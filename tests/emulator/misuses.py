@@ -80,13 +80,13 @@ def case_ordered_by_the_host(x, a, b):
 
 
 def case_views_race_exactly_when_they_share_an_element(x, a, b):
-    chance, outcomes = random.Random(0), []
+    draw, outcomes = random.Random(0), []
     x = Tensor([256])
     for _ in range(300):
         views, elements = [], []
         for _ in range(2):
-            shape = [chance.randint(1, 4) for _ in range(chance.randint(1, 3))]
-            strides, offset = [chance.randint(0, 17) for _ in shape], chance.randint(0, 20)
+            shape = [draw.randint(1, 4) for _ in range(draw.randint(1, 3))]
+            strides, offset = [draw.randint(0, 17) for _ in shape], draw.randint(0, 20)
             views.append(view(x, shape, strides, offset))
             elements.append({offset + np.dot(index, strides) for index in np.ndindex(*shape)})
         negate(views[0], a)

@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 from devicehub_npu.faults import failing, live
-from faults.training import Rehearsal
+from faults.training import FirstStep
 
 from devicehub.plugin import block_launches, forget_plans
 
@@ -19,27 +19,27 @@ SURVIVED = {"aclSetAclOpExecutorRepeatable", "aclrtMallocAlign32"}
 
 
 @pytest.fixture
-def rehearsal(device):
-    rehearsal = Rehearsal(device)
-    rehearsal.reset()  # torch's first optimizer is caught in a cycle, which only gc frees
-    return rehearsal
+def first_step(device):
+    first_step = FirstStep(device)
+    first_step.reset()  # torch's first optimizer is caught in a cycle, which only gc frees
+    return first_step
 
 
-def sweep(rehearsal, fault, cold):
+def sweep(first_step, fault, cold):
     """Yields the function that failed and the error, or None, for each N in ``fault``.
 
     Whatever ends without an error must be right, the next step too, and nothing may leak.
     """
 
     def start_afresh():
-        rehearsal.reset()
+        first_step.reset()
         if cold:
             forget_plans()
             torch.npu.empty_cache()
 
     def clean_run():
         start_afresh()
-        return rehearsal.step(), rehearsal.weights(), live(), torch.npu.memory_allocated()
+        return first_step.step(), first_step.weights(), live(), torch.npu.memory_allocated()
 
     gc.collect()
     *_, expected = (clean_run() for _ in range(3))
@@ -48,14 +48,14 @@ def sweep(rehearsal, fault, cold):
         error = None
         with failing(fault.format(n)) as injected:
             try:
-                loss = rehearsal.step()
+                loss = first_step.step()
             except RuntimeError as raised:
                 error = type(raised), str(raised)
         if injected.hit is None:
             assert error is None
             return
         if error is None:
-            assert (loss, rehearsal.weights()) == expected[:2], injected.hit
+            assert (loss, first_step.weights()) == expected[:2], injected.hit
         yield injected.hit, error
         after = clean_run()
         if injected.hit == "aclSetAclOpExecutorRepeatable":
@@ -66,9 +66,9 @@ def sweep(rehearsal, fault, cold):
 
 
 @pytest.mark.parametrize("cold", [True, False], ids=["new plans", "kept plans"])
-def test_every_call_fails_with_the_operator_its_arguments_and_canns_message(rehearsal, cold):
+def test_every_call_fails_with_the_operator_its_arguments_and_canns_message(first_step, cold):
     failed = set()
-    for function, error in sweep(rehearsal, "call:{}", cold):
+    for function, error in sweep(first_step, "call:{}", cold):
         failed.add(function)
         if function not in SURVIVED:
             assert error, function
@@ -82,23 +82,23 @@ def test_every_call_fails_with_the_operator_its_arguments_and_canns_message(rehe
     assert failed >= expected
 
 
-def test_an_allocation_that_keeps_failing_names_the_operator(rehearsal):
-    ((_, (kind, message)),) = sweep(rehearsal, "allocation:{}+", cold=True)
+def test_an_allocation_that_keeps_failing_names_the_operator(first_step):
+    ((_, (kind, message)),) = sweep(first_step, "allocation:{}+", cold=True)
     assert kind is torch.OutOfMemoryError
     assert re.search(OPERATOR, message), message
 
 
-def test_a_late_failure_names_canns_operator_and_how_to_find_ours(rehearsal):
-    outcomes = list(sweep(rehearsal, "kernel:{}", cold=False))
+def test_a_late_failure_names_canns_operator_and_how_to_find_ours(first_step):
+    outcomes = list(sweep(first_step, "kernel:{}", cold=False))
     assert len(outcomes) > 40
     for operator, (_, message) in outcomes:
         assert operator in message and "block_launches()" in message
 
 
-def test_with_blocking_launches_a_late_failure_names_our_operator(rehearsal):
+def test_with_blocking_launches_a_late_failure_names_our_operator(first_step):
     block_launches()
     try:
-        outcomes = list(sweep(rehearsal, "kernel:{}", cold=False))
+        outcomes = list(sweep(first_step, "kernel:{}", cold=False))
     finally:
         block_launches(False)
     named = {operator: re.search(OPERATOR, message)[0] for operator, (_, message) in outcomes}
@@ -106,8 +106,8 @@ def test_with_blocking_launches_a_late_failure_names_our_operator(rehearsal):
     assert named["aclnnGeluV2"] == "aten::gelu(float32[2, 8, 3, 3]"
 
 
-def test_a_lost_card_is_an_error_at_every_point(rehearsal):
-    outcomes = list(sweep(rehearsal, "card:{}", cold=False))
+def test_a_lost_card_is_an_error_at_every_point(first_step):
+    outcomes = list(sweep(first_step, "card:{}", cold=False))
     assert len(outcomes) > 40
     assert all(re.search(OPERATOR, message) for _, (_, message) in outcomes)
 

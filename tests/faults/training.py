@@ -26,7 +26,7 @@ def step(model, optimizer, images, labels):
     return loss.item()
 
 
-class Rehearsal:
+class FirstStep:
     """The same first step, as often as it is asked for."""
 
     def __init__(self, device):

@@ -31,7 +31,7 @@ def first_result(function):
 
 @pytest.mark.devices("npu", "primitives")
 def test_each_served_overload_is_compared(device):
-    from overloads import harvest, written
+    from overloads import derived, written
 
     from devicehub import _bridge, decompositions
     from devicehub.suite.run.case import Case, Target
@@ -62,19 +62,19 @@ def test_each_served_overload_is_compared(device):
         if not each.name.endswith(("16", "32", "64", "bool")):
             cases += itertools.islice(each.samples(each.dtypes[0], False), 8)
     cases += written.cuda_backward_calls(cuda_calls.subjects())
-    recorder = harvest.Recorder()
+    recorder = derived.Recorder()
     for number, call in enumerate(cases):
         compare(f"written case {number}", call)
         placed = Placement(call, device)
         with recorder:
             placed.run()
 
-    own, torchs = recorder.families(), harvest.record_torchs_samples()
+    own, torchs = recorder.families(), derived.record_torchs_samples()
     for name in sorted(served):
-        op = harvest.overload_named(name)
-        family = harvest.family(op)
+        op = derived.overload_named(name)
+        family = derived.family(op)
         known = own[family] if "batch_norm_legit" in name else torchs[family] + own[family]
-        for function, args, kwargs in harvest.calls_of(op, known, device):
+        for function, args, kwargs in derived.calls_of(op, known, device):
             function = first_result(function) if WITH_SCRATCH.fullmatch(name) else function
             compare(
                 name,
