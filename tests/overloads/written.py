@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from decompositions.comparing import with_gradients
 from torch import nn
+from witness.programs import batch_norm_in_steps
 
 from devicehub import formats
 from devicehub.suite.samples.sample import Sample
@@ -37,25 +38,6 @@ def on_its_device(module, gradient=True):
             return copy.deepcopy(module).to(x)(x, *args, **kwargs)
 
     return gradients(run) if gradient else run
-
-
-def batch_norm_in_steps(x, weight, bias, grad):
-    """As SyncBatchNorm takes them, with one rank."""
-    if x.is_cpu:
-        inputs = [each.detach().requires_grad_() for each in (x, weight, bias)]
-        result = F.batch_norm(inputs[0], None, None, *inputs[1:], True)
-        return result.detach(), *torch.autograd.grad(result, inputs, grad)
-    counts = x.new_full((1,), x.numel() // x.shape[1])
-    mean, invstd = torch.batch_norm_stats(x, 1e-5)
-    running = torch.zeros_like(mean), torch.ones_like(mean)
-    mean, invstd = torch.batch_norm_gather_stats_with_counts(
-        x, mean[None], invstd[None], *running, 0.1, 1e-5, counts
-    )
-    *sums, of_weight, of_bias = torch.batch_norm_backward_reduce(
-        grad, x, mean, invstd, weight, True, True, True
-    )
-    of_x = torch.batch_norm_backward_elemt(grad, x, mean, invstd, weight, *sums, counts.int())
-    return torch.batch_norm_elemt(x, weight, bias, mean, invstd, 1e-5), of_x, of_weight, of_bias
 
 
 def batch_norm_backward(grad, x, weight):

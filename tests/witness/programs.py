@@ -167,16 +167,15 @@ def lstm_cell(device, x, hidden, cell, of_input, of_hidden, *biases):
     return torch.ops.aten._thnn_fused_lstm_cell(*sums, cell[0], *biases)[:2]
 
 
-@on_device(IMAGE, values(4), values(4, seed=1), values(2, 4, 6, 6, seed=1))
-def synchronised_batch_norm(device, x, weight, bias, gradient):
+def batch_norm_in_steps(x, weight, bias, gradient):
     """The steps of SyncBatchNorm over two halves of a batch, against one batch norm."""
-    mean, variance = torch.zeros(4, device=device), torch.ones(4, device=device)
-    if device == "cpu":
-        leaves = [leaf.requires_grad_() for leaf in (x, weight, bias)]
-        y = F.batch_norm(x, mean, variance, weight, bias, True)
-        return y, mean, variance, *torch.autograd.grad(y, leaves, gradient)
+    mean, variance = torch.zeros_like(weight), torch.ones_like(weight)
+    if x.is_cpu:
+        leaves = [leaf.detach().requires_grad_() for leaf in (x, weight, bias)]
+        y = F.batch_norm(leaves[0], mean, variance, *leaves[1:], True)
+        return y.detach(), mean, variance, *torch.autograd.grad(y, leaves, gradient)
     halves = zip(*(torch.batch_norm_stats(half, 1e-5) for half in x.chunk(2)), strict=True)
-    counts = torch.full((2,), 36.0, device=device)
+    counts = x.new_full((2,), x[:, 0].numel() / 2)
     saved = torch.batch_norm_gather_stats_with_counts(
         x, *map(torch.stack, halves), mean, variance, 0.1, 1e-5, counts
     )
@@ -186,3 +185,7 @@ def synchronised_batch_norm(device, x, weight, bias, gradient):
     of_x = torch.batch_norm_backward_elemt(gradient, x, *saved, weight, *sums, counts.int())
     y = torch.batch_norm_elemt(x, weight, bias, *saved, 1e-5)
     return y, mean, variance, of_x, of_weight, of_bias
+
+
+STEPS = IMAGE, values(4), values(4, seed=1), values(2, 4, 6, 6, seed=1)
+add("synchronised_batch_norm", batch_norm_in_steps, *STEPS)
