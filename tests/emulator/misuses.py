@@ -9,16 +9,7 @@ import json
 import random
 
 import numpy as np
-from emulator.client import (
-    CannError,
-    Tensor,
-    call,
-    launch,
-    make,
-    new_stream,
-    order,
-    start,
-)
+from emulator.client import CannError, Tensor, call, launch, make, new_stream, order, start
 
 
 def negate(x, stream):

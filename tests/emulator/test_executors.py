@@ -1,16 +1,8 @@
 """Executors that are launched again: their two kinds, what does not repeat, and CANN's cache."""
 
 import pytest
-from emulator.client import (
-    CannError,
-    Plan,
-    Tensor,
-    call,
-    convert,
-    in_fresh_process,
-    launch,
-    library,
-)
+from emulator import client
+from emulator.client import CannError, Plan, Tensor, call, in_fresh_process, launch, library
 from processes import json_lines
 
 
@@ -25,7 +17,7 @@ class Scaling:
 
     def __init__(self):
         self.x, self.y = [Tensor.of([1]), Tensor.of([2])], [Tensor([1]), Tensor([1])]
-        self.outputs = convert("aclTensorList*", self.y)
+        self.outputs = client.convert("aclTensorList*", self.y)
         self.plan = kept("aclnnForeachMulScalarList", self.x, [10.0, 100.0], self.outputs)
         self.other = Tensor.of([7])
 

@@ -5,17 +5,8 @@ import contextlib
 import pytest
 from devicehub_npu import emulate
 from devicehub_npu.faults import failing, live
-from emulator.client import (
-    CannError,
-    Plan,
-    Tensor,
-    call,
-    in_fresh_process,
-    launch,
-    make,
-    new_event,
-    new_stream,
-)
+from emulator import client
+from emulator.client import CannError, Plan, Tensor, call, in_fresh_process, launch, make, new_event
 
 
 def step():
@@ -88,7 +79,7 @@ def test_a_lost_card_stays_lost_and_spares_the_other():
         ("descriptors", lambda: Tensor([1]), "aclDestroyTensor"),
         ("executors", lambda: Plan("aclnnInplaceZero", Tensor([1])), "aclDestroyAclOpExecutor"),
         ("events", lambda: make("aclrtCreateEvent"), "aclrtDestroyEvent"),
-        ("streams", lambda: new_stream(), "aclrtDestroyStream"),
+        ("streams", lambda: client.new_stream(), "aclrtDestroyStream"),
     ],
 )
 def test_what_is_not_released_is_counted(count, create, destroy):

@@ -3,18 +3,8 @@
 from ctypes import byref, c_void_p
 
 import pytest
-from emulator.client import (
-    CannError,
-    Tensor,
-    ask,
-    call,
-    in_fresh_process,
-    launch,
-    make,
-    new_event,
-    new_stream,
-    order,
-)
+from emulator import client
+from emulator.client import CannError, Tensor, ask, call, launch, make, new_event, new_stream, order
 
 
 @pytest.fixture
@@ -123,4 +113,4 @@ def test_graphs_use_up_the_cards_streams_and_plain_events_run_out():
             print(len(events), str(error)[:6])
         new_event()
     """
-    assert in_fresh_process(code).stdout.split() == ["1982", "207008", "65536", "207007"]
+    assert client.in_fresh_process(code).stdout.split() == ["1982", "207008", "65536", "207007"]

@@ -6,16 +6,7 @@ import numpy as np
 import pytest
 import torch
 from emulator import client
-from emulator.client import (
-    CannError,
-    Plan,
-    Tensor,
-    call,
-    check_refusal,
-    in_fresh_process,
-    launch,
-    library,
-)
+from emulator.client import CannError, Plan, Tensor, call, in_fresh_process, launch, library
 from processes import json_lines
 
 REFUSED = {
@@ -61,7 +52,7 @@ REFUSED = {
 
 @pytest.mark.parametrize(("arguments", "message"), REFUSED.values(), ids=REFUSED)
 def test_phase_one_refuses(arguments, message):
-    check_refusal(message, *arguments())
+    client.check_refusal(message, *arguments())
 
 
 def test_other_wrong_output_shapes_are_faults_of_the_kernel():

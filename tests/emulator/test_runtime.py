@@ -7,20 +7,8 @@ from ctypes import byref, c_void_p
 
 import numpy as np
 import pytest
-from emulator.client import (
-    SYNC,
-    TIME_LINE,
-    CannError,
-    Tensor,
-    ask,
-    call,
-    in_fresh_process,
-    launch,
-    make,
-    new_event,
-    new_stream,
-    order,
-)
+from emulator import client
+from emulator.client import CannError, Tensor, ask, call, in_fresh_process, launch, new_stream
 
 
 def test_the_host_faults_on_device_memory():
@@ -46,7 +34,7 @@ def test_only_events_order_streams(ordered, expected):
     x, y, writer, reader = Tensor.of([1]), Tensor([1]), new_stream(), None
     launch("aclnnInplaceMuls", x, 2, stream=writer)
     if ordered:
-        order(writer, reader)
+        client.order(writer, reader)
     launch("aclnnNeg", x, y, stream=reader)
     call("aclrtSynchronizeStream", reader)
     assert y.peek() == expected
@@ -56,7 +44,7 @@ def test_a_wait_binds_to_the_latest_record():
     x, other, event = (
         Tensor.of([1]),
         new_stream(),
-        new_event(),
+        client.new_event(),
     )
     for waits in (True, False):
         launch("aclnnInplaceMuls", x, 2, stream=other)
@@ -68,7 +56,7 @@ def test_a_wait_binds_to_the_latest_record():
 
 
 def test_polling_sees_pending_work_and_comes_to_an_end():
-    x, event = Tensor.of([1]), new_event()
+    x, event = Tensor.of([1]), client.new_event()
     assert ask("aclrtQueryEventStatus", event) == 1
     launch("aclnnInplaceMuls", x, 2)
     call("aclrtRecordEvent", event, None)
@@ -87,7 +75,7 @@ def test_a_queue_is_bounded():
 
 
 def test_events_need_their_flags():
-    timed, plain = (new_event(flags) for flags in (TIME_LINE, SYNC))
+    timed, plain = (client.new_event(flags) for flags in (client.TIME_LINE, client.SYNC))
     for event in (timed, plain):
         call("aclrtRecordEvent", event, None)
     call("aclrtSynchronizeDevice")
@@ -99,7 +87,7 @@ def test_events_need_their_flags():
 
 
 def test_only_a_pinned_copy_is_asynchronous():
-    x, pinned, pageable = Tensor.of([7]), make("aclrtMallocHost", 4), ctypes.c_float()
+    x, pinned, pageable = Tensor.of([7]), client.make("aclrtMallocHost", 4), ctypes.c_float()
     call("aclrtMemcpyAsync", pinned, 4, x.address, 4, 2, None)
     assert np.isnan(ctypes.c_float.from_address(pinned.value).value)
     call("aclrtMemcpyAsync", byref(pageable), 4, x.address, 4, 2, None)
@@ -139,7 +127,7 @@ def test_a_query_works_only_for_a_moment_and_polling_ends(through_an_event):
         launch("aclnnMm", square, square, product, 0)
     launch("aclnnInplaceOne", x)
     stream = new_stream() if through_an_event else None
-    order(None, stream)
+    client.order(None, stream)
     assert ask("aclrtStreamQuery", stream)
     assert x.peek() == 0
     while ask("aclrtStreamQuery", stream):
@@ -162,7 +150,7 @@ def test_cards_keep_apart_until_they_are_peers():
     here, stream, event = (
         Tensor.of([5]),
         new_stream(),
-        new_event(),
+        client.new_event(),
     )
     call("aclrtSetDevice", 1)
     there = Tensor([1])

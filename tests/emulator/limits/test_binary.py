@@ -2,14 +2,7 @@
 
 import numpy as np
 import pytest
-from emulator.client import (
-    NCHW,
-    Tensor,
-    bfloats,
-    check_refusal,
-    in_fresh_process,
-    launch,
-)
+from emulator.client import NCHW, Tensor, bfloats, check_refusal, in_fresh_process, launch
 from witness import evidence
 
 

@@ -2,16 +2,8 @@
 
 import numpy as np
 import pytest
-from emulator.client import (
-    Plan,
-    Tensor,
-    bfloats,
-    check_refusal,
-    check_repeating,
-    in_fresh_process,
-    launch,
-    longs,
-)
+from emulator import client
+from emulator.client import Plan, Tensor, bfloats, check_refusal, in_fresh_process, launch, longs
 from witness import evidence
 
 
@@ -112,7 +104,7 @@ REPEATS = {
 @pytest.mark.parametrize("case", REPEATS)
 def test_which_calls_repeat(case):
     repeats, arguments = REPEATS[case]
-    check_repeating(Plan(*arguments()), repeats)
+    client.check_repeating(Plan(*arguments()), repeats)
 
 
 GATHER_BACKWARD = """

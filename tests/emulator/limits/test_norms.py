@@ -2,16 +2,8 @@
 
 import numpy as np
 import pytest
-from emulator.client import (
-    NCHW,
-    Plan,
-    Tensor,
-    check_refusal,
-    check_repeating,
-    in_fresh_process,
-    launch,
-    longs,
-)
+from emulator import client
+from emulator.client import NCHW, Plan, Tensor, check_refusal, check_repeating, launch, longs
 
 ALL = [True] * 3
 
@@ -157,7 +149,7 @@ def test_the_oldest_release_broadcasts_only_dense_operands_of_smooth_l1():
         strided = Tensor([2], storage=[4], strides=[2])
         Plan("aclnnSmoothL1Loss", strided, Tensor([1]), 0, 1, Tensor([2]))
     """
-    assert "must be contiguous" in in_fresh_process(code, "cann=8.5", check=False).stderr
+    assert "must be contiguous" in client.in_fresh_process(code, "cann=8.5", check=False).stderr
 
 
 def test_a_whole_number_does_not_round_up_to_its_bound():

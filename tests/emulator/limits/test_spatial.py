@@ -1,16 +1,8 @@
 """What an A2 refuses of pooling, grid sampling and upsampling."""
 
 import pytest
-from emulator.client import (
-    NCDHW,
-    NCHW,
-    ND,
-    Plan,
-    Tensor,
-    check_refusal,
-    check_repeating,
-    in_fresh_process,
-)
+from emulator import client
+from emulator.client import NCDHW, NCHW, ND, Plan, Tensor, check_refusal, check_repeating
 
 FORMATS = {3: 47, 4: NCHW, 5: NCDHW}
 
@@ -92,7 +84,7 @@ def test_the_gradient_of_bicubic_sampling_came_with_9_1():
         x, grad = Tensor([1, 1, 1, 2]), Tensor([1] * 4)
         Plan("aclnnGridSampler2DBackward", grad, x, x, 2, 0, False, [True, True], x, x)
     """
-    assert "no bicubic mode" in in_fresh_process(code, "cann=9.0", check=False).stderr
+    assert "no bicubic mode" in client.in_fresh_process(code, "cann=9.0", check=False).stderr
 
 
 def test_an_average_repeats_unless_it_uploads_weights():
