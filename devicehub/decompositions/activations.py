@@ -96,6 +96,11 @@ def gelu_backward(grad: Tensor, x: Tensor, *, approximate: str) -> Tensor:
     return grad * 0.5 * (1 + tanh + x * (1 - tanh * tanh) * inner_slope)
 
 
+@pointwise("elu")
+def elu(x: Tensor, alpha: Any, scale: Any, input_scale: Any) -> Tensor:
+    return torch.where(x >= 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
+
+
 @pointwise("softplus")
 def softplus(x: Tensor, beta: Any, limit: Any) -> Tensor:
     scaled = x * beta

@@ -26,7 +26,7 @@ from devicehub.decompositions.machinery.table import decomposes, promoting
 #: By the dtypes that the operands may have in common, and whether integers become floats first.
 _POINTWISE = {
     (FLOATS, False): """
-        elu elu_backward frac hardshrink hardsigmoid leaky_relu_backward logaddexp logaddexp2
+        elu_backward frac hardshrink hardsigmoid leaky_relu_backward logaddexp logaddexp2
         mish_backward
     """,
     (FLOATS, True): "sinc special_entr special_xlog1py xlogy.Tensor",
