@@ -33,8 +33,9 @@ def _count(x: Tensor, dims: list[int]) -> int:
 
 def _accumulator(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     """``x`` in the dtype of its sum or product."""
-    require(dtype != torch.bool)
-    return x.to(dtype or (x.dtype if x.dtype in INEXACT else torch.int64))
+    inexact = x.is_floating_point() or x.is_complex()
+    require(dtype != torch.bool and (x.dtype in INEXACT or not inexact))
+    return x.to(dtype or (x.dtype if inexact else torch.int64))
 
 
 @decomposes("mean.dim")

@@ -57,6 +57,11 @@ def test_nan_to_num_of_complex_numbers(device):
     check(device, torch.nan_to_num, torch.complex(parts[:, None], parts), 2.0, neginf=-7.0)
 
 
+def test_a_product_of_half_precision_complex_numbers(device):
+    z = torch.tensor([0.5 + 1j, 0.25 - 2j, 1.5j]).chalf()
+    assert z.to(device).prod().cpu().cfloat() == z.cfloat().prod()
+
+
 def test_masks_as_indices(device):
     x, rows = torch.randn(3, 4, 5, requires_grad=True), torch.tensor([True, False, True])
     check(device, with_gradients(lambda x: x[x > 0]), x)
