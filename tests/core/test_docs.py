@@ -127,10 +127,9 @@ def test_every_aclnn_operator_has_evidence_and_the_page_says_which():
     from devicehub_npu import library
 
     called = {operator.name for operator in library.operators()}
-    witnessed, read = (
-        set(re.findall(r"^aclnn\w+", (ROOT / "tests" / "witness" / name).read_text(), re.M))
-        for name in ("witnessed.txt", "read.txt")
-    )
+    table = (ROOT / "tests" / "witness" / "operators.txt").read_text()
+    witnessed = set(re.findall(r"^(\w+) witnessed", table, re.M))
+    read = set(re.findall(r"^(\w+) .*(?:\d|master)$", table, re.M))
     count, rest = re.search(r"can call (\d+)(.*)", TEXTS["cann"], re.S).groups()
     assert called <= read and int(count) == len(called)
     assert set(re.findall(r"`(aclnn\w+)`", rest)) == called - witnessed

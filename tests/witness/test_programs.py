@@ -72,15 +72,14 @@ def test_torch_npu_gets_the_cpus_results(theirs):
 
 
 @evidence.needs_wheel
-def test_the_list_of_witnessed_operators_is_current(theirs, tmp_path):
+def test_the_list_of_witnessed_operators_is_current(theirs):
     right = [program for program in theirs if program["verdict"] == "right"]
     names = sorted({name for p in right for name, _ in p["launches"] if name.startswith("aclnn")})
-    (tmp_path / "witnessed.txt").write_text("\n".join(names) + "\n")
-    listed = (HERE / "witnessed.txt").read_text().split()
+    listed = re.findall(r"^(\w+) witnessed", (HERE / "operators.txt").read_text(), re.M)
     if evidence.RELEASE < "9.1":
         assert len(set(listed) & set(names)) > 0.95 * len(listed)
         return
-    assert listed == names, f"the current list is {tmp_path / 'witnessed.txt'}"
+    assert listed == names, f"mend operators.txt for {set(listed) ^ set(names)}"
 
 
 def explanations(known, text, difference):
