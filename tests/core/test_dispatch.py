@@ -10,16 +10,16 @@ import devicehub
 from devicehub import formats
 from devicehub.plugin import forget_plans
 
-pytestmark = pytest.mark.devices("probed")
+pytestmark = pytest.mark.devices("spy")
 
 
 @pytest.fixture
 def prepared(device):
-    import probed
+    import spy
 
     forget_plans()
-    probed.prepared.clear()
-    return probed.prepared
+    spy.prepared.clear()
+    return spy.prepared
 
 
 def test_a_plain_kernel_gets_promoted_broadcast_contiguous_inputs(device, prepared):
@@ -52,7 +52,7 @@ def test_a_kernel_never_overwrites_what_it_still_reads(device):
     assert_close(x.to(device).cumsum_(1).cpu(), x.cumsum(1))
 
 
-@pytest.mark.devices("probed", "opaque", "cpu_ref", "npu")
+@pytest.mark.devices("spy", "opaque", "cpu_ref", "npu")
 @pytest.mark.parametrize(
     "invalid",
     [
@@ -97,7 +97,7 @@ def test_what_is_learnt_from_one_shape_is_not_applied_to_other_calls(device):
             torch.add(x.to(device), 1, alpha=2.5)
 
 
-@pytest.mark.devices("probed", "npu")
+@pytest.mark.devices("spy", "npu")
 def test_half_precision_is_scaled_by_a_number_that_it_cannot_hold(device):
     x, scale = torch.tensor([1e-3, 0.25], dtype=torch.float16), torch.tensor(65536.0)
     assert_close((x.to(device) * scale.to(device)).cpu(), x * scale)
@@ -206,7 +206,7 @@ def test_routes_count_autograds_thread_and_stop_at_the_end(device):
 
 
 def test_a_packed_storage_is_really_repacked_and_its_views_stay_aliases(device, prepared):
-    from probed import REVERSED
+    from spy import REVERSED
 
     devicehub.use(fallback="allow")
     expected = torch.arange(6.0).reshape(2, 3)
