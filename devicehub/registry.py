@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import difflib
 import functools
+import importlib
 import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import pluggy
@@ -88,6 +89,17 @@ def _without_torch(name: str) -> Iterator[None]:
         sys.meta_path.remove(guard)
 
 
+def _refuse_bare_folder(name: str, module: ModuleType) -> None:
+    """Python looks in ``sys.path`` before it asks an editable install, and takes any folder."""
+    if hasattr(module, "__path__") and not getattr(module, "__file__", None):
+        raise ActivationError(
+            f"The plugin {name!r} has no hooks, because Python imported the folder "
+            f"{', '.join(module.__path__)} as {module.__name__!r}: with no __init__.py, it is an "
+            "empty namespace package. If it hides the plugin's module, rename the folder or run "
+            "from elsewhere."
+        )
+
+
 @functools.cache
 def load(name: str) -> pluggy.HookRelay:
     """The hooks of one plugin, checked but not called."""
@@ -107,6 +119,8 @@ def load(name: str) -> pluggy.HookRelay:
     manager = pluggy.PluginManager("devicehub")
     manager.add_hookspecs(hookspecs)
     with blaming(name, f"loading {entries[name].value}"), _without_torch(name):
+        module = importlib.import_module(entries[name].module)
+        _refuse_bare_folder(name, module)
         plugin = entries[name].load()
         manager.register(plugin, name)
 
@@ -126,7 +140,7 @@ def load(name: str) -> pluggy.HookRelay:
     for hook in REQUIRED_HOOKS:
         if hook not in implemented:
             raise ActivationError(
-                f"The plugin {name!r} lacks the hook {hook}: define it, marked with "
+                f"The plugin {name!r} lacks the hook {hook}: define it in {module!r}, marked with "
                 "@devicehub.plugin.hookimpl."
             )
     return manager.hook

@@ -20,7 +20,10 @@ KERNELS = SOUND + "@hookimpl\ndef devicehub_kernels(): return [{}]"
 BROKEN = {
     "unimportable": ("import not_installed", "broken.*not_installed.*Reinstall"),
     "misspelt": (SOUND + "@hookimpl\ndef devicehub_kernel(): ...", "mean 'devicehub_kernels'"),
-    "incomplete": ("from opaque import devicehub_device", "lacks the hook devicehub_allocator"),
+    "incomplete": (
+        "from opaque import devicehub_device",
+        "lacks the hook devicehub_allocator.*/plugin_incomplete.py",
+    ),
     "failing": (KERNELS.format("1 / 0"), "devicehub_kernels raised ZeroDivisionError"),
     "mistyped": (KERNELS.format("len"), "from devicehub_kernels: give a .*Kernel"),
     "unknown_op": (KERNELS.format("Kernel('aten::mmm', len)"), "no operator aten::mmm.*aten::mm"),
@@ -69,6 +72,9 @@ def with_broken_plugins(tmp_path_factory):
     (folder / "eager.py").write_text("import torch\n" + SOUND)
     declare_plugins(folder, eager="eager", twice="opaque")
     declare_plugins(folder, twice="primitives")
+    (folder / "project").mkdir()
+    (folder / "project" / "project.py").write_text(SOUND)
+    declare_plugins(folder, hidden="project")
     return environment(folder, TEST_PLUGINS)
 
 
@@ -89,6 +95,7 @@ def test_every_refusal_names_its_cause_and_leaves_torch_free(with_broken_plugins
         refused("no option turbo", "cpu_ref", turbo=True)
         refused("'eager' imports torch as it loads: move", "eager")
         refused("Several plugins are named 'twice' .*opaque.*primitives", "twice")
+        refused("'hidden' has no hooks.*folder /.*/project as 'project'.*namespace", "hidden")
         assert "torch" not in sys.modules
 
         for name, cause in {causes!r}.items():
