@@ -14,6 +14,12 @@ from devicehub._core import routing
 from devicehub.plugin import ActivationError, Takes
 
 SHOWN = 8
+COPY = "aten::copy_"
+#: A program that never copies still needs this kernel, which its author would not guess.
+COPY_NOTE = (
+    f"The core calls {COPY} to make other kernels' operands contiguous, and to broadcast and "
+    "promote them. Its kernel needs Takes.STRIDES."
+)
 
 
 @dataclass(frozen=True)
@@ -37,8 +43,10 @@ class MissingKernel:
         details = [
             f"Longest: {self.longest_call}; {self.reason}.",
             str(signatures.schema_of(self.op)),
-            signatures.stub(self.op, takes),
+            signatures.stub(self.op, Takes.STRIDES if self.op == COPY else takes),
         ]
+        if self.op == COPY:
+            details.insert(1, COPY_NOTE)
         heading = f"{self.op}: {self.seconds * 1e3:.1f} ms, {routes}\n"
         return heading + textwrap.indent("\n".join(details), "    ")
 

@@ -61,10 +61,10 @@ def stub(op: str, takes: Takes) -> str:
     """The lines that begin a kernel."""
     function = op.partition("::")[2].replace(".", "_").lower()
     arguments = " ".join(each.name for each in _inputs(op))
-    own = bool(takes & Takes.OWN_OUTPUTS)
+    flags = " | ".join(f"Takes.{flag.name}" for flag in Takes if flag & takes)
     return (
         f"def {function}({', '.join(parameters(op, takes))}): ...\n"
-        f'Kernel("{op}", {function}{", Takes.OWN_OUTPUTS" * own}, arguments="{arguments}")'
+        f'Kernel("{op}", {function}{flags and ", " + flags}, arguments="{arguments}")'
     )
 
 

@@ -7,6 +7,15 @@ from devicehub._core import signatures
 from devicehub.plugin import Kernel, Takes
 
 
+def from_stub(missing):
+    definition, entry = (line.strip() for line in str(missing).splitlines()[-2:])
+    names = {"Kernel": Kernel, "Takes": Takes}
+    exec(definition, names)
+    kernel = eval(entry, names)
+    signatures.check(kernel)
+    return kernel
+
+
 @pytest.mark.devices("mistaken")
 def test_kernels_are_ranked_by_time_and_not_by_calls(device):
     devicehub.use(fallback="allow")
@@ -33,12 +42,32 @@ def test_kernels_are_ranked_by_time_and_not_by_calls(device):
     assert "aten::erf(float32[3, 2]); its kernel declined: it is shy" in str(missing)
 
     for op, takes in {"aten::exp": Takes.NOTHING, "aten::nonzero": Takes.OWN_OUTPUTS}.items():
-        definition, entry = (line.strip() for line in str(found[op]).splitlines()[-2:])
-        names = {"Kernel": Kernel, "Takes": Takes}
-        exec(definition, names)
-        kernel = eval(entry, names)
-        signatures.check(kernel)
+        kernel = from_stub(found[op])
         assert (kernel.op, kernel.takes) == (op, takes)
+
+
+@pytest.mark.devices("mistaken")
+def test_the_copies_around_a_kernel_ask_for_one_that_takes_strides(device):
+    devicehub.use(fallback="allow")
+    x = torch.ones(3, 2).to(device)
+    with devicehub.missing_kernels() as missing:
+        x.T.sum(0)
+    (copy,) = missing.kernels
+    assert "other kernels' operands contiguous" in str(copy)
+    kernel = from_stub(copy)
+    assert (kernel.op, kernel.takes) == ("aten::copy_", Takes.STRIDES)
+
+
+@pytest.mark.devices("mistaken")
+@pytest.mark.parametrize(
+    ("other", "shown"), [(1.5, "1.5"), (3, "3"), (torch.tensor(1.5).double(), "float64[]")]
+)
+def test_a_number_is_shown_as_one(device, other, shown):
+    devicehub.use(fallback="allow")
+    x = torch.ones(3, 2).to(device)
+    with devicehub.missing_kernels() as missing:
+        x * other
+    assert missing.kernels[0].longest_call == f"aten::mul.Tensor(float32[3, 2], {shown})"
 
 
 @pytest.mark.devices("primitives")

@@ -1,5 +1,6 @@
 #include "calls/call.h"
 
+#include <ATen/core/Formatting.h>
 #include <ATen/native/Resize.h>
 #include <c10/util/flat_hash_map.h>
 
@@ -25,6 +26,14 @@ bool may_stay_on_host(const Call& call, const Call::Item& item) {
 void resize_destination(const at::Tensor& destination, const Spec& result) {
   if (at::native::resize_output_check(destination, result.sizes))
     restride(destination, result.sizes, result.strides);
+}
+
+std::string describe_operand(const at::Tensor& tensor) {
+  if (tensor.is_nested()) return "a nested tensor";
+  // torch passes the 2 of `x * 2` as a tensor, which the program never made.
+  if (tensor.is_cpu() && tensor.unsafeGetTensorImpl()->is_wrapped_number())
+    return c10::str(tensor.item());
+  return describe(tensor);
 }
 
 void number_storages(Call& call) {
@@ -95,9 +104,7 @@ std::string Call::describe() const {
   constexpr size_t kMostShown = 8;
   std::string text = op.name + "(";
   for (size_t i = 0; i < std::min(tensors.size(), kMostShown); ++i) {
-    const at::Tensor& tensor = *tensors[i].tensor;
-    text +=
-        (i ? ", " : "") + (tensor.is_nested() ? "a nested tensor" : devicehub::describe(tensor));
+    text += (i ? ", " : "") + describe_operand(*tensors[i].tensor);
   }
   return text + (tensors.size() > kMostShown ? ", ...)" : ")");
 }
