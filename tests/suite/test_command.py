@@ -23,6 +23,20 @@ def test_routes_are_kept_apart(suite):
     _, output, report = suite("cpu_ref", *options)
     assert report.rows["tanh/float32"].routes == {"native": 1}
     assert "3 of 3 float32 OpInfo entries" in output
+    assert "on the CPU" not in output
+
+
+def test_the_operators_behind_fallbacks_are_named(suite):
+    options = ("--dtype", "float32", "--check", "forward", "--full", "-q")
+    _, output, _ = suite("opaque", "--op", "tanh", "nn.Tanh", "neg", *options)
+    assert (
+        "Most often on the CPU:\n"
+        "  aten::tanh, in 2 subjects: the plugin has no kernel for it\n"
+        "  aten::neg, in 1 subject: the plugin has no kernel for it\n\n"
+    ) in output
+
+    _, output, _ = suite("opaque", "--op", "contiguous", *options, "--check", "permuted")
+    assert re.search(r"aten::copy_, in 1 subject: .*\n.*needs Takes.STRIDES", output)
 
 
 def test_downloads_are_measured(suite):
@@ -45,6 +59,9 @@ def test_a_pass_says_what_it_rests_on(suite):
         ("aten::mm", "mm"),
         ("aten::add_.Tensor", "add"),
         ("gelu", "nn.functional.gelu"),
+        ("F.relu", "nn.functional.relu"),
+        ("F.hard*", "nn.functional.hardswish"),
+        ("torch.nn.functional.relu", "nn.functional.relu"),
         ("nn.Tanh*", "nn.Tanhshrink"),
         ("aten::nll_loss_backward", "nn.functional.nll_loss"),
     ],
@@ -161,6 +178,7 @@ def test_require_hardware(suite, commands, declare):
     ("arguments", "complaint"),
     [
         (["--op", "tanhh"], "Did you mean tanh"),
+        (["--op", "F.reluu"], "Did you mean nn.functional.relu"),
         (["--op", "aten::nothing"], "Nothing in the suite is named aten::nothing"),
         (["--check", "sideways"], "No check is named sideways"),
         (["--dtype", "float8"], "invalid choice"),

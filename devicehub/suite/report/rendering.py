@@ -8,11 +8,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from devicehub._core.missing_kernels import COPY, COPY_NOTE
 from devicehub.suite.report.outcome import BASES, ROUTES
 from devicehub.suite.report.results import Failure, Report, Row
 from devicehub.suite.selection import DTYPES, NO_DTYPE
 
 STYLES = {"view": "dim", "native": "green", "decomposed": "cyan", "fallback": "yellow"}
+SHOWN_FALLBACKS = 8
 LEGEND = (
     "Cases passed: n native, d decomposed, f through the CPU fallback, v with no kernel. "
     "Others: ! failed, x failed as expected, ? the CPU has no answer."
@@ -57,12 +59,26 @@ def print_failures(report: Report, console: Console) -> None:
         console.print(Text(f"To run one again: {command}\n"), soft_wrap=True)
 
 
+def _fallbacks(report: Report) -> list[str]:
+    commonest = report.fallbacks()[:SHOWN_FALLBACKS]
+    if not commonest:
+        return []
+    lines = [
+        f"  {op}, in {count} subject{'s' * (count > 1)}: {reason}"
+        for op, count, reason in commonest
+    ]
+    if any(op == COPY for op, _, _ in commonest):
+        lines.append(COPY_NOTE)
+    return ["Most often on the CPU:", *lines, ""]
+
+
 def summary(report: Report) -> list[str]:
     totals = report.totals()
     extent = f"{'part of the ' if report.partial else ''}{report.sampling} run"
     extent += ", interrupted" * report.interrupted
     share = totals["expected"] / max(totals["cases"], 1)
     lines = [
+        *_fallbacks(report),
         f"{report.label}, {extent}: {totals['cases']} cases in {report.seconds:.0f} s "
         f"({report.cpu_seconds:.0f} s of CPU), against {report.reference}'s reference",
         f"{totals['passed']} passed, {totals['failed']} failed, {totals['expected']} failed as "

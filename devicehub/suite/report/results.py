@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -116,6 +116,21 @@ class Report:
             row.bases[outcome.kind] += 1
         else:
             row.unjudged += 1
+
+    def fallbacks(self) -> list[tuple[str, int, str]]:
+        """Each operator behind passes on the CPU, in how many subjects, and its commonest reason.
+
+        The most widespread comes first.
+        """
+        subjects: dict[str, set[str]] = defaultdict(set)
+        reasons: dict[str, Counter[str]] = defaultdict(Counter)
+        for _, row in sorted(self.rows.items()):
+            if row.routes["fallback"]:
+                for op, reason in (row.other_fallbacks | row.forward_fallbacks).items():
+                    subjects[op].add(row.subject)
+                    reasons[op][reason] += 1
+        ranked = sorted(subjects, key=lambda op: -len(subjects[op]))
+        return [(op, len(subjects[op]), reasons[op].most_common(1)[0][0]) for op in ranked]
 
     def totals(self) -> dict[str, Any]:
         rows = self.rows.values()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import itertools
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -62,8 +63,10 @@ def _dtypes(subject: Subject, dtypes: Sequence[torch.dtype]) -> list[torch.dtype
 def _find(
     wanted: str, names: Collection[str], subjects: Sequence[Subject], checks: Sequence[Check]
 ) -> set[str]:
-    found = set(filter(matcher([wanted]).match, names))
-    bare = wanted.removeprefix("aten::").partition(".")[0] if "::" in wanted else wanted
+    # As a program or docs/operators.md writes it. A few subjects do start with "torch.".
+    short = re.sub(r"^F\.", "nn.functional.", wanted.removeprefix("torch."))
+    found = set(filter(matcher([wanted, short]).match, names))
+    bare = wanted.removeprefix("aten::").partition(".")[0] if "::" in wanted else short
     if "::" in wanted or not found:
         spellings = {bare, bare.removesuffix("_")}
         found = {each.name for each in subjects if spellings & {each.name, *each.aliases}}
