@@ -19,6 +19,8 @@ ROUTES = {
     "fallback": "CPU",
     "failed": "fails",
 }
+DECLINED = "its kernel declined: "
+READS_ON_HOST = "torch reads an operand on the host"
 
 
 def worst(samples: Counter[str]) -> int:
@@ -26,18 +28,48 @@ def worst(samples: Counter[str]) -> int:
     return max((rank for rank, route in enumerate(ROUTES) if samples[route]), default=-1)
 
 
+def usual(samples: Counter[str], ties_go_to_worse: bool = False) -> int:
+    """The position of the commonest route.
+
+    Samples with no kernel count only if all are such, since most are merely empty.
+    """
+    counts = {rank: samples[route] for rank, route in enumerate(ROUTES) if route != "view"}
+    ranks = sorted(counts, reverse=ties_go_to_worse)
+    return max(ranks, key=counts.__getitem__) if any(counts.values()) else worst(samples)
+
+
+def share(samples: Counter[str], route: str) -> str:
+    computed = samples.total() - samples["refused"] - samples["view"]
+    return f"{samples[route]} of {computed} samples"
+
+
+def reasons(row: Row) -> str:
+    return "; ".join(sorted(set(row.forward_fallbacks.values())))
+
+
+def reads_on_host(row: Row) -> bool:
+    return not row.forward["fallback"] and row.downloaded > SCALAR_BYTES
+
+
 def answer(rows: dict[str, Row]) -> str:
-    """The route in float32, and then each worse one with the dtypes that take it."""
-    ranks = {dtype: worst(row.forward) for dtype, row in sorted(rows.items())}
-    usual = ranks.get("float32", -1)
-    ranks["gradient"] = worst(rows["float32"].backward) if "float32" in rows else -1
-    words = list(ROUTES.values())
-    worse = [
-        f"{words[rank]}: {', '.join(names)}"
-        for rank in range(usual + 1, len(words))
-        if (names := [name for name in ranks if ranks[name] == rank])
-    ]
-    return "; ".join([words[usual]] * (usual >= 0) + worse)
+    """The usual route in float32, and then each worse one with the calls that take it."""
+    single = rows.get("float32", Row("", "float32", ""))
+    first, words = usual(single.forward), list(ROUTES.values())
+    worse: dict[int, list[str]] = defaultdict(list)
+    for rank, route in enumerate(ROUTES):
+        if rank > first and single.forward[route]:
+            why = f" ({reasons(single).removeprefix(DECLINED)})" if route == "fallback" else ""
+            worse[rank].append(share(single.forward, route) + why)
+    others = {dtype: row.forward for dtype, row in sorted(rows.items()) if row is not single}
+    for name, samples in (others | {"gradient": single.backward}).items():
+        # A tie that float32 lacks is the dtype's doing: of mm's two samples, one is empty.
+        is_worse = worst(samples) > worst(single.forward)
+        if (rank := usual(samples, ties_go_to_worse=is_worse)) > first:
+            worse[rank].append(name)
+        if is_worse and worst(samples) > rank:
+            worse[worst(samples)].append(f"{name} in part")
+    parts = [words[first]] * (first >= 0) + [READS_ON_HOST] * reads_on_host(single)
+    return "; ".join(parts + [f"{words[rank]}: {', '.join(worse[rank])}" for rank in sorted(worse)])
 
 
 def table(heading: str, answers: Mapping[str, str]) -> Iterator[str]:
@@ -53,12 +85,11 @@ def table(heading: str, answers: Mapping[str, str]) -> Iterator[str]:
 
 
 def why_it_leaves(row: Row) -> str:
-    reasons = set(row.forward_fallbacks.values())
-    if row.forward["failed"]:
-        reasons.add("a sample fails")
-    elif not reasons and row.downloaded > SCALAR_BYTES:
-        reasons.add("torch reads an operand on the host")
-    return "; ".join(sorted(reasons)) or "torch has no CPU form of it to compare with"
+    causes = [READS_ON_HOST] * reads_on_host(row) + ["a sample fails"] * bool(row.forward["failed"])
+    if row.forward["fallback"]:
+        in_part = row.forward["native"] or row.forward["decomposed"]
+        causes.append(f"in {share(row.forward, 'fallback')}, " * bool(in_part) + reasons(row))
+    return "; ".join(causes) or "torch has no CPU form of it to compare with"
 
 
 def routes(rows: Iterable[Row]) -> dict[str, str]:
@@ -75,9 +106,9 @@ def sections(report: Report) -> Iterator[str]:
     summary = (
         f"On {report.label} with torch {report.versions['torch']}, **{staying.total()} of the "
         f"{len(entries)} entries that take float32** stay on the device: {staying['native']} are "
-        f"native, {staying['decomposed']} are decomposed and {staying['view']} need no kernel. The "
-        "decompositions of linear algebra take at most 128 columns, and send larger matrices to "
-        "the CPU. These are the other entries:"
+        f"always native, {staying['decomposed']} are decomposed in some or all samples, and "
+        f"{staying['view']} need no kernel. The decompositions of linear algebra take at most 128 "
+        "columns, and send larger matrices to the CPU. These are the other entries:"
     )
     yield f"\n## Coverage\n\n{textwrap.fill(summary, WIDTH)}\n"
     leaving = {row.subject: why_it_leaves(row) for row in entries if not row.stays_on_device}
@@ -89,7 +120,7 @@ def sections(report: Report) -> Iterator[str]:
         for row in rows
         if row.source in ("opinfo", "module") or row.subject.startswith(("_foreach", "optim."))
     )
-    yield from table("Route in float32; worse routes, and where", routes(listed))
+    yield from table("Usual route in float32; exceptions", routes(listed))
 
 
 def main() -> None:
