@@ -42,7 +42,9 @@ def test_the_guide_builds_a_plugin(installation, tmp_path, guide, plugins):
                 said += done.stdout + done.stderr
         elif language == "text":
             assert without_times(text) in without_times(said)
-    assert "1 passed" in said and said.count(" 0 failed,") == plugins
+    passed = map(int, re.findall(r"=+ (\d+) passed", said))
+    assert sum(passed) == guide.count("\ndef test_") > 0
+    assert said.count(" 0 failed,") == plugins
     assert len(re.findall(r"Passed by route: .*\b[1-9]\d* native", said)) == plugins
 
 
