@@ -52,22 +52,32 @@ def ours(tmp_path_factory):
     return run(tmp_path_factory.mktemp("devicehub"), "devicehub")
 
 
-@evidence.needs_wheel
-def test_torch_npu_gets_the_cpus_results(theirs):
-    older = [f"failures_before_{later}.txt" for later in ("9.1", "9.0") if later > evidence.RELEASE]
-    tables = [table(name) for name in ("failures.txt", *older)]
+def assert_only_known_failures(programs, *files):
+    """Every pattern of the last file must be in use too."""
+    tables = [table(name) for name in files]
     known = [pattern for each in tables for pattern in each]
     failed = {
         program["name"]: " ".join(
             [program["name"], *program["refusals"], *program["detail"].split()]
         )
-        for program in theirs
+        for program in programs
         if program["verdict"] in ("wrong", "error")
     }
     unexplained = [text for text in failed.values() if not any(re.search(p, text) for p in known)]
     assert not unexplained, "\n".join(unexplained)
-    # On an older release a program may fail sooner, so only its own table is sure to be used up.
     assert [p for p in tables[-1] if not any(re.search(p, text) for text in failed.values())] == []
+
+
+def test_we_get_the_cpus_results(ours):
+    assert_only_known_failures(ours, "our_failures.txt")
+    assert sum(program["verdict"] == "right" for program in ours) > 2000
+
+
+@evidence.needs_wheel
+def test_torch_npu_gets_the_cpus_results(theirs):
+    older = [f"failures_before_{later}.txt" for later in ("9.1", "9.0") if later > evidence.RELEASE]
+    # On an older release a program may fail sooner, so only its own table is sure to be used up.
+    assert_only_known_failures(theirs, "failures.txt", *older)
     assert sum(program["verdict"] == "right" for program in theirs) > 2000
 
 
