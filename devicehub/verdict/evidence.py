@@ -11,6 +11,7 @@ import torch
 
 from devicehub._torch import private
 from devicehub._torch.private import pytree
+from devicehub.verdict.exactness import Exactness, exactness_of
 from devicehub.verdict.reference import find_reference
 from devicehub.verdict.snapshot import mirror, take_apart
 from devicehub.verdict.tensors import at_least_single, is_inexact, is_plain, tensors_in
@@ -63,6 +64,10 @@ class Evidence:
     def longest_sum(self, output: torch.Tensor) -> int:
         inputs = tensors_in((self.args, self.kwargs))
         return max([1, *(n for t in inputs for n in (*t.shape, t.numel() // output.numel()))])
+
+    @functools.cached_property
+    def exactness(self) -> Exactness:
+        return exactness_of(self.name, self.args, self.kwargs)
 
     @functools.cached_property
     def largest_input(self) -> float:

@@ -41,6 +41,7 @@ def judge(
     terms: int | None = None,
     expected: Any = None,
     reference: str = DEFAULT_REFERENCE,
+    known_wrong: bool = False,
 ) -> Verdict:
     """Judge what a device returned for ``function(*args, **kwargs)``.
 
@@ -49,7 +50,8 @@ def judge(
     either way. ``bits`` is the mantissa that float32 inputs keep on the device. ``terms`` is the
     length of the longest sum behind an element, by default guessed from the shapes. ``expected`` is
     the CPU's result, if the caller has it. ``reference`` names the plugin that supplies the
-    reference. Whatever the CPU raises is passed on.
+    reference. ``known_wrong`` says that the kernel has been found wrong before, so that many
+    doubtful elements need no further evidence. Whatever the CPU raises is passed on.
     """
     evidence = Evidence(function, args, dict(kwargs or {}), name, reference)
     if expected is None:
@@ -67,7 +69,7 @@ def judge(
     for output, (got, cpu) in enumerate(pairs):
         if isinstance(cpu, torch.Tensor) and not identical(got, cpu):
             length = terms or evidence.longest_sum(cpu)
-            verdict = Output(evidence, output, got, cpu, length, bits, tolerance).judge()
+            verdict = Output(evidence, output, got, cpu, length, bits, tolerance).judge(known_wrong)
             if not verdict.ok:
                 return verdict
             worst = max(verdict, worst, key=lambda each: each.error)

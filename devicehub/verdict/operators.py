@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from devicehub import registry
 from devicehub._torch import private
-from devicehub.verdict import portable, traits
+from devicehub.verdict import traits
 
 #: Arguments that switch a random operator's randomness off when they are zero.
 RANDOMNESS = ("dropout_p", "dropout", "train", "training")
+
+
+def definition(name: str) -> Callable[..., Any] | None:
+    """What the plugin of the operator's namespace gives for it, in ``devicehub_definitions``."""
+    plugin = name.partition("::")[0]
+    hooks = registry.load(plugin) if plugin in registry.installed() else None
+    return ((hooks and hooks.devicehub_definitions()) or {}).get(name)
 
 
 class Operator:
@@ -42,13 +50,35 @@ class Operator:
         self.composite = self.has_kernel("CompositeImplicitAutograd")
         self.pointwise = torch.Tag.pointwise in overload.tags or self.name in traits.POINTWISE
         self.portable = None if self.has_out else traits.PORTABLE_FORM.get(self.name)
-        self.trusts_forward = self.portable in (portable.attention, portable.batch_norm_backward)
+        #: The CPU computes afresh what the forward call saved, where the device has to trust it.
+        self.trusts_forward = self.name in traits.TRUSTS_FORWARD and not self.has_out
         self.public_results: int | None = traits.PUBLIC_RESULTS.get(self.name)
         self._seeded = torch.Tag.nondeterministic_seeded in overload.tags
 
     @functools.cache  # noqa: B019 - operators live as long as the process.
     def has_kernel(self, key: str) -> bool:
         return self.dispatched and (private.dispatch_has_kernel_for_dispatch_key(self.name, key))
+
+    @functools.cached_property
+    def definition(self) -> Callable[..., Any] | None:
+        """For another package's operator that has no CPU kernel, a plugin may supply one."""
+        return None if self.builtin or self.has_kernel("CPU") else definition(self.family)
+
+    @functools.cached_property
+    def composite_key(self) -> str | None:
+        """Where torch has the operator written in others, if it has."""
+        kinds = ("ImplicitAutograd", "ExplicitAutograd", "ExplicitAutogradNonFunctional")
+        return next(filter(self.has_kernel, (f"Composite{kind}" for kind in kinds)), None)
+
+    @functools.cached_property
+    def is_composed(self) -> bool:
+        """Whether torch computes it from other operators even on the CPU."""
+        forms = (self, *self.out_forms())
+        return bool(self.composite_key) and not any(form.has_kernel("CPU") for form in forms)
+
+    def run_composite(self, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        key = getattr(torch.DispatchKey, str(self.composite_key))
+        return private.op_dk(self.overload, key, *args, **kwargs)
 
     def out_forms(self) -> list[Operator]:
         schemas = private.jit_get_schemas_for_operator(self.family.removesuffix("_"))
@@ -67,6 +97,8 @@ class Operator:
         if not self._seeded and "dropout_p" not in self._defaults:
             return False
         named = self.named(args, kwargs)
+        if named.get("keep_prob") == 1:
+            return False
         return all(named[name] is None or named[name] for name in RANDOMNESS if name in named)
 
     def longest_sum(self, named: Mapping[str, Any]) -> int | None:

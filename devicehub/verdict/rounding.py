@@ -11,6 +11,7 @@ import torch
 
 from devicehub.verdict import traits
 from devicehub.verdict.evidence import NUDGE, Evidence, largest
+from devicehub.verdict.exactness import Exactness, numbers_in, wrong_elements
 from devicehub.verdict.tensors import is_inexact
 
 #: Allowances, in units of roundoff: for the result's dtype, and for the arithmetic behind it.
@@ -78,6 +79,7 @@ class Output:
             tolerance,
         )
         self.parts = 2 if cpu.is_complex() else 1
+        self.exactness = Exactness.ALGORITHM if tolerance or bits else evidence.exactness
         self.got, self.cpu = self._flat(got), self._flat(cpu)
         self.sums = terms > 1
         if not is_inexact(cpu):
@@ -101,14 +103,14 @@ class Output:
         if self.sums:
             self.floor += self.spread * self._small_magnitude()
 
-    @staticmethod
-    def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    def _flat(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.resolve_conj().resolve_neg()
         if not tensor.is_complex():
             return tensor.reshape(-1)
-        # Which part of a complex NaN is NaN depends on how a product was written out.
-        whole = tensor.masked_fill(tensor.isnan(), complex(math.nan, math.nan))
-        return torch.view_as_real(whole).reshape(-1)
+        if self.exactness != Exactness.BITS:
+            # Which part of a complex NaN is NaN depends on how a product was written out.
+            tensor = tensor.masked_fill(tensor.isnan(), complex(math.nan, math.nan))
+        return torch.view_as_real(tensor).reshape(-1)
 
     @functools.cached_property
     def _sample(self) -> torch.Tensor:
@@ -138,11 +140,16 @@ class Output:
         flat = self._flat(result)
         return flat if flat.shape == self.cpu.shape else None
 
-    def judge(self) -> Verdict:
+    def judge(self, known_wrong: bool) -> Verdict:
         if not self.cpu.is_floating_point():
             return self._judge_integers()
         doubtful, difference = self._far_from_cpu()
-        wrong = self._unexplained(doubtful) if doubtful.numel() else doubtful
+        if known_wrong and not self.tolerance and doubtful.numel() > self.cpu.numel() / 16:
+            return Verdict("value", "it is wrong again", difference, output=self.position)
+        if self.exactness != Exactness.ALGORITHM:
+            wrong = self._inexact()
+        else:
+            wrong = self._unexplained(doubtful) if doubtful.numel() else doubtful
         if wrong.numel():
             return self._fault(wrong)
         return Verdict("rounding", error=difference, output=self.position)
@@ -151,6 +158,23 @@ class Output:
     def exact(self) -> torch.Tensor:
         exact = self._from(self.evidence.exact)
         return self.cpu if exact is None else exact
+
+    def _inexact(self) -> torch.Tensor:
+        """The positions that are further off than the operator's class allows."""
+        leeway = 0.0
+        if "add" in self.evidence.name or "sub" in self.evidence.name:
+            # A number may be rounded first, to float32 or to the result's dtype.
+            numbers = torch.tensor(
+                numbers_in(self.evidence.args), dtype=torch.float64, device="cpu"
+            )
+            leeway = largest(numbers.to(self.cpu.dtype) - numbers)
+        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[self.cpu.itemsize]
+        at = (self.got.view(bits) != self.cpu.view(bits)).nonzero().flatten()
+        got, cpu = self.got[at], self.cpu[at]
+        wrong = wrong_elements(self.exactness, got, cpu, cpu, leeway)
+        if wrong.any():  # Only then is the reference worth a run.
+            wrong = wrong_elements(self.exactness, got, cpu, self.exact[at], leeway)
+        return at[wrong]
 
     def _judge_integers(self) -> Verdict:
         wrong = ((self.got != self.cpu) & (self.got != self.exact)).nonzero().flatten()
@@ -188,7 +212,7 @@ class Output:
             return doubtful[(error > self.tolerance.atol + self.tolerance.rtol * size)[:count]]
 
         # Beyond this the CPU differs from the reference in meaning, as in nan_to_num or at a jump.
-        own[own > max(largest(cpu) / SLACK, self.unit * self.evidence.largest_input)] = 0.0
+        own[own > largest(cpu) / SLACK] = 0.0
         noise = (own > RESULT_ROUNDINGS * self.unit * size) & (own < self.unit**0.5 * largest(cpu))
         cancellation = largest(own[noise])
         known = self.relative * size + self.floor + SLACK * (own + cancellation / 2)

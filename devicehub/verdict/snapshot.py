@@ -104,7 +104,9 @@ def _packing(tensor: torch.Tensor) -> tuple[int, tuple[int, ...]] | None:
     from devicehub import formats
 
     packing = formats.packing(tensor)
-    return (packing.format, tuple(packing.shape)) if packing else None
+    # A view in another dtype, as torch.save makes of a storage, sees base-format bytes.
+    fits = packing and packing.dtype == tensor.dtype
+    return (packing.format, tuple(packing.shape)) if packing and fits else None
 
 
 def _stretch(tensors: list[torch.Tensor], whole: bool) -> tuple[int, int]:

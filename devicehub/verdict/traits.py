@@ -43,10 +43,13 @@ class Trait:
 NO_VALUES = Trait(
     r"_?(new_)?empty\w*|_?resize\w*|set_|_unsafe_view|record_stream|_pin_memory|from_file"
     r"|_efficientzerotensor|_sparse_\w*tensor\w*|_n?nz|_coalesced_|(prim|profiler)::.*"
+    r"|_c10d_functional::(wait_tensor|_wrap_tensor_autograd)"
 )
 RETURNS_A_NUMBER = Trait(r"_local_scalar_dense|equal|allclose")
 #: A second run of it would wait for the other processes.
 COLLECTIVE = Trait(r"\w*(c10d|symm_mem|dtensor)\w*::.*")
+#: It calls one of the collectives of ``c10d``, which are the ones that parity knows.
+WRAPS_A_COLLECTIVE = Trait(r"_c10d_functional::(all_|reduce_|broadcast)\w*")
 #: A run on the CPU skips it, where it only moves data, or has another layout.
 TRANSFER = Trait(r"_to_copy|copy_|clone|_local_scalar_dense")
 #: Each element of the result comes from one of each operand, though torch has no tag that says so.
@@ -55,6 +58,22 @@ POINTWISE = Trait(r"_foreach_(?!norm|max|powsum)\w+|_to_copy|copy_|cat|fill_")
 OVER_LISTS = Trait(r"_(foreach|fused|amp_foreach)_\w*")
 #: Each element's sum runs over all dimensions but the channels.
 SUMS_AROUND_CHANNELS = Trait(r"\w*(convolution|batch_norm)\w*")
+#: It subtracts a mean or a maximum, so a large one must not matter.
+CENTRES = Trait(
+    r"(native_)?(layer|group|batch|instance)_norm|(var|std)(_mean)?(_unbiased)?|(log_)?softmax"
+    r"|logsumexp|cross_entropy|cov|corrcoef|nn_(Layer|Group|Batch|Instance)Norm(\dd)?"
+)
+#: Its derivative jumps at some whole number.
+KINKED = Trait(
+    r"(smooth_)?l1_loss|huber_loss|prelu|leaky_relu|hard\w+|\w*shrink|linalg_vector_norm"
+)
+#: Common in training, so even the quick suite is thorough with it in half precision.
+TRAINS = Trait(
+    r"add|sub|mul|div_no_rounding_mode|r?sqrt|exp|log|lerp|addc(div|mul)|sum|mean|cat|(add|b)?mm"
+    r"|index_select|gelu|silu|relu|elu|tanh|sigmoid|(log_)?softmax|(layer|group|batch|rms)_norm"
+    r"|embedding|conv[12]d|nll_loss|mse_loss|(max|avg|adaptive_avg)_pool2d"
+    r"|to|scaled_dot_product_attention"
+)
 #: The switch of ``torch.backends`` that lets it round float32 inputs.
 PRECISION_SWITCH = Trait(
     {
@@ -71,6 +90,32 @@ DRAWS_INDEPENDENTLY = Trait(
 )
 #: So are these, but in half precision the CPU is no guide to them.
 DRAWS_FROM_A_LAW = Trait(r"multinomial|poisson|binomial|_standard_gamma")
+#: A program on the CPU draws just what this operator draws there. Attention's dropout does not.
+DRAWS_AS_ON_THE_CPU = Trait(
+    r"rand(n|int|perm)?(_like)?|native_dropout|multinomial|poisson|binomial|_standard_gamma"
+    r"|(random|uniform|(log_)?normal|bernoulli|exponential|geometric|cauchy)_?|_sample_dirichlet"
+)
+
+# How exact its results must be. Any other operator gets the judge's full allowance.
+
+#: It moves or converts values, so even the sign of a zero is fixed.
+MOVES = Trait(
+    r"(_foreach_)?(clone|copy|zero)_?|_to_copy|to|type_as|contiguous|half|bfloat16|float|double"
+    r"|cat|stack|[hvd]stack|flip(lr|ud)?|roll|rot90|repeat(_interleave)?|tile|tri[lu]_?|where|take"
+    r"|index(_select|_copy_?|_fill_?)?|__getitem__|gather|take_along_dim|embedding|fill_?"
+    r"|masked_(fill_?|select|scatter_?)|constant_pad_nd|(reflection|replication)_pad\dd|pad_\w+"
+    r"|(slice|select|diagonal)_(scatter|backward)|diag(_embed|flat)?|pixel_(un)?shuffle|im2col"
+    r"|\w+_copy|channel_shuffle|block_diag|full(_like)?|copysign_?"
+)
+#: It compares values, or picks one of them. Zeros of either sign are equal.
+COMPARES = Trait(
+    r"(_foreach_)?(eq|ne|lt|le|gt|ge|neg|abs|sign|floor|ceil|trunc|round|frac|relu6?|threshold"
+    r"|hardtanh|clamp(_min|_max)?|clip|maximum|minimum)_?|f?(max|min)|amax|amin|aminmax|cummax"
+    r"|cummin|m?sort|topk|kthvalue|(nan)?median|mode|heaviside|(threshold|hardtanh)_backward"
+    r"|(adaptive_)?max_pool\dd(_with_indices)?"
+)
+#: It is one operation of IEEE 754, unless an argument such as ``alpha`` adds another.
+ROUNDS_ONCE = Trait(r"(_foreach_)?(add|r?sub|mul|div|true_divide|sqrt|reciprocal)_?|square_?")
 
 # Where it has more than one right answer
 
@@ -102,6 +147,11 @@ PUBLIC_RESULTS = Trait(
         r"_thnn_fused_lstm_cell|_linalg_slogdet": 2,
         r"_scaled_dot_product_\w+_backward|mkldnn_rnn_layer": 3,
     }
+)
+#: It takes what its forward call saved, which the CPU's form of it computes afresh.
+TRUSTS_FORWARD = Trait(
+    r"_scaled_dot_product_\w+_backward|(native_|cudnn_|miopen_)?batch_norm_backward"
+    r"|\w+::\w*attention_(grad|backward)\w*"
 )
 #: Its statistics are half precision on the CPU and float32 elsewhere.
 FREE_STATISTICS = Trait(r"native_(layer|group)_norm|_fused_rms_norm|_weight_norm_interface")

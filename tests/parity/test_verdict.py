@@ -199,3 +199,40 @@ def test_cancellation_shows_in_an_expanded_operand():
     x = torch.tensor([7.0]).expand(4)
     assert judge(torch.full((4,), 1e-4), centre, (x,)).ok
     assert not judge(torch.full((4,), 1.0), centre, (x,)).ok
+
+
+def without_low_bits(tensor, count):
+    return (tensor.view(torch.int32) >> count << count).view(torch.float32)
+
+
+def test_what_moves_or_selects_values_is_exact():
+    x = torch.randn(50)
+    assert not judge(without_low_bits(x.flip(0), 4), torch.flip, (x, [0]), name="flip").ok
+    assert not judge(without_low_bits(x.relu(), 1), torch.relu, (x,), name="aten::relu").ok
+    truncated = without_low_bits(x, 16).bfloat16()
+    assert not judge(truncated, torch.Tensor.to, (x, torch.bfloat16), name="aten::_to_copy").ok
+    zero = torch.tensor([-0.0])
+    assert not judge(-zero, torch.clone, (zero,), name="clone").ok
+    assert judge(-zero.relu(), torch.relu, (zero,), name="relu").ok
+
+
+def test_one_operation_rounds_once():
+    a, b = (100 + torch.randn(2, 50)).bfloat16()
+    assert not judge(torch.zeros_like(a), torch.sub, (a, b), name="aten::sub.Tensor").ok
+    assert not judge(a, torch.add, (a, b / 50), name="add").ok
+    x, tiny = torch.rand(50) + 1, torch.full((4,), 1e-40)
+    assert not judge(x, torch.add, (x, x * 1e-6), name="add").ok
+    assert not judge(tiny * 0, torch.add, (tiny, tiny), name="add").ok
+    assert judge(x * (1 / 3), torch.div, (x, 3), name="div").kind == "rounding"
+    near = torch.tensor([-0.1]).half()
+    assert judge(near + torch.tensor([0.1]).half(), torch.add, (near, 0.1), name="add").ok
+    big = torch.tensor([6e4]).half()
+    assert not judge(torch.tensor([65504.0]).half(), torch.add, (big, big), name="add").ok
+
+
+def test_a_large_input_does_not_excuse_a_wrong_value_at_a_jump():
+    def equal(x):
+        return (x == 0.1).to(x.dtype)
+
+    x = torch.tensor([0.1, 6e4]).half()
+    assert not judge(5 * equal(x), equal, (x,), terms=1).ok

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from devicehub.suite.contract.asserts import clause, require, require_equal
 from devicehub.verdict.distributions import cdf_fault
+from devicehub.verdict.draws import Draws
 
 COUNT = 50_000
 
@@ -87,6 +90,35 @@ def distributions_are_the_cpus(device: torch.device) -> None:
         require(not fault, f"{name}: {fault}")
         lag = float(torch.corrcoef(torch.stack([values[1:], values[:-1]]).double())[0, 1])
         require(abs(lag) < 7 / math.sqrt(COUNT), f"neighbours of {name} correlate by {lag:.3f}")
+
+
+@clause
+def many_calls_have_the_right_rate_and_no_pattern(device: torch.device) -> None:
+    torch.manual_seed(5)
+    module, draws = torch.get_device_module(device), Draws()
+    laws: dict[str, dict[str, Any]] = {
+        "uniform_": {"from": -2.0, "to": 3.0},
+        "normal_": {"mean": 1.0, "std": 2.0},
+        "bernoulli_": {"p": 0.3},
+        "exponential_": {"lambd": 3.0},
+        "random_": {"from": 0, "to": 100},
+        "native_dropout": {"p": 0.1, "train": True},
+    }
+    for (name, law), count in itertools.product(laws.items(), [1 << 18, *[4099, 1 << 16] * 8]):
+        ones, before = torch.ones(count), module.get_rng_state().numpy().tobytes()
+        result = getattr(torch.ops.aten, name)(ones.to(device), *law.values())
+        values = (result[0] if name == "native_dropout" else result).cpu()
+        states = before, module.get_rng_state().numpy().tobytes()
+        fault = draws.add(name, {**law, "input": ones}, [values], states)
+        require(not fault, f"{name}: {fault}")
+
+
+@clause
+def dropout_scales_what_it_keeps(device: torch.device) -> None:
+    for p in (0.1, 0.5):
+        kept = F.dropout(torch.ones(500, device=device), p).cpu().unique()[1:].tolist()
+        right = len(kept) == 1 and math.isclose(kept[0], 1 / (1 - p), rel_tol=1e-6)
+        require(right, f"dropout with p={p} makes ones into {kept[:3]}")
 
 
 @clause

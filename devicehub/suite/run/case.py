@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,10 +20,14 @@ from devicehub.registry import DEFAULT_REFERENCE
 from devicehub.suite.report.outcome import Outcome, describe
 from devicehub.suite.run.placement import Placement
 from devicehub.suite.samples.sample import Sample, Subject
-from devicehub.verdict import Verdict, distributions, judge
+from devicehub.verdict import Verdict, bias, distributions, judge, traits
+from devicehub.verdict.evidence import dense_leaves
 from devicehub.verdict.judging import working_bits
-from devicehub.verdict.tensors import CPU, HALVES, cast, tensors_in
+from devicehub.verdict.reference import find_reference
+from devicehub.verdict.tensors import CPU, HALVES, cast, identical, is_plain, tensors_in
 
+#: Kernels, in a call that is worth many repeats.
+FEW = 6
 #: How the CPU says that a call is valid, but that nobody wrote its kernel for the dtype.
 NO_KERNEL = re.compile(
     r"not implemented (for|on)|[Uu]nsupported dtype|[Ll]ow precision dtypes|Half|BFloat16"
@@ -37,16 +44,36 @@ class Target:
     reference: str = DEFAULT_REFERENCE
 
 
+@dataclass
+class Biases:
+    """The signed errors of one subject in one dtype, for each result."""
+
+    tallies: dict[object, bias.Tally] = field(default_factory=lambda: defaultdict(bias.Tally))
+    #: How many more suspicions may be looked into. Each takes up to ``bias.RUNS`` runs.
+    patience: int = 6
+
+
 def _download(tree: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), tree)
 
 
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return dense_leaves(tensors_in(tree))
+
+
+def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and identical(a, b)
+
+
 class Case:
-    def __init__(self, target: Target, subject: Subject, call: Sample) -> None:
-        self.target, self.subject, self.call = target, subject, call
+    def __init__(
+        self, target: Target, subject: Subject, call: Sample, biases: Biases | None = None
+    ) -> None:
+        self.target, self.subject, self.call, self.biases = target, subject, call, biases
         self.route, self.reason, self.downloaded = "view", "", 0
         #: Whether the device returned from the call, so that an error came from its queue.
         self.returned = False
+        self.mutates = False
 
     def outcome(self) -> Outcome | None:
         """None if the call turns out to test nothing."""
@@ -167,6 +194,7 @@ class Case:
         if first_route not in (None, self.route):
             return Outcome("history", f"its route was {first_route} with no calls before it")
         device_written, overrun = placed.writes()
+        self.mutates = bool(device_written)
         if overrun:
             return Outcome("overrun", "it wrote outside a tensor")
 
@@ -184,6 +212,11 @@ class Case:
 
         if self.subject.has_values and not is_random:
             outcome = self._judge_values(actual, expected_all, function)
+            if outcome.passed and self.route != "fallback":
+                later = self._judge_repeats(written, actual, expected_all, function)
+                outcome = (
+                    later or self._judge_bias(written, actual, expected_all, function) or outcome
+                )
         else:
             outcome = self._judge_shapes(actual, expected_all)
             if outcome.passed and self.subject.has_values:
@@ -197,6 +230,68 @@ class Case:
         if self.call.name and placed.aliases(results) != cpu.aliases(tensors_in(expected)):
             return Outcome("alias", "a result is a view on one side and a copy on the other")
         return outcome
+
+    def _judge_repeats(
+        self, written: list[int], first: Any, expected: Any, function: Callable[..., Any]
+    ) -> Outcome | None:
+        """Only a call of few kernels is repeated; each kernel has a subject of its own."""
+        if not self.call.repeats or self.route != "native" or self.routes().native.total() > FEW:
+            return None
+        placed, known = Placement(self.call, self.target.device), _tensors(first)
+        for number in range(2, self.call.repeats + 2):
+            if self.mutates:
+                placed = Placement(self.call, self.target.device)
+            result = placed.run()
+            lone = isinstance(result, torch.Tensor) and is_plain(result) and not self.mutates
+            if lone and _same(result.to(CPU, copy=True), known[0]):
+                continue
+            actual = self._judged(result, placed.leaves, written)
+            if not all(map(_same, _tensors(actual), known)):
+                outcome = self._judge_values(actual, expected, function)
+                if outcome.failed:
+                    return outcome._replace(message=f"at call {number}, {outcome.message}")
+        return None
+
+    def _judge_bias(
+        self, written: list[int], actual: Any, expected: Any, function: Callable[..., Any]
+    ) -> Outcome | None:
+        call, biases = self.call, self.biases
+        if not (biases and biases.patience and any(map(bias.can_lean, call.operands.values()))):
+            return None
+        if call.name in traits.UP_TO_SIGN:
+            return None
+        routes = functools.cache(self.routes)
+        for position, pair in enumerate(zip(_tensors(actual), _tensors(expected), strict=True)):
+            if not bias.can_lean(pair[1]) or identical(*pair):
+                continue
+            kernels = routes().native
+            alone = kernels.total() == 1 and call.name in traits.ROUNDS_ONCE
+            arithmetic = not alone and any(op in traits.ROUNDS_ONCE for op in kernels)
+            bits = working_bits(self.target.precision, kernels)
+            composed = arithmetic or self.route == "decomposed"
+            allowed = bias.allowed_bias(
+                pair[1].dtype, call.name, call.args, call.kwargs, bits, composed
+            )
+            # A sample is too small to be sure of anything, so little is enough for a closer look.
+            if not biases.tallies[call.name, position].add(*pair, allowed, composed, sure=1.5):
+                continue
+            biases.patience -= 1
+            run = functools.partial(self._run_redrawn, written, function, position)
+            with contextlib.suppress(RuntimeError, ValueError, IndexError):
+                if found := bias.confirm(run, allowed, 8 if composed else pair[1].numel()):
+                    return Outcome("bias", f"result {position}: {found}")
+        return None
+
+    def _run_redrawn(
+        self, written: list[int], function: Callable[..., Any], position: int, seed: int
+    ) -> list[torch.Tensor]:
+        seeds = itertools.count(seed << 8)
+        call = self.call.with_operands(lambda t: bias.redrawn(t, next(seeds)))
+        call = call or self.call
+        places = Placement(call, self.target.device), Placement(call, CPU)
+        results = [self._judged(placed.run(), placed.leaves, written) for placed in places]
+        results.append(find_reference(self.target.reference)(function, call.args, call.kwargs))
+        return [_tensors(each)[position] for each in results]
 
     def _contradiction(self, expected: Any, function: Callable[..., Any]) -> Outcome | None:
         """A few of the CPU's own kernels misread an expanded operand, which leaves no answer."""

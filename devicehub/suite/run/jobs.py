@@ -16,18 +16,24 @@ import torch
 from devicehub._core import routing
 from devicehub.suite.contract.asserts import Inapplicable, Violation
 from devicehub.suite.report.outcome import Outcome, describe
-from devicehub.suite.run.case import Case, Target
+from devicehub.suite.run.case import Biases, Case, Target
 from devicehub.suite.samples.checks import Check
 from devicehub.suite.samples.sample import Sample, Subject
 from devicehub.suite.selection import EVERY, NO_DTYPE, Selection
-from devicehub.verdict.tensors import dtype_name
+from devicehub.verdict import traits
+from devicehub.verdict.tensors import HALVES, dtype_name
 
 #: Stands for the check in the name of a clause's case.
 CONTRACT = "contract"
 #: A check gives up on a subject after this many samples that the CPU refuses to be tested on.
 MOST_MISSES = 24
-#: What even a quick run tries once, as float32 cannot show it: narrow sums and narrow integers.
-ALWAYS = {(torch.float16, "large"), (torch.float16, "backward"), (torch.int64, "scaled")}
+#: What even a quick run tries once, as float32 cannot show it: narrow sums, narrow rounding and
+#: narrow integers.
+ALWAYS = {
+    *itertools.product(HALVES, ("backward", "subnormal", "large-mean", "digits")),
+    (torch.float16, "large"),
+    (torch.int64, "scaled"),
+}
 
 
 class Job(Protocol):
@@ -70,7 +76,8 @@ class SubjectJob:
         self, target: Target, begin: Callable[[str], None], done: Collection[str]
     ) -> Iterator[tuple[str, Outcome]]:
         samples = functools.cache(self._samples)
-        explained: set[str] = set()
+        explained: set[tuple[str, str]] = set()
+        biases = Biases()
         for check in self.checks:
             quota, misses = self._quota(check), 0
             if not quota or not self.selection.reaches(f"{self.name}/{check.name}"):
@@ -89,13 +96,13 @@ class SubjectJob:
                 seed(case)
                 if (call := check.derive(self.subject, sample)) is None:
                     continue
-                tried = Case(target, self.subject, call)
+                tried = Case(target, self.subject, call, biases)
                 if (outcome := tried.outcome()) is None:
                     misses += 1
                     continue
                 computed_on_cpu = outcome.route == "fallback" and outcome.kind != "error"
-                if computed_on_cpu and outcome.reason not in explained:
-                    explained.add(outcome.reason)
+                if computed_on_cpu and (check.samples, outcome.reason) not in explained:
+                    explained.add((check.samples, outcome.reason))
                     outcome = outcome._replace(fallbacks=tuple(tried.routes().reasons.items()))
                 quota -= 1
                 yield case, outcome
@@ -118,12 +125,23 @@ class SubjectJob:
             return int(check.name == "forward")
         if check.samples == "backward" and self.dtype not in self.subject.backward_dtypes:
             return 0
-        if check.every:
+        if self.subject.thorough and check.name in ("forward", "backward"):
+            quota = EVERY
+        elif (
+            self.dtype in HALVES
+            and self.subject.name in traits.TRAINS
+            and check.name in ("forward", "backward")
+        ):
+            quota = max(getattr(quotas, check.name))
+        elif check.every:
             quota = 0 if other else EVERY
         elif check.synthetic:
             quota = quotas.synthetic[other]
         else:
             quota = getattr(quotas, check.name, quotas.variant)[other]
+        if check.name.endswith("many-calls") and self.subject.name in traits.TRAINS:
+            # Its samples may go to different kernels.
+            return max(quota, 3 if self.dtype in (torch.float32, *HALVES) else 0)
         return quota or int((self.dtype, check.name) in ALWAYS)
 
     def _samples(self, kind: str) -> list[tuple[int, Sample]]:
@@ -131,7 +149,11 @@ class SubjectJob:
         number = seed(f"{self.name}/{kind}")
         random.seed(number)
         numpy.random.seed(number)
-        limit = None if self.dtype == torch.float32 else self.selection.quotas.generated
+        limit = (
+            None
+            if self.dtype == torch.float32 or self.subject.thorough
+            else self.selection.quotas.generated
+        )
         supported = self.dtype in self.subject.dtypes
         samples: list[Sample] = []
         try:

@@ -17,6 +17,7 @@ from devicehub._torch.private import pytree
 from devicehub.suite.samples import layouts
 from devicehub.suite.samples.sample import Sample, Subject
 from devicehub.verdict import traits
+from devicehub.verdict.exactness import Exactness, exactness_of
 from devicehub.verdict.snapshot import mirror
 from devicehub.verdict.tensors import is_inexact, is_plain, tensors_in
 
@@ -26,6 +27,9 @@ Derive = Callable[[Subject, Sample], Sample | None]
 MANY_ROWS = 2**16 + 3
 MOST_ELEMENTS = 2**20
 HIGH_RANK = 9
+#: Past what a counter of ten bits holds.
+MANY_CALLS = 1100
+TIES = (0.0, 0.0, 0.0, 1.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, 2.0, 3.0, -3.0, 6.0)
 EXTREMES = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 1e-4, 30.0, -30.0, 1e3, -1e3)
 
 
@@ -66,6 +70,12 @@ def all_checks(formats: Mapping[str, int]) -> list[Check]:
         Check("nan", _nan, synthetic=True),
         Check("extremes", _extremes, synthetic=True),
         Check("scaled", _scaled, synthetic=True),
+        Check("ties", _ties, synthetic=True),
+        Check("backward-ties", _backward_at_ties, "backward", True),
+        Check("tiny", _tiny, synthetic=True),
+        Check("subnormal", _subnormal, synthetic=True),
+        Check("large-mean", _large_mean, synthetic=True),
+        Check("digits", _digits, synthetic=True),
         Check("empty", _empty, synthetic=True),
         Check("large", _large, synthetic=True),
         Check("high-rank", _high_rank, synthetic=True),
@@ -73,6 +83,8 @@ def all_checks(formats: Mapping[str, int]) -> list[Check]:
         Check("host-scalar", _host_scalar, synthetic=True),
         Check("repeated", _repeated),
         Check("repeated-host-indices", _repeated_host_indices, "forward", every=True),
+        Check("many-calls", _many_calls, synthetic=True),
+        Check("backward-many-calls", _backward_many_times, "backward", True),
         Check("other-card", lambda subject, call: replace(call, card=1)),
         Check("backward-other-card", _backward_on_other_card, "backward", True),
     ]
@@ -253,6 +265,75 @@ def _scaled(subject: Subject, call: Sample) -> Sample | None:
     return call.with_operands(lambda t: t * factor if t is first else None, refusal_binds=False)
 
 
+def _with_values(
+    subject: Subject, call: Sample, change: Callable[[torch.Tensor], torch.Tensor], every: bool
+) -> Sample | None:
+    """Changes the first operand, or ``every`` one that is real, if any values will do for them."""
+    if call.first is None or not call.first.is_floating_point() or call.first.numel() < 2:
+        return None
+    if _among(subject, traits.NEEDS_NUMBERS, traits.NEEDS_SOUND_MATRICES):
+        return None
+
+    def changed(t: torch.Tensor) -> torch.Tensor | None:
+        if not (t.is_floating_point() and (every or t is call.first)):
+            return None
+        return change(t.detach()).contiguous().requires_grad_(t.requires_grad)
+
+    return call.with_operands(changed, refusal_binds=False)
+
+
+def _ties(subject: Subject, call: Sample) -> Sample | None:
+    """Exact zeros, equal values, halves, and the usual bounds of activations."""
+    ties, first = torch.tensor(TIES), call.first
+
+    def tied(tensor: torch.Tensor) -> torch.Tensor:
+        if not subject.elementwise:
+            return ties[torch.randint(len(ties), tensor.shape)].to(tensor.dtype)
+        # As for the extremes, two operands meet in every pair of values.
+        grid = ties.expand(len(ties), -1).to(tensor.dtype)
+        return grid if first is not None and tensor.is_set_to(first) else grid.T
+
+    return _with_values(subject, call, tied, every=subject.elementwise > 0)
+
+
+def _backward_at_ties(subject: Subject, call: Sample) -> Sample | None:
+    # A gradient follows whichever index was chosen, and a kink is hit exactly only by an input.
+    exact = subject.elementwise or _among(subject, traits.COMPARES, traits.KINKED)
+    tied = _ties(subject, call) if exact and "pool" not in subject.name else None
+    return tied and _backward()(subject, tied)
+
+
+def _tiny(subject: Subject, call: Sample) -> Sample | None:
+    """Values beside which an epsilon is large."""
+    return _with_values(subject, call, lambda tensor: tensor * 2.0**-11, every=False)
+
+
+def _subnormal(subject: Subject, call: Sample) -> Sample | None:
+    """Only a single operation has to keep these: an algorithm may flush them to zero."""
+    if exactness_of(call.name, call.args, call.kwargs) == Exactness.ALGORITHM:
+        return None
+
+    def subnormal(tensor: torch.Tensor) -> torch.Tensor:
+        return (tensor.double() * torch.finfo(tensor.dtype).smallest_normal / 16).to(tensor.dtype)
+
+    return _with_values(subject, call, subnormal, "mul" not in call.name and "div" not in call.name)
+
+
+def _large_mean(subject: Subject, call: Sample) -> Sample | None:
+    """A variance from the mean of squares cancels here, and so does a difference."""
+    if not _among(subject, traits.CENTRES, traits.ROUNDS_ONCE):
+        return None
+    every = subject.name in traits.ROUNDS_ONCE
+    return _with_values(subject, call, lambda t: t + (100 if t.itemsize < 4 else 4096), every)
+
+
+def _digits(subject: Subject, call: Sample) -> Sample | None:
+    """Enough values, with all their digits in use, for a bias to show."""
+    if subject.name in traits.NEEDS_NUMBERS or not subject.elementwise:
+        return None
+    return _with_values(subject, call, lambda t: 2 * torch.randn(64, 64, dtype=t.dtype), every=True)
+
+
 def _with_rows(call: Sample, count: int, **fields: Any) -> Sample | None:
     """Redraw the rows of the first operand, and of the others that have as many."""
     first = call.first
@@ -342,6 +423,16 @@ def _repeated_host_indices(subject: Subject, call: Sample) -> Sample | None:
     indices = {id(each) for each in tensors_in(call.args[1])}
     host = frozenset(i for i, each in call.operands.items() if id(each) in indices)
     return _repeated(subject, replace(call, host=host)) if host else None
+
+
+def _many_calls(subject: Subject, call: Sample) -> Sample | None:
+    small = sum(tensor.numel() for tensor in call.operands.values()) <= 1024
+    return replace(call, repeats=MANY_CALLS, refusal_binds=False) if small else None
+
+
+def _backward_many_times(subject: Subject, call: Sample) -> Sample | None:
+    derived = _backward()(subject, call) if subject.name in traits.TRAINS else None
+    return derived and _many_calls(subject, derived)
 
 
 def _backward_on_other_card(subject: Subject, call: Sample) -> Sample | None:

@@ -1,9 +1,10 @@
-"""Subjects for what torch's databases leave thin: attention masks, optimizers and long sums."""
+"""Subjects that torch's databases leave thin: attention masks, optimizers, long sums and casts."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,6 +25,14 @@ def subjects() -> list[Subject]:
         _subject("attention.masks", _attention, "scaled_dot_product_attention"),
         _subject("matmul.long", _long_products, "mm", "bmm", "addmm", "linear", "matmul"),
         _subject("convolution.wide", _wide_convolutions, "convolution"),
+        *(
+            replace(_subject(f"training.{name}", calls, *aliases), thorough=True)
+            for name, calls, *aliases in (
+                ("options", _options, "embedding_dense_backward", "nll_loss_backward"),
+                ("long_sums", _long_sums),
+                ("casts", _casts, "_to_copy", "copy_"),
+            )
+        ),
         *(
             _optimizer(name, {**options, way: True})
             for name, options in OPTIMIZERS.items()
@@ -79,6 +88,66 @@ def _wide_convolutions(make: Make) -> Iterator[Sample]:
         yield Sample(F.conv2d, inputs, {"stride": stride, "padding": 1, "groups": groups})
     yield Sample(F.conv_transpose2d, (make(2, 18, 4, 5), make(18, 20, 3, 2)), {"stride": 2})
     yield Sample(F.conv3d, (make(1, 18, 4, 5, 4), make(20, 18, 2, 3, 2)))
+
+
+def _options(make: Make) -> Iterator[Sample]:
+    """The arguments that training relies on, which a few random samples seldom include."""
+    tokens, labels = torch.randint(4, (3, 40)), torch.arange(24) % 5
+    more: dict[str, Any]
+    for more in ({"padding_idx": 0}, {"padding_idx": 2}, {"scale_grad_by_freq": True}):
+        yield Sample(F.embedding, (tokens, make(4, 8)), more)
+    yield Sample(F.embedding_bag, (tokens, make(4, 8)), {"padding_idx": 1})
+    weight = make(5).detach().abs()
+    for more in ({"ignore_index": 1}, {"label_smoothing": 0.1}, {"weight": weight}):
+        yield Sample(F.cross_entropy, (make(24, 5), labels), more)
+    yield Sample(F.cross_entropy, (make(24, 5), labels.where(labels > 1, -100)))
+    for eps, scale in ((1e-5, 1.0), (1e-5, 3e-3), (0.1, 1.0)):
+        x = (make(4, 8, 32) * scale).detach().requires_grad_(make().requires_grad)
+        yield Sample(F.layer_norm, (x, (32,), make(32), make(32), eps))
+        yield Sample(F.rms_norm, (x, (32,), make(32), eps))
+        yield Sample(F.group_norm, (x, 2, make(8), make(8), eps))
+        running = make(8).detach(), make(8).detach().abs() * scale**2
+        for training in (True, False):
+            yield Sample(F.batch_norm, (x, *running, make(8), make(8), training, 0.3, eps))
+    for approximate in ("none", "tanh"):
+        yield Sample(F.gelu, (make(64, 64),), {"approximate": approximate})
+    for combine in (torch.add, torch.sub):
+        yield Sample(combine, (make(50), make(50)), {"alpha": -0.3})
+    for function in (torch.addcmul, torch.addcdiv):
+        yield Sample(function, (make(50), make(50), make(50).detach().abs() + 1), {"value": -0.3})
+    for more in ({"scale": 0.6}, {"is_causal": True}):
+        yield Sample(F.scaled_dot_product_attention, tuple(make(2, 2, 9, 16) for _ in "qkv"), more)
+    # Equal keys keep their order, and each of the values at one index is added.
+    keys = tokens.to(weight.dtype)
+    yield Sample(lambda x: x.sort(stable=True).indices, (keys,))
+    yield Sample(torch.index_add, (make(4, 8), 0, tokens[0], make(40, 8)))
+    yield Sample(torch.scatter_add, (make(3, 4), 1, tokens, make(3, 40)))
+    yield Sample(torch.index_put, (make(4), [tokens[0]], make(40), True))
+    yield Sample(F.avg_pool2d, (make(2, 3, 7, 7), 3, 2, 1, True, False))
+    yield Sample(torch.addmm, (make(9), make(7, 33), make(33, 9)), {"beta": 0.5, "alpha": -2})
+
+
+def _long_sums(make: Make) -> Iterator[Sample]:
+    """Positive terms, which a narrow accumulator stops taking in."""
+    x = (make(2, 20_011) / 8 + 0.5).detach().requires_grad_(make().requires_grad)
+    for function in (
+        torch.sum,
+        torch.mean,
+        torch.var,
+        torch.softmax,
+        torch.log_softmax,
+        torch.norm,
+    ):
+        yield Sample(function, (x,), {"dim": -1})
+    yield Sample(F.layer_norm, (x, x.shape[1:]))
+
+
+def _casts(make: Make) -> Iterator[Sample]:
+    x = make(40, 50)
+    # Halfway between two neighbours of float16 or bfloat16, where a tie goes to the even one.
+    ties = (1 + torch.arange(2048) * 2.0**-11).to(x.dtype)
+    for values, dtype in itertools.product((x, ties, x.detach() * 1e-6, ties * 4e4), FLOATS):
+        yield Sample(torch.Tensor.to, (values, dtype), name="to", refusal_binds=False)
 
 
 def _optimizer(name: str, options: dict[str, Any]) -> Subject:

@@ -31,6 +31,8 @@ class Sample:
     card: int = 0
     #: Calls of the same shapes to run first, on which the result and the route must not depend.
     earlier: tuple[Sample, ...] = ()
+    #: How often to make it again, since a kernel may go wrong only at some later call.
+    repeats: int = 0
     #: Tells the judge where ties may fall either way.
     name: str = ""
     #: Whether the device must refuse the call if the CPU does. If not, there is nothing to test.
@@ -111,5 +113,7 @@ class Subject:
     has_values: bool = True
     #: Whether its samples hold only as they are: no CPU kernel would refuse a changed one.
     fixed: bool = False
+    #: Whether even a quick run tries all its samples unchanged, forward and backward.
+    thorough: bool = False
     #: Other names that ``--op`` finds it by.
     aliases: Collection[str] = ()
