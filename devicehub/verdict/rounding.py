@@ -212,10 +212,16 @@ class Output:
             return doubtful[(error > self.tolerance.atol + self.tolerance.rtol * size)[:count]]
 
         # Beyond this the CPU differs from the reference in meaning, as in nan_to_num or at a jump.
+        # A device may still side with the CPU there.
+        error[self._error(got, cpu) < own / SLACK] = 0.0
         own[own > largest(cpu) / SLACK] = 0.0
         noise = (own > RESULT_ROUNDINGS * self.unit * size) & (own < self.unit**0.5 * largest(cpu))
         cancellation = largest(own[noise])
         known = self.relative * size + self.floor + SLACK * (own + cancellation / 2)
+        if self.sums and (sizes := size[count:][size[count:] > 0]).numel():
+            # Terms that cancel exactly in one order of summation leave a rounding in another.
+            terms = min(float(sizes.max()), 1000 * float(sizes.median()))
+            known += (self.spread + self.input_unit) * terms * (size <= terms * 2.0**-40)
         allowed, slopes, jitter = known, torch.zeros_like(known), torch.zeros_like(known)
         for nudges in range(MOST_NUDGES + 1):
             share = error / allowed

@@ -236,3 +236,14 @@ def test_a_large_input_does_not_excuse_a_wrong_value_at_a_jump():
 
     x = torch.tensor([0.1, 6e4]).half()
     assert not judge(5 * equal(x), equal, (x,), terms=1).ok
+
+
+def test_terms_that_cancel_exactly_may_leave_a_rounding():
+    def centre(x):
+        return x - x.cumsum(0) / torch.arange(1, len(x) + 1)
+
+    x = torch.randn(200)
+    got = centre(x)
+    assert got[0] == 0
+    assert judge(got.index_fill(0, torch.tensor(0), 3e-6), centre, (x,)).ok
+    assert not judge(got.index_fill(0, torch.tensor(0), 1e-3), centre, (x,)).ok
