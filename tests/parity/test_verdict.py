@@ -186,10 +186,11 @@ def test_declared_precision_covers_the_in_place_form():
     assert working_bits({"aten::addmm": 10}, ["aten::mm"]) is None
 
 
-def test_either_part_of_a_complex_nan_will_do():
-    z = torch.tensor([complex(torch.nan, 1.0), 2j])
-    assert judge(torch.tensor([complex(torch.nan, torch.nan), 2j]), torch.clone, (z,)).ok
-    assert not judge(torch.tensor([1j, 2j]), torch.clone, (z,)).ok
+def test_either_part_of_a_complex_nan_will_do_in_arithmetic_but_not_in_a_copy():
+    z, both = (torch.tensor([complex(torch.nan, part), 2j]) for part in (1.0, torch.nan))
+    assert judge(both, torch.mul, (z, 1), name="mul").ok
+    assert not judge(torch.tensor([1j, 2j]), torch.mul, (z, 1), name="mul").ok
+    assert not judge(both, torch.clone, (z,), name="clone").ok
 
 
 def test_cancellation_shows_in_an_expanded_operand():
