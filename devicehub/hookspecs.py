@@ -125,6 +125,17 @@ def devicehub_reference() -> Callable[[Any, tuple[Any, ...], Mapping[str, Any]],
 
 
 @hookspec(firstresult=True)
+def devicehub_definitions() -> Mapping[str, Callable[..., Any]]:
+    """Optional. Return plain PyTorch forms of the operators of the vendor's own backend, by name.
+
+    Parity checks that backend by them, without activating the plugin. Their namespace must be the
+    plugin's name. Each gets all arguments by name, and returns its leading results, with None for
+    any that is not to be compared. It raises ``NotImplementedError`` for a call it cannot judge.
+    """
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
 def devicehub_conformance() -> Conformance:
     """Optional. Declare dtypes, working precision and expected failures. Called when needed."""
     raise NotImplementedError

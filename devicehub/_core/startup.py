@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable
 from types import ModuleType
 
 from devicehub._torch import imports
@@ -19,30 +19,24 @@ def autoload() -> None:
             activation.use()
 
 
-def environment(device: str, base: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """An environment in which every Python process activates ``device`` when it imports torch."""
-    hook = str(Path(__file__).with_name("startup_hook"))
-    paths = [path for path in base.get("PYTHONPATH", "").split(os.pathsep) if path and path != hook]
-    return {
-        **base,
-        "DEVICEHUB_DEVICE": device,
-        "PYTHONPATH": os.pathsep.join([hook, *paths]),
-    }
+def arm(then: Callable[[], None] | None = None) -> None:
+    """Runs as the interpreter starts. Programs that never import torch do not pay for it.
 
+    ``then`` is called once torch has been imported and the device is active.
+    """
+    name = os.environ.get("DEVICEHUB_DEVICE")
 
-def arm() -> None:
-    """Runs as the interpreter starts. Programs that never import torch do not pay for it."""
-    if name := os.environ.get("DEVICEHUB_DEVICE"):
+    def execute_and_activate(execute: imports.Execute, torch: ModuleType) -> None:
+        # Activation takes the place of every backend's entry point.
+        with activation.no_other_backends() if name else contextlib.nullcontext():
+            execute(torch)
+        autoload()
+        if then:
+            then()
+
+    if name or then:
         from devicehub._core import activation
 
-        imports.around_import("torch", _execute_and_activate)
+        imports.around_import("torch", execute_and_activate)
+    if name:
         activation.add_packages(name)
-
-
-def _execute_and_activate(execute: imports.Execute, torch: ModuleType) -> None:
-    """Adds activation to the import of torch, in place of every backend's entry point."""
-    from devicehub._core import activation
-
-    with activation.no_other_backends():
-        execute(torch)
-    autoload()

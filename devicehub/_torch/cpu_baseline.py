@@ -52,6 +52,15 @@ def _vendor_packages(device: str) -> set[str]:
     return names - {"__pycache__"}
 
 
+def _define_vendor_operators(device: str) -> None:
+    if device in registry.installed() and (
+        operators := registry.load(device).devicehub_operators()
+    ):
+        from devicehub._torch import vendor_operators
+
+        vendor_operators.define(operators)
+
+
 class _Redirect(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -67,6 +76,7 @@ class _Redirect(TorchFunctionMode):
             for kind in (torch.Tensor, torch.nn.Module):
                 setattr(kind, device, lambda self, *args, **kwargs: self)
             sys.modules.update({name: _module(name) for name in _vendor_packages(device)})
+            _define_vendor_operators(device)
         return torch.device("cpu")
 
     def place(self, value: Any) -> Any:

@@ -80,10 +80,12 @@ NEEDS: dict[str, dict[str, str]] = {
     },
     "Parity": {
         "._C": "DispatchKeySet _ForceDispatchKeyGuard _dispatch_tls_local_include_set "
+        "_dispatch_tls_local_exclude_set _TorchDispatchModeKey _get_dispatch_mode "
         "_dispatch_key_for_device _current_autograd_node _current_graph_task_id "
         "_is_fwd_grad_enabled _functions.AccumulateGrad._sequence_nr",
         "._decomp": "decomposition_table",
         ".autograd": "_get_sequence_nr",
+        ".utils._python_dispatch": "_get_current_dispatch_mode",
     },
     "Starting parity without importing Dynamo": {
         "._C": "_dynamo.eval_frame._FrameAction _dynamo.eval_frame._FrameExecStrategy "

@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from pathlib import Path
 from typing import get_args
 
 from devicehub import registry
-from devicehub._core import routing, startup
+from devicehub._core import routing
 
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -34,6 +35,13 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     parser.set_defaults(main=lambda args: _run(parser, args))
 
 
+def hooked_environment(**variables: str) -> dict[str, str]:
+    """An environment in which every Python process runs ``startup_hook`` first."""
+    hook = str(Path(__file__).with_name("startup_hook"))
+    paths = [p for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p and p != hook]
+    return {**os.environ, **variables, "PYTHONPATH": os.pathsep.join([hook, *paths])}
+
+
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     registry.load(args.device)
     if args.module:
@@ -44,7 +52,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         command = args.program and [sys.executable, *args.program]
     if not command:
         parser.error("give a script, -m and a module, or -- and a command")
-    environment = startup.environment(args.device)
+    environment = hooked_environment(DEVICEHUB_DEVICE=args.device)
     if args.fallback:
         environment["DEVICEHUB_FALLBACK"] = args.fallback
     if args.missing_kernels:

@@ -25,6 +25,7 @@ register a decomposition and the helpers that it is written with.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import pkgutil
@@ -83,6 +84,10 @@ PRIMITIVES = (
 _plugins_own: list[Decomposition] = []
 
 
+#: Entered around each decomposition. Parity puts a mode here, to see the calls inside one.
+observer: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+
+
 def set_plugins_own(decompositions: Iterable[Decomposition]) -> None:
     _plugins_own[:] = decompositions
 
@@ -101,7 +106,7 @@ def find(op: str, table: str) -> Callable[..., Any] | None:
         candidates = [own.function for own in _plugins_own if own.op == op] + candidates
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
-        with private.DisableTorchFunction():
+        with private.DisableTorchFunction(), observer():
             for candidate in candidates:
                 try:
                     result = candidate(*args, **kwargs)

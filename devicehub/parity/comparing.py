@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from devicehub._core import activation
-from devicehub.parity.calls.devices import device_type, label
+from devicehub.parity.calls.devices import bits_now, device_type, label
+from devicehub.parity.end_to_end.drift import compare_runs
 from devicehub.parity.end_to_end.programs import FunctionProgram, Program
 from devicehub.parity.end_to_end.workers import run_in_worker
 from devicehub.parity.report import Report
 from devicehub.parity.report.findings import ParityError
-from devicehub.parity.run_log import RunLog, compare_runs
+from devicehub.parity.run_log import RunLog
 from devicehub.registry import DEFAULT_REFERENCE
 
 
@@ -26,7 +27,8 @@ def compare(
     devices: Sequence[torch.device | str] | None = None,
     backward: bool = False,
     end_to_end: bool = True,
-    sample: bool = False,
+    compiled: bool | Mapping[str, Any] = False,
+    sample: bool | int = False,
     rtol: float | None = None,
     atol: float | None = None,
     precision: Mapping[str, int] | None = None,
@@ -38,23 +40,77 @@ def compare(
 
     Tensors and modules, ``function`` among them, are given on the CPU and copied to the device.
     With ``devices=(baseline, other)`` each of the two runs in a worker process. ``backward`` adds a
-    backward pass from the result. The other keywords are those of ``watch``.
+    backward pass from the result. ``compiled``, which is True or the keywords of ``torch.compile``,
+    holds the compiled function to the eager one, in place of a run on the CPU. The other keywords
+    are those of ``watch``.
     """
     if not callable(function):
         raise TypeError(f"compare() needs a function or a module, not {type(function).__name__}.")
     program = FunctionProgram(function, args, kwargs, backward)
     options: dict[str, Any] = {"sample": sample, "rtol": rtol, "atol": atol, "precision": precision}
     options["reference"] = reference
+    if compiled is not False:
+        if devices is not None:
+            raise ValueError("compiled compares two runs on the active device, so drop devices.")
+        compiling = {} if compiled is True else compiled
+        return _against_compiled(program, {**options, "record": record}, compiling)
     if devices is None:
         return run_here(program, _active_device(), {**options, "record": record}, end_to_end)
     if isinstance(devices, str) or len(devices) != 2:
         raise ValueError(f'devices must be a pair such as ("cpu", "cuda"), not {devices!r}.')
     first, second = map(str, devices)
     earlier, baseline = run_in_worker(program, first, options, device_type(second))
+    noisy = (
+        _noisy_run(program, first, options, device_type(second), baseline, {})
+        if end_to_end
+        else None
+    )
     report, run = run_in_worker(program, second, {**options, "record": record}, device_type(first))
     if end_to_end:
-        report.end_to_end = compare_runs(run, baseline)
+        report.end_to_end = compare_runs(run, baseline, noisy)
     return _joined(earlier, report)
+
+
+def _noisy_run(
+    program: Program,
+    device: str,
+    options: Mapping[str, Any],
+    absent: str,
+    baseline: RunLog,
+    bits: Mapping[str, int],
+) -> RunLog | None:
+    """Only if something in the program magnifies rounding."""
+    if not baseline.magnifier:
+        return None
+    noise = {**bits, **(options.get("precision") or {})}
+    return run_in_worker(
+        program, device, _schedule(options), absent, noise=noise, is_baseline=True
+    )[1]
+
+
+def _schedule(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: options[key] for key in ("sample", "steps") if key in options}
+
+
+def _against_compiled(
+    program: FunctionProgram, options: Mapping[str, Any], compiling: Mapping[str, Any]
+) -> Report:
+    """The eager run is checked call by call, and the compiled one is held to its results."""
+    device = _active_device()
+    module, name = torch.get_device_module(device), label(device)
+    eager, noisy = (
+        RunLog(f"{name}, eager", shares_draws=False),
+        RunLog(name, noise=bits_now(device), shares_draws=False),
+    )
+    compiled, state = RunLog(f"{name}, compiled"), module.get_rng_state()
+    report = program.run(device, options, eager)
+    module.set_rng_state(state)
+    program.run(device, {}, noisy)
+    module.set_rng_state(state)
+    compiled.note_results("", program.run_compiled(device, compiling))
+    compiled.lines = eager.lines
+    report.end_to_end = compare_runs(compiled, eager, noisy)
+    return report
 
 
 def _active_device() -> torch.device:
@@ -74,19 +130,21 @@ def run_here(
 
     The CPU goes first, so that any files that the program writes are left as the device wrote them.
     """
-    baseline = problem = None
+    baseline = noisy = problem = None
     if end_to_end:
         absent = device or torch.accelerator.current_accelerator()
+        name, bits = (absent.type, bits_now(absent)) if absent else ("", {})
         try:
-            _, baseline = run_in_worker(program, "cpu", {}, absent.type if absent else "")
+            _, baseline = run_in_worker(program, "cpu", _schedule(options), name, is_baseline=True)
+            noisy = _noisy_run(program, "cpu", options, name, baseline, bits)
         except ParityError as error:
-            problem = f"Not compared end to end. {error}"
+            baseline, problem = None, f"Not compared end to end. {error}"
     log = RunLog(label(device) if device else "the device", program.origin) if baseline else None
     report = program.run(device, options, log)
     if problem:
         report.notes.append(problem)
     elif log and baseline and not program.failure:
-        report.end_to_end = compare_runs(log, baseline)
+        report.end_to_end = compare_runs(log, baseline, noisy)
     return report
 
 
@@ -109,5 +167,6 @@ def _joined(first: Report, second: Report) -> Report:
         first_nan=first.first_nan or second.first_nan,
         first_infinity=first.first_infinity or second.first_infinity,
         end_to_end=second.end_to_end,
+        steps=second.steps,
         notes=first.notes + second.notes,
     )

@@ -1,87 +1,145 @@
-"""The course of one whole run, and the comparison of two."""
+"""The course of one whole run, for comparison with another."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from devicehub._torch import private
-from devicehub.parity.calls.call import copy_to_cpu, unobserved
-from devicehub.parity.calls.check import RANDOM
-from devicehub.parity.report.findings import Drift, EndToEnd, Line, Site
+from devicehub.parity.calls.call import Call, copy_to_cpu, leaves, unobserved
+from devicehub.parity.report.findings import Line, Site, Step
 from devicehub.verdict import traits
+from devicehub.verdict.bias import can_lean
+from devicehub.verdict.exactness import Exactness, exactness_of
+from devicehub.verdict.judging import working_bits
+from devicehub.verdict.operators import Operator
+from devicehub.verdict.tensors import CPU
 
-if TYPE_CHECKING:
-    from devicehub.parity.session import Session
-    from devicehub.verdict.operators import Operator
-
+LOSS = "the loss"
 MOST_LINES = 100_000
 MOST_MODULE_CALLS = 2000
 MODULE_VALUES = 1024
 RESULT_VALUES = 1 << 16
-#: Drift builds up gradually. This many times all earlier drift, at one stroke, is something else.
-JUMP = 32
-KINKS = "at a kink, such as ReLU's, gradients magnify rounding"
+#: Of float32 and float64 results, in roundings. Half precision is computed wider, and gets one.
+NOISE = 4
+MOST_STATES = 1024
 
 
 @dataclass(frozen=True)
 class Excerpt:
-    """Values spread over a tensor. ``excuse`` says why they may differ from another run's."""
+    """Values spread over a tensor. ``limit`` says why another run's must differ from them."""
 
     name: str
     shape: tuple[int, ...]
     values: torch.Tensor
-    excuse: str | None
+    step: int
+    limit: str | None
+
+
+class Stop(BaseException):
+    """Ends a run that is only a baseline, once the other run's log would end."""
 
 
 @dataclass
 class RunLog:
     device: str
     origin: tuple[str, int] | None = None
+    #: To measure what rounding does to a run: noise is added to its results, of the usual size or
+    #: of so many bits by operator or by precision switch.
+    noise: Mapping[str, int] | None = None
+    #: Whether the program is run only for this log.
+    is_baseline: bool = False
+    shares_draws: bool = True
     lines: list[Line] = field(default_factory=list)
+    #: Modules' outputs and the steps' losses, in order.
     modules: list[Excerpt] = field(default_factory=list)
     results: list[Excerpt] = field(default_factory=list)
     #: The coarsest roundoff that the run has used.
     roundoff: float = 2.0**-24
-    #: Whether any call was rounded otherwise than on the CPU, and whether any went unchecked.
-    rounded: bool = False
-    unchecked: bool = False
-    excuse: str | None = None
+    #: What may have made a large difference out of rounding, and why comparing has ended.
+    magnifier: str | None = None
+    limit: str | None = None
+    step: int = 1
+    closed: bool = False
+    _cpu_states: dict[int, torch.Tensor] = field(default_factory=dict)
+    _noise_source: torch.Generator | None = None
 
-    def note_call(
-        self, operator: Operator, args: Any, kwargs: Any, values: list[Any], site: Site
-    ) -> None:
+    def note_call(self, operator: Operator, values: list[Any], site: Site) -> None:
         line = site.library_line or site.line
         computes = site.phase == "forward" and operator.family not in traits.TRANSFER
         if line and computes and len(self.lines) < MOST_LINES and self.lines[-1:] != [line]:
             self.lines.append(line)
-        tensors = [value for value in values if isinstance(value, torch.Tensor)]
-        for tensor in tensors:
-            if tensor.is_floating_point():
-                self.roundoff = max(self.roundoff, torch.finfo(tensor.dtype).eps / 2)
-        if site.phase == "optimizer" and self.excuse == KINKS:
-            self.excuse = None  # Give the later reason to what comes later.
-        if self.excuse:
-            return
-        places = [t.device for t in tensors] + [v for v in values if isinstance(v, torch.device)]
-        if operator.is_random(args, kwargs) and any(place.type != "cpu" for place in places):
-            self.excuse = f"{operator.name} draws the device's own random numbers at {site}"
-        elif site.phase == "optimizer":
-            self.excuse = f"the optimizer at {site.line and site.line.short} can magnify rounding"
-        elif self.rounded and site.phase == "backward":
-            self.excuse = KINKS
-        elif self.rounded and (operator.name in traits.SELECTS or operator.name in traits.STEPS):
-            self.excuse = f"{operator.name} at {site} can turn rounding into another choice"
+        for value in values:
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                self.roundoff = max(self.roundoff, torch.finfo(value.dtype).eps / 2)
+        chooses = operator.name in traits.SELECTS or operator.name in traits.STEPS
+        if not self.magnifier and (chooses or site.phase != "forward"):
+            self.magnifier = f"{operator.name} at {site}"
 
-    def note_checks(self, session: Session) -> None:
-        self.rounded = session.rounded
-        self.roundoff = max(self.roundoff, 2.0 ** -(session.fewest_bits + 1))
-        latest = session.report.unchecked[-1:]
-        self.unchecked |= any(remark.reason != RANDOM for remark in latest)
+    def add_noise(self, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
+        """As much as another device's rounding would. The exact operators round alike on all."""
+        exactness = exactness_of(operator.name, args, kwargs)
+        tensors = any(isinstance(each, torch.Tensor) for each in leaves(args))
+        if self.noise is None or exactness != Exactness.ALGORITHM or not tensors:
+            return
+        bits = working_bits(
+            self.noise, [operator.name, traits.PRECISION_SWITCH.get(operator.name) or ""]
+        )
+        self._noise_source = self._noise_source or torch.Generator().manual_seed(0)
+        fresh = not operator.written - {"running_mean", "running_var"}
+        for tensor in filter(can_lean, leaves(result) if fresh else ()):
+            size = torch.finfo(tensor.dtype).eps / 2 * (NOISE if tensor.itemsize > 2 else 1)
+            size = max(size, 2.0 ** -(bits + 1)) if bits and tensor.itemsize == 4 else size
+            noise = torch.randn(
+                tensor.shape, generator=self._noise_source, dtype=torch.float32, device="cpu"
+            )
+            with unobserved(), contextlib.suppress(RuntimeError):
+                tensor.copy_(tensor.cpu() * (1 + noise.double() * size))
+
+    def share_draws(self, call: Call | None, state: bytes | None, result: Any, where: str) -> None:
+        """Replace what the device drew by what a run on the CPU draws at this point.
+
+        ``state`` is that of the device's default generator before the call, if the call used it.
+        """
+        first = next(leaves(result))
+        nothing = isinstance(first, torch.Tensor) and not first.numel()
+        if nothing or (self.limit and hash(state) not in self._cpu_states):
+            return
+        shareable = call and state and call.operator.name in traits.DRAWS_AS_ON_THE_CPU
+        now = torch.get_rng_state()
+        # A program that sets the device's generator back relies on getting the same draws again.
+        then = self._cpu_states.setdefault(hash(state), now) if shareable else now
+        if len(self._cpu_states) > MOST_STATES:
+            del self._cpu_states[next(iter(self._cpu_states))]
+        try:
+            torch.set_rng_state(then)
+            drawn = call.run(CPU).results if call and shareable else None
+        except RuntimeError:
+            drawn = None
+        pairs = list(zip(leaves(result), drawn or (), strict=False))
+        if fits := drawn and all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs):
+            for ours, theirs in pairs:
+                ours.copy_(theirs)
+        if not (fits and then.equal(now)):
+            torch.set_rng_state(now)
+            self.limit = self.limit or f"{where} draws the device's own random numbers"
+
+    def note_step(self, step: Step, goes_on: bool) -> None:
+        if step.loss is not None and len(self.modules) < 2 * MOST_MODULE_CALLS:
+            self.modules.append(self._sample(LOSS, torch.tensor(step.loss, device="cpu"), 1))
+        self.step += 1
+        if not goes_on:
+            self.closed = True
+            if self.is_baseline:
+                raise Stop
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_cpu_states": {}, "_noise_source": None}
 
     def note_module(self, path: str, output: Any) -> None:
         if len(self.modules) < MOST_MODULE_CALLS and private.current_autograd_node() is None:
@@ -89,6 +147,8 @@ class RunLog:
                 self.modules.append(self._sample(path, tensor, MODULE_VALUES))
 
     def note_results(self, name: str, results: Any) -> None:
+        if self.closed:
+            return
         found = itertools.islice(_tensors(name, results), MOST_MODULE_CALLS)
         self.results += [self._sample(path, tensor, RESULT_VALUES) for path, tensor in found]
 
@@ -99,7 +159,7 @@ class RunLog:
                 random = torch.Generator().manual_seed(0)
                 values = values[torch.randint(values.numel(), (count,), generator=random)]
             values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-            return Excerpt(name, tuple(tensor.shape), values.clone(), self.excuse)
+            return Excerpt(name, tuple(tensor.shape), values.clone(), self.step, self.limit)
 
 
 def _tensors(name: str, value: Any, depth: int = 0) -> Any:
@@ -114,73 +174,3 @@ def _tensors(name: str, value: Any, depth: int = 0) -> Any:
     elif depth < 4 and isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _tensors(f"{name}.{key}" if name else str(key), item, depth + 1)
-
-
-def _distance(ours: Excerpt, theirs: Excerpt) -> float:
-    if ours.shape != theirs.shape or ours.values.shape != theirs.values.shape:
-        return 1.0
-    a, b = ours.values.double(), theirs.values.double()
-    finite = a.isfinite() & b.isfinite()
-    if not (finite | (a == b) | (a.isnan() & b.isnan())).all():
-        return 1.0
-    size = float(max(a[finite].norm(), b[finite].norm()))
-    return float((a - b)[finite].norm()) / size if size else 0.0
-
-
-def _pairs(ours: list[Excerpt], theirs: list[Excerpt]) -> list[tuple[Excerpt, Excerpt]]:
-    """The n-th sample of each name, with the other run's."""
-    waiting: dict[str, list[Excerpt]] = {}
-    for sample in reversed(theirs):
-        waiting.setdefault(sample.name, []).append(sample)
-    return [(sample, waiting[sample.name].pop()) for sample in ours if waiting.get(sample.name)]
-
-
-def _fork(run: RunLog, baseline: RunLog) -> str | None:
-    for ours, theirs in itertools.zip_longest(run.lines, baseline.lines):
-        if (ours and (ours.file, ours.number)) != (theirs and (theirs.file, theirs.number)):
-            a, b = (
-                f"{line.short} ({line.source})" if line else "nothing more"
-                for line in (ours, theirs)
-            )
-            return f"{run.device} ran {a} where {baseline.device} ran {b}"
-    return None
-
-
-def compare_runs(run: RunLog, baseline: RunLog) -> EndToEnd:
-    outcome = EndToEnd(baseline.device, different_paths=_fork(run, baseline))
-    # When each call is right and the calls are the same, any difference is rounding, grown.
-    open_question = (
-        outcome.different_paths
-        or run.unchecked
-        or baseline.unchecked
-        or not (run.rounded or baseline.rounded)
-    )
-    usual = max(run.roundoff, baseline.roundoff, 2.0**-15)
-    with unobserved():
-        for drifts, pairs in (
-            (outcome.modules, _pairs(run.modules, baseline.modules)),
-            (outcome.results, _pairs(run.results, baseline.results)),
-        ):
-            largest = max((_size(theirs) for _, theirs in pairs), default=0.0)
-            for ours, theirs in pairs:
-                drift = Drift(ours.name, _distance(ours, theirs))
-                drifts.append(drift)
-                # A result far smaller than the rest, such as a zero gradient, may be all noise.
-                noise = drifts is outcome.results and max(_size(ours), _size(theirs)) < (
-                    usual * largest
-                )
-                if drift.distance > JUMP * usual and not (
-                    noise or outcome.suspect or outcome.notes
-                ):
-                    if excuse := ours.excuse or theirs.excuse:
-                        outcome.notes.append(f"The runs part at {ours.name}, and may: {excuse}.")
-                    elif open_question:
-                        outcome.suspect = drift
-                if not noise:
-                    usual = max(usual, drift.distance)
-    return outcome
-
-
-def _size(sample: Excerpt) -> float:
-    values = sample.values.double().nan_to_num(0.0, 0.0, 0.0)
-    return float(values.abs().max()) if values.numel() else 0.0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,23 +15,23 @@ import torch
 from devicehub._core import routing
 from devicehub._torch import private
 from devicehub.parity.calls import devices
-from devicehub.parity.calls.call import Call, Effects, leaves, unobserved
-from devicehub.parity.calls.check import Finding, Standard, Uncheckable, check, require_valid
+from devicehub.parity.calls.blame import WrongCall, wrong_kernel
+from devicehub.parity.calls.call import Call, Effects, leaves
+from devicehub.parity.calls.check import Standard, Uncheckable, check
 from devicehub.parity.calls.downloads import blocks
-from devicehub.parity.probes.scheduler import Prober
+from devicehub.parity.calls.history import History, may_be_written_unseen
+from devicehub.parity.faults import Faults
+from devicehub.parity.probes.scheduler import Blame, Prober
+from devicehub.parity.probes.small_errors import SmallErrors, Suspect
 from devicehub.parity.report import Report
-from devicehub.parity.report.findings import Divergence, Point, Remark, Site
-from devicehub.parity.reproduce.scripts import write_script
-from devicehub.parity.reproduce.shrinking import shrink
+from devicehub.parity.report.findings import Divergence, Point, Remark, Site, Step
 from devicehub.registry import DEFAULT_REFERENCE
-from devicehub.verdict import Tolerance
+from devicehub.verdict import Tolerance, traits
+from devicehub.verdict.draws import Draws
 from devicehub.verdict.judging import working_bits
 from devicehub.verdict.operators import Operator
 from devicehub.verdict.reference import find_reference
-from devicehub.verdict.tensors import is_plain
-
-#: Each script holds on to a call's inputs until the end of the run.
-MOST_SCRIPTS = 8
+from devicehub.verdict.tensors import CPU, identical, is_plain
 
 
 class Session:
@@ -53,21 +54,24 @@ class Session:
         private.require("The judge", "Parity")
         find_reference(reference)
         self.report = Report(reference=reference)
-        self.prober = Prober()
+        self.prober, self.history = Prober(), History()
+        #: The step that the program is in.
+        self.step = Step(1)
         #: Whether any result has differed from the CPU's in a single bit.
         self.rounded = False
         self.fewest_bits = 23
         self._declared = functools.cache(devices.declared_precision)
         self._remarks: dict[tuple[int, str, str, object], Remark] = {}
-        self._divergences: dict[tuple[str, object, str], Divergence] = {}
-        self._to_reproduce: list[tuple[Divergence, Call, Finding, torch.device, Standard]] = []
+        self._faults, self._small_errors = Faults(self.report.divergences), SmallErrors()
+        self._draws: dict[torch.device, Draws] = defaultdict(Draws)
+        self._wrong_draws: dict[str, Divergence] = {}
 
     def remark(self, remarks: list[Remark], op: str, reason: str, site: Site) -> None:
         key = (id(remarks), op, reason, site.line)
         if key in self._remarks:
             self._remarks[key].count += 1
         elif len(remarks) < 1000:
-            self._remarks[key] = Remark(op, reason, site)
+            self._remarks[key] = Remark(op, reason, site, step=self.step.number)
             remarks.append(self._remarks[key])
 
     def count(self, operator: Operator, device: torch.device, site: Site) -> str:
@@ -79,19 +83,28 @@ class Session:
             self.remark(self.report.fallbacks, operator.name, reason, site)
         return route
 
+    def blame(self, call: Call, device: torch.device, site: Site, route: str) -> Blame:
+        """Describes the call that was last counted, on demand, since few calls need that."""
+        place = call.operator.name, devices.label(device), self.report.calls, site
+        step = self.step.number
+        return lambda: Divergence(*place, route=route, inputs=call.inputs(), step=step)
+
+    def _standard_for(self, operator: Operator, device: torch.device) -> Standard:
+        bits = working_bits({**self._declared(device), **self._precision}, [operator.name])
+        bits = bits or devices.switched_bits(device, operator.family)
+        self.fewest_bits = min(self.fewest_bits, bits or 23)
+        return replace(self._standard, bits=bits)
+
     def check(
         self, call: Call, effects: Effects, device: torch.device, site: Site, route: str
     ) -> None:
-        report, operator = self.report, call.operator
+        report, operator, blame = self.report, call.operator, self.blame(call, device, site, route)
         self._note_first_nan_or_infinity(call, effects, site)
-        self.prober.note_random(call, device, site, route, report.calls)
-        precision = {**self._declared(device), **self._precision}
-        bits = working_bits(precision, [operator.name])
-        bits = bits or devices.switched_bits(device, operator.family)
-        self.fewest_bits = min(self.fewest_bits, bits or 23)
-        standard = replace(self._standard, bits=bits)
+        self.prober.note_random(call, device, blame)
+        known = self._faults.of(operator.name)
+        standard = self._standard_for(operator, device)
         try:
-            finding = check(call, effects, standard)
+            finding = check(call, effects, replace(standard, known_wrong=bool(known)))
             if not finding.verdict.ok and self._may_be_misled(call, site):
                 raise Uncheckable("what its forward call saved may be wrong")
         except Uncheckable as reason:
@@ -101,39 +114,125 @@ class Session:
         report.checked += 1
         self.rounded |= verdict.kind != "same"
         report.plot(Point(report.calls, operator.name, verdict.error, not verdict.ok, site))
+        self.step.error = max(self.step.error or 0.0, verdict.error)
+        self.step.fault |= not verdict.ok
         if verdict.ok:
+            if finding.comparison and not known:
+                suspect = Suspect(call, device, standard, route, blame)
+                self._small_errors.note(suspect, finding.comparison)
+        elif known:
+            self._faults.repeat(known, operator.name, site)
+        else:
+            self._add_fault(blame(), WrongCall(call, finding, device, standard))
+
+    def _add_fault(self, divergence: Divergence, wrong: WrongCall) -> None:
+        """A decomposition is only as right as the kernels in it, so one of those gets the blame."""
+        outer, decomposed = divergence.op, divergence.route == "decomposed"
+        if (
+            decomposed
+            and devices.is_plugin(wrong.device)
+            and (inner := wrong_kernel(wrong, self._standard_for))
+        ):
+            wrong = inner
+            divergence = replace(
+                divergence, op=wrong.call.operator.name, route="native", inside=outer
+            )
+        if known := self._faults.of(divergence.op):
+            self._faults.repeat(known, outer, divergence.site)
+        else:
+            self._faults.add(divergence, wrong)
+
+    def check_inputs(
+        self, call: Call, live: list[torch.Tensor], device: torch.device, site: Site
+    ) -> None:
+        """Before a call: its inputs must be as the calls that wrote them left them."""
+        operator = call.operator
+        # What is only written over may have been freed and allocated again, as FSDP does.
+        overwrites = operator.has_out or not operator.builtin or operator.name in traits.MOVES
+        unread = call.writable if overwrites else set()
+        for position, (tensor, memory) in enumerate(zip(live, call.memories, strict=True)):
+            if (
+                position in unread
+                or memory.on_host
+                or not (change := self.history.change(tensor, memory.data))
+            ):
+                continue
+            op, name = call.operator.name, next(n for n, v in call.views if v.memory == position)
+            if may_be_written_unseen(change, devices.is_plugin(device)):
+                self.remark(self.report.unchecked, op, f"{name} was written outside any call", site)
+                continue
+            causes = [self._faults.of(each.op) for each in change.suspects]
+            if known := next(filter(None, [*causes, self._faults.of("changed")]), None):
+                self._faults.repeat(known, known.op, site)
+                continue
+            suspects = "; ".join(map(str, change.suspects)) or "no call came between"
+            message = f"it has changed since {change.write} wrote it. Suspects: {suspects}"
+            blamed = replace(
+                self.blame(call, device, site, "native")(), kind="changed", output=name
+            )
+            blamed.index, blamed.message = blamed.index + 1, message
+            blamed.no_script = "the fault depends on where the program's tensors lay in memory"
+            if change.suspects:
+                first = change.suspects[0]
+                blamed = replace(blamed, op=first.op, site=first.site, index=first.index, inputs=[])
+                blamed.output = f"{name} of {op} at {site}"
+            self._faults.add(blamed)
+            self.step.fault = True
+
+    def trusted(self, call: Call, live: list[torch.Tensor], repeats: int) -> set[int]:
+        """The inputs that need no second download: a change would show when they are next read.
+
+        Now and then they get one all the same, since only that gives the fault a script.
+        """
+        if repeats % 16 == 1 or not call.operator.builtin:
+            return set()
+        return {i for i, tensor in enumerate(live) if self.history.is_known(tensor)} - call.writable
+
+    def note_writes(
+        self, call: Call, live: list[torch.Tensor], result: Any, effects: Effects, site: Site
+    ) -> None:
+        written = [
+            (live[position], after)
+            for position, (memory, after) in enumerate(
+                zip(call.memories, effects.buffers, strict=True)
+            )
+            if position in call.writable or (is_plain(after) and not identical(memory.data, after))
+        ]
+        for tensor, after in [*written, *zip(leaves(result), effects.fresh, strict=True)]:
+            if after is not None:
+                self.history.note(tensor, after, self.report.calls, call.operator.name, site)
+
+    def check_draws(
+        self,
+        call: Call,
+        effects: Effects,
+        device: torch.device,
+        states: tuple[bytes, bytes],
+        blame: Blame,
+    ) -> None:
+        operator = call.operator
+        if not operator.builtin or operator.name in self._wrong_draws:
             return
-        key = (operator.name, site.line, site.phase)
-        if key in self._divergences:
-            self._divergences[key].count += 1
-            return
-        self._divergences[key] = divergence = Divergence(
-            op=operator.name,
-            device=devices.label(device),
-            index=report.calls,
-            site=site,
-            kind=verdict.kind,
-            output=finding.subject,
-            message=verdict.message,
-            error=verdict.error,
-            cpu_error=verdict.cpu_error,
-            route=route,
-            inputs=call.inputs(),
-        )
-        report.divergences.append(divergence)
-        new = all(earlier.op != operator.name for earlier, *_ in self._to_reproduce)
-        if new and len(self._to_reproduce) < MOST_SCRIPTS:
-            self._to_reproduce.append((divergence, call, finding, device, standard))
+        named = operator.named(*call.arguments([memory.data for memory in call.memories], CPU))
+        if fault := self._draws[device].add(operator.name, named, effects.results, states):
+            blamed = replace(blame(), kind="random", output="its draws", message=fault)
+            blamed.no_script = (
+                "it takes many draws; `devicehub test --op runtime.generator` makes them"
+            )
+            self._wrong_draws[operator.name] = blamed
 
     def _may_be_misled(self, call: Call, site: Site) -> bool:
         """The reference computes saved values afresh, where the device has to trust them."""
         trusts = call.operator.trusts_forward and not call.portable and site.phase == "backward"
-        return trusts and any(d.site.phase == "forward" for d in self.report.divergences)
+        kind = "attention" if "attention" in call.operator.name else "batch_norm"
+        # Its own forward call may be wrong, or another may have written over what that saved.
+        forward = (each for each in self.report.divergences if each.site.phase == "forward")
+        return trusts and any(kind in d.op or not d.output.startswith("result") for d in forward)
 
     def _note_first_nan_or_infinity(self, call: Call, effects: Effects, site: Site) -> None:
         report = self.report
         views = call.views
-        results = effects.results[: call.operator.public_results]
+        results = effects.results[: 1 if call.operator.definition else call.operator.public_results]
         if results and results[0] is None:
             results += [v.of(effects.buffers) for name, v in views if call.operator.writes(name)]
         made = {kind for kind in _oddities(results) if not getattr(report, f"first_{kind}")}
@@ -142,43 +241,28 @@ class Session:
             given = [view.of(before) for _, view in views]
             for kind in made - _oddities([*given, *leaves([call.args, *call.kwargs.values()])]):
                 reason = f"call {report.calls} made it from inputs that had none"
-                setattr(report, f"first_{kind}", Remark(call.operator.name, reason, site))
+                setattr(
+                    report,
+                    f"first_{kind}",
+                    Remark(call.operator.name, reason, site, step=self.step.number),
+                )
 
     def finish(self) -> None:
         """Probe and shrink calls. That runs kernels, so it waits until the user's code is done."""
-        divergences = self.report.divergences
+        faults = self._faults
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            divergences += list(self.prober.finish(divergences))
-        divergences.sort(key=lambda divergence: divergence.index)
-        while self._to_reproduce:
-            divergence, call, finding, device, standard = self._to_reproduce.pop()
-            fails = functools.partial(
-                self._fails, device, standard, finding.verdict.kind == "accepted"
-            )
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                smallest = shrink(call, fails)
-            divergence.reproduced = smallest is not None
-            with unobserved():
-                divergence.script = write_script(*(smallest or (call, finding)), divergence, device)
+            for divergence in list(self.prober.finish(faults.divergences)):
+                faults.add(divergence)
+            for divergence in self._wrong_draws.values():
+                if not faults.of(divergence.op):
+                    faults.add(divergence)
+            for suspect, call, finding in self._small_errors.finish(lambda op: bool(faults.of(op))):
+                self._add_fault(
+                    suspect.blame(), WrongCall(call, finding, suspect.device, suspect.standard)
+                )
+            faults.finish(self.report.calls)
         blocks.release()
-
-    def _fails(
-        self, device: torch.device, standard: Standard, invalid: bool, call: Call
-    ) -> Finding | None:
-        try:
-            if not invalid:
-                with unobserved():
-                    require_valid(call)
-            effects = call.run(device)
-            with unobserved():
-                finding = check(call, effects, standard)
-        except Exception:
-            # Most of what the shrinker tries is no valid call at all.
-            return None
-        same_kind = invalid == (finding.verdict.kind == "accepted")
-        return finding if same_kind and not finding.verdict.ok else None
 
 
 def _oddities(values: list[Any]) -> set[str]:

@@ -16,8 +16,8 @@ from devicehub._torch import private
 ORDER = {
     "devicehub": "isolation _bridge plugin hookspecs registry _torch decompositions formats _core "
     "verdict parity suite cli pytest_plugin __main__",
-    "devicehub.parity": "report calls reproduce probes recording crashes session run_log watching "
-    "replaying end_to_end comparing",
+    "devicehub.parity": "report calls reproduce probes recording crashes faults session steps "
+    "ranks run_log watching launched replaying end_to_end comparing",
     "devicehub.suite": "selection report samples contract run",
 }
 #: ``plugin.py`` hands this on to plugins, and its two runtime controls call the bridge.

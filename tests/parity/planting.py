@@ -1,6 +1,7 @@
 """Wrong kernels for plain CPU tensors, and a small model to find them in."""
 
 import inspect
+import sys
 
 import torch
 from torch import nn
@@ -69,3 +70,16 @@ def line_of(fragment):
     lines = inspect.getsource(inspect.getmodule(line_of)).splitlines()
     (number,) = [number for number, line in enumerate(lines, 1) if fragment in line]
     return number
+
+
+def run_script(script, monkeypatch, planted=None):
+    """Run a script in which the device, but not the CPU, has the planted kernel."""
+    monkeypatch.setattr(sys, "argv", ["script"])
+    if planted is None:
+        return exec(script, {})
+
+    def on_device(run):
+        with planted:
+            return run("cpu")
+
+    return exec(script.replace("run(DEVICE)", "on_device(run)"), {"on_device": on_device})

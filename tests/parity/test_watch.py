@@ -8,7 +8,7 @@ import tracemalloc
 import processes
 import pytest
 import torch
-from parity.planting import Net, Planted, aten, line_of, train
+from parity.planting import Net, Planted, aten, line_of, run_script, train
 from torch.utils.checkpoint import checkpoint
 
 from devicehub.parity import watch
@@ -79,19 +79,6 @@ FAULTS = {
     "indices": (aten.embedding_dense_backward.default, scaled, "embed(", "Net.embed", "backward"),
     "list": (aten._foreach_lerp_.Scalar, last_of_list_lost, "optimizer.step(", "", "optimizer"),
 }
-
-
-def run_script(script, monkeypatch, planted=None):
-    """Run a script in which the device, but not the CPU, has the planted kernel."""
-    monkeypatch.setattr(sys, "argv", ["script"])
-    if planted is None:
-        return exec(script, {})
-
-    def on_device(run):
-        with planted:
-            return run("cpu")
-
-    return exec(script.replace("run(DEVICE)", "on_device(run)"), {"on_device": on_device})
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -301,3 +288,25 @@ def test_dynamo_is_not_imported_and_never_traces_the_checks():
         assert all(len(graph.graph.nodes) == 3 for graph in traced)
         assert not torch._dynamo.utils.counters["graph_break"]
     """)
+
+
+def steps_checked(losses, **options):
+    weight = torch.ones(3, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.0)
+    with watch("cpu", **options) as report:
+        for loss in losses:
+            optimizer.zero_grad()
+            (weight.mean() * loss).backward()
+            optimizer.step()
+    assert [step.loss for step in report.steps][:41] == losses[:41]
+    return [step.number for step in report.steps if step.error is not None]
+
+
+def test_a_window_a_period_and_a_spike_choose_the_steps():
+    calm = [1.0] * 40
+    assert steps_checked(calm, steps=(5, 7)) == [5, 6, 7]
+    assert steps_checked(calm, sample=16) == [1, 2, 16, 32]
+    assert steps_checked([*calm, 9.0, *calm], sample=True) == [1, 2, 42, 43, 44, 64]
+    assert steps_checked([*calm, *[torch.inf] * 9], sample=True) == [1, 2, 42, 43, 44]
+    with pytest.raises(ValueError, match="first and a last"):
+        steps_checked(calm, steps=(7, 5))

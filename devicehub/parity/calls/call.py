@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from devicehub.verdict.operators import Operator
 from devicehub.verdict.snapshot import Memory, View, take_apart
 from devicehub.verdict.tensors import CPU, dtype_name, is_plain
 
+SEQUENCES = (list, tuple)
 _AUTOCAST_AND_MODES = functools.reduce(
     private.DispatchKeySet.add,
     (
@@ -37,15 +38,18 @@ class Placeholder(enum.Enum):
 
 def leaves(value: Any) -> Iterator[Any]:
     """Operators nest only lists and tuples, and this is much faster than torch's pytree."""
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from leaves(item)
-    else:
+    if not isinstance(value, SEQUENCES):
         yield value
+        return
+    for item in value:
+        if isinstance(item, SEQUENCES):
+            yield from leaves(item)
+        else:
+            yield item
 
 
 def convert(value: Any, leaf: Callable[[Any], Any]) -> Any:
-    if isinstance(value, list | tuple):
+    if isinstance(value, SEQUENCES):
         return [convert(item, leaf) for item in value]
     if isinstance(value, dict):
         return {name: convert(item, leaf) for name, item in value.items()}
@@ -72,6 +76,11 @@ class Call:
             elif isinstance(value, list):
                 found += [(f"{name}[{i}]", v) for i, v in enumerate(value) if isinstance(v, View)]
         return found
+
+    @functools.cached_property
+    def writable(self) -> set[int]:
+        """The memories that the operator may write to."""
+        return {view.memory for name, view in self.views if self.operator.writes(name)}
 
     def inputs(self) -> list[TensorInfo]:
         return [
@@ -132,13 +141,21 @@ def _upload(memory: Memory, device: torch.device) -> torch.Tensor:
 
 
 def copy_to_cpu(value: Any) -> Any:
-    """A result on the CPU. Copying it flat leaves the device's strided copy out of the verdict."""
+    return _fetch(value)[0]
+
+
+def _fetch(value: Any) -> tuple[Any, torch.Tensor | None]:
+    """A result on the CPU, and the memory that was downloaded for it.
+
+    Copying that flat leaves the device's strided copy out of the verdict.
+    """
     if not isinstance(value, torch.Tensor) or value.is_cpu:
-        return value
+        return value, None
     if not is_plain(value):
-        return download(value)
+        return download(value), None
     (memory,), views = take_apart([value], whole=False)
-    return views[id(value)].of([download(memory.data)])
+    flat = download(memory.data)
+    return views[id(value)].of([flat]), flat
 
 
 def capture(
@@ -146,7 +163,6 @@ def capture(
 ) -> tuple[Call, list[torch.Tensor]]:
     """Copy a call before it is made. Also returns the memories where they lie, to look again."""
     tensors = [t for t in leaves((args, *kwargs.values())) if isinstance(t, torch.Tensor)]
-    wait_for(device)
     # An explicit offset is counted from the start of the storage.
     found, views = take_apart(tensors, whole="storage_offset" in operator.parameters)
     live = [memory.data for memory in found]
@@ -169,12 +185,14 @@ def capture(
 class Effects:
     """What a call left behind, on the CPU.
 
-    ``resized`` has the arguments, by name, that the call gave another shape.
+    ``resized`` has the arguments, by name, that the call gave another shape. ``fresh`` has the
+    memory of each result that is a new tensor.
     """
 
     results: list[Any]
     buffers: list[torch.Tensor]
     resized: dict[str, torch.Tensor]
+    fresh: list[torch.Tensor | None]
 
     @classmethod
     def fetch(
@@ -184,10 +202,14 @@ class Effects:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         result: Any,
+        trusted: Collection[int] = (),
     ) -> Effects:
+        """The ``trusted`` memories are taken to be unchanged."""
         # The device's memory comes first: waiting for it completes a non-blocking download.
         buffers = [memory.data for memory in call.memories]
         for position in sorted(range(len(live)), key=lambda position: live[position].is_cpu):
+            if position in trusted:
+                continue
             if call.memories[position].packing:  # Each piece would unpack the whole.
                 buffers[position] = download(live[position])
             else:
@@ -200,8 +222,8 @@ class Effects:
                 known[id(tensor)] = resized[name] = copy_to_cpu(tensor)
             else:
                 known[id(tensor)] = view.of(buffers)
-        results = [known[id(r)] if id(r) in known else copy_to_cpu(r) for r in leaves(result)]
-        return cls(results, buffers, resized)
+        fetched = [(known[id(r)], None) if id(r) in known else _fetch(r) for r in leaves(result)]
+        return cls([each for each, _ in fetched], buffers, resized, [flat for _, flat in fetched])
 
 
 def tensor_arguments(
@@ -222,3 +244,9 @@ def unobserved() -> Iterator[None]:
         torch.no_grad(),
     ):
         yield
+
+
+def observed() -> Any:
+    """Lets a new mode see calls, inside ``unobserved``."""
+    excluded = private.dispatch_tls_local_exclude_set().remove(torch.DispatchKey.Python)
+    return private.ForceDispatchKeyGuard(private.dispatch_tls_local_include_set(), excluded)

@@ -35,6 +35,20 @@ class Finding:
     subject: str = ""
     got: Any = field(default=None, repr=False)
     expected: Any = field(default=None, repr=False)
+    #: For a call that is right: all that was compared.
+    comparison: Comparison | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The device's values and the CPU's, which ``function(*args, **kwargs)`` gives."""
+
+    subjects: list[str]
+    got: list[Any]
+    expected: list[Any]
+    function: Callable[..., list[Any]]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -44,6 +58,7 @@ class Standard:
     reference: str
     tolerance: Tolerance | None
     bits: int | None = None
+    known_wrong: bool = False
 
 
 def check(call: Call, effects: Effects, standard: Standard) -> Finding:
@@ -54,7 +69,29 @@ def check(call: Call, effects: Effects, standard: Standard) -> Finding:
         return stray
     if operator.is_random(call.args, call.kwargs):
         return _check_random(call, effects, standard)
+    try:
+        both = compare(call, effects, standard, written)
+    except IndexError as error:
+        return Finding(Verdict("accepted", f"the CPU refuses this call: {error}"), "the call")
+    terms = operator.longest_sum(operator.named(both.args, both.kwargs))
+    given = both.got, both.function, both.args, both.kwargs
+    verdict = judge(
+        *given, name=operator.name, terms=terms, expected=both.expected, **vars(standard)
+    )
+    if verdict.ok:
+        return Finding(verdict, comparison=both)
+    if _writes_race(call):
+        raise Uncheckable("an index is repeated, and any of its values may win")
+    at = verdict.output
+    return Finding(verdict, both.subjects[at], both.got[at], both.expected[at])
 
+
+def compare(
+    call: Call, effects: Effects, standard: Standard, written: list[int] | None = None
+) -> Comparison:
+    """Raises ``IndexError`` if the CPU refuses an index that the device took."""
+    operator, before = call.operator, [memory.data for memory in call.memories]
+    written = _written(call, before, effects) if written is None else written
     views = call.views
     args, kwargs = call.arguments(before, CPU)
     named = operator.named(args, kwargs)
@@ -73,30 +110,15 @@ def check(call: Call, effects: Effects, standard: Standard) -> Finding:
         chosen = [results[p] if p < len(results) else None for p in public]
         return chosen + [tensors[p] for p in written]
 
-    try:
-        expected = _expect(call, function, {views[p][1].memory for p in written}, got, standard)
-    except IndexError as error:
-        return Finding(Verdict("accepted", f"the CPU refuses this call: {error}"), "the call")
+    expected = _expect(call, function, {views[p][1].memory for p in written}, got, standard)
+    if operator.definition:
+        got = [None if right is None else value for value, right in zip(got, expected, strict=True)]
     if operator.family.endswith("_backward"):
         sums = operator.family == "aten::matmul_backward"
         got = [_as_autograd_takes_it(*pair, sums) for pair in zip(got, expected, strict=True)]
     if operator.name in traits.FREE_STATISTICS:
         got[1:], expected[1:] = _in_common_dtype(got[1:], expected[1:])
-    verdict = judge(
-        got,
-        function,
-        tuple(args),
-        kwargs,
-        name=operator.name,
-        terms=operator.longest_sum(named),
-        expected=expected,
-        **vars(standard),
-    )
-    if verdict.ok:
-        return Finding(verdict)
-    if _writes_race(call):
-        raise Uncheckable("an index is repeated, and any of its values may win")
-    return Finding(verdict, subjects[verdict.output], got[verdict.output], expected[verdict.output])
+    return Comparison(subjects, got, expected, function, tuple(args), kwargs)
 
 
 def require_valid(call: Call) -> None:
@@ -163,8 +185,8 @@ def _covers(view: View, buffer: torch.Tensor) -> bool:
 
 def _on_cpu(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     check_pool_indices(operator, operator.named(args, kwargs))
-    if operator.portable:
-        return operator.portable(**operator.named(args, kwargs))
+    if form := operator.portable or operator.definition:
+        return form(**operator.named(args, kwargs))
     try:
         return operator.overload(*args, **kwargs)
     except NotImplementedError:
@@ -240,7 +262,7 @@ def _check_random(call: Call, effects: Effects, standard: Standard) -> Finding:
     if kept.dtype != torch.bool or kept.shape != result.shape or result.shape != x.shape or p == 1:
         raise Uncheckable(RANDOM)
     got = portable.refill_dropout(result, kept, x, p)
-    verdict = judge(got, lambda x: x / (1 - p), (x,), terms=1, **vars(standard))
+    verdict = judge(got, lambda x: x / (1 - p), (x,), name="div", terms=1, **vars(standard))
     return Finding(verdict, "result 0", got, x / (1 - p))
 
 

@@ -56,6 +56,14 @@ def current_stream(device: torch.device) -> Any:
     return find(device) if find and device.type != "cpu" else None
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Work that is captured into a graph has no results yet, and must not be waited for."""
+    import torch
+
+    asks = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
+    return bool(asks and device.type != "cpu" and asks())
+
+
 def wait_for(device: torch.device) -> None:
     """A download should do this itself. If it did not, a sound kernel would get the blame."""
     if (stream := current_stream(device)) is not None:
@@ -104,6 +112,23 @@ def _vendors_switches(kind: str) -> Callable[[str], int | None] | None:
     hooks = registry.load(kind) if kind in registry.installed() else None
     conformance = hooks and hooks.devicehub_conformance()
     return conformance.current_precision if conformance else None
+
+
+def bits_now(device: torch.device) -> dict[str, int]:
+    """All reduced precision as it stands now, by operator and by switch."""
+    switches = {
+        "matmul": switched_bits(device, "aten::mm"),
+        "conv": switched_bits(device, "aten::conv2d"),
+    }
+    return {**declared_precision(device), **{name: bits for name, bits in switches.items() if bits}}
+
+
+def generator_state(device: torch.device, generator: torch.Generator | None) -> bytes:
+    import torch
+
+    if generator is None and device.type != "cpu":
+        return bytes(torch.get_device_module(device).get_rng_state(device).numpy())
+    return bytes((generator or torch.default_generator).get_state().numpy())
 
 
 def switched_bits(device: torch.device, operator: str) -> int | None:

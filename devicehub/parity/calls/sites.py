@@ -97,6 +97,16 @@ class Locator:
         ):
             yield
 
+    def owners(self) -> dict[int, str]:
+        """By ``id``, the name of the module that has each parameter."""
+        modules = list(self._modules.items())
+        return {id(p): self._names[key] for key, each in modules for p in each.parameters(False)}
+
+    def resume(self) -> None:
+        """The nodes that were made meanwhile belong to no call that is seen."""
+        self._next_node = private.get_sequence_nr()
+        self._stack.modules.clear()
+
     def _enter(self, module: torch.nn.Module, args: Any) -> None:
         stack = self._stack.modules
         if self._modules.get(id(module)) is not module:

@@ -13,6 +13,7 @@ from devicehub.isolation import Parent
 from devicehub.parity.calls import devices
 from devicehub.parity.report import Report
 from devicehub.parity.report.findings import Divergence, Site
+from devicehub.parity.reproduce.trying import LIMIT, fails
 
 if TYPE_CHECKING:
     import torch
@@ -92,12 +93,17 @@ def last_report(note: Any, kind: str, message: str, seconds: float) -> Report:
     from devicehub.parity.reproduce.scripts import write_probe_script
 
     op, site, device, plugin, (label, calls, checked, earlier, reference), packed = note
-    last = Divergence(op, label, calls, site, kind, "the call", message, 0.0, 0.0, "unfinished", [])
+    last = Divergence(op, label, calls, site, kind, "the call", message, route="unfinished")
+    last.no_script = "its inputs or operator could not be kept"
+    for each in earlier:
+        each.no_script = "the program ended before one could be made"
     report = Report(label, calls, checked, [*earlier, last], reference=reference)
     if packed and (call := _unpacked(op, *packed)):
         last.inputs = call.inputs()
-        last.script = write_probe_script(call, definitions.returns, last, device, plugin, seconds)
+        script = write_probe_script(call, definitions.returns, last, device, plugin, seconds)
+        if script and fails(script, by_ending=True, limit=seconds + LIMIT):
+            last.script = script
+        elif script:
+            last.no_script = "made alone in a new process, the call returns"
     report.notes.append("The program ended there, so this report lists only divergences.")
-    if not last.script:
-        report.notes.append("That call has no script: its inputs or operator could not be kept.")
     return report

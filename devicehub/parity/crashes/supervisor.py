@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from devicehub.isolation import Child, ChildEnded, Parent
 from devicehub.parity.crashes import current_call
@@ -22,14 +23,21 @@ def supervise(work: Callable[[], int], limit: float | None) -> int | Report:
     """The work's own exit status, or else a report of the call in which it ended."""
     supervised = functools.partial(_work, work)
     child = Child(supervised, fresh=True, shown=True, limit=limit, room=current_call.ROOM)
-    # The terminal itself sends Ctrl-C to both processes.
-    interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    terminate = signal.signal(signal.SIGTERM, lambda number, _: os.kill(child.pid, number))
     try:
-        list(child.messages())
+        with passing_signals_to(child.pid):
+            list(child.messages())
         return 0
     except ChildEnded as ending:
         return _explain(ending, child.step, limit)
+
+
+@contextlib.contextmanager
+def passing_signals_to(child: int) -> Iterator[None]:
+    # The terminal itself sends Ctrl-C to both processes.
+    interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    terminate = signal.signal(signal.SIGTERM, lambda number, _: os.kill(child, number))
+    try:
+        yield
     finally:
         signal.signal(signal.SIGINT, interrupt)
         signal.signal(signal.SIGTERM, terminate)

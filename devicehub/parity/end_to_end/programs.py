@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
 import random
@@ -16,13 +17,10 @@ import torch
 from devicehub._torch.private import pytree
 from devicehub.parity.calls.sites import users_place
 from devicehub.parity.report import Report
-from devicehub.parity.run_log import RunLog
+from devicehub.parity.run_log import RunLog, Stop
 from devicehub.parity.watching import watch
 from devicehub.verdict.snapshot import mirror
 from devicehub.verdict.tensors import tensors_in
-
-#: Watching this finds no call, and leaves only the log.
-NO_DEVICE = "none"
 
 
 def _random_states() -> tuple[Any, ...]:
@@ -48,12 +46,15 @@ class Program:
     def run(
         self, device: torch.device | None, options: Mapping[str, Any], log: RunLog | None
     ) -> Report:
-        """A baseline on the CPU is not checked, unless it is to be recorded."""
+        """A baseline on the CPU is not checked, unless it is to be recorded, nor is a noisy run."""
         baseline = device is not None and device.type == "cpu" and not options.get("record")
+        unchecked = baseline or (log is not None and log.noise is not None)
         work = self.prepare(device)
         _restore(self._states)
-        with watch(NO_DEVICE if baseline else device, log=log, **options) as report:
-            results = work()
+        with watch(device, log=log, checking=not unchecked, **options) as report:
+            results: Mapping[str, Any] = {}
+            with contextlib.suppress(Stop):
+                results = work()
         if log:
             log.note_results("", results)
         return report
@@ -70,7 +71,15 @@ class FunctionProgram(Program):
         self._call, self._backward = (function, args, kwargs), backward
         self._settings = torch.is_grad_enabled(), torch.get_default_dtype()
 
-    def prepare(self, device: torch.device | None) -> Callable[[], Mapping[str, Any]]:
+    def run_compiled(self, device: torch.device, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Nothing watches it, since a dispatch mode would turn the compiler off."""
+        work = self.prepare(device, options)
+        _restore(self._states)
+        return work()
+
+    def prepare(
+        self, device: torch.device | None, compiling: Mapping[str, Any] | None = None
+    ) -> Callable[[], Mapping[str, Any]]:
         assert device is not None
         function, args, kwargs = self._call
         owner = getattr(function, "__self__", None)
@@ -87,6 +96,8 @@ class FunctionProgram(Program):
         if id(owner) in copies:
             function = getattr(copies[id(owner)], function.__name__)
         torch.set_default_dtype(self._settings[1])
+        if compiling is not None:
+            function = torch.compile(function, **compiling)
 
         def work() -> Mapping[str, Any]:
             with torch.set_grad_enabled(self._settings[0] or self._backward):

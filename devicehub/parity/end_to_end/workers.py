@@ -36,9 +36,12 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def run_in_worker(
-    program: Program, device: str, options: Mapping[str, Any], absent: str = ""
+    program: Program, device: str, options: Mapping[str, Any], absent: str = "", **log: Any
 ) -> tuple[Report, RunLog]:
-    """``absent`` names a device that the program may ask for, and is to get the CPU for."""
+    """``absent`` names a device that the program may ask for, and is to get the CPU for.
+
+    The other keywords are fields of the run's log.
+    """
     environment = {k: v for k, v in os.environ.items() if k != "DEVICEHUB_DEVICE"}
     if device == "cpu":
         environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
@@ -52,7 +55,7 @@ def run_in_worker(
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
         raise ParityError(f"The work cannot be sent to another process: {error}") from error
     try:
-        run = functools.partial(_run, work.getvalue(), device, absent)
+        run = functools.partial(_run, work.getvalue(), device, absent, log)
         return in_another_process(run, environment=environment, path=path)
     except ChildEnded as ending:
         output = "\n".join(ending.output.splitlines()[-6:])
@@ -93,7 +96,7 @@ def _unimportable_modules_by_value() -> Iterator[None]:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def _run(work: bytes, device: str, absent: str) -> tuple[Report, RunLog]:
+def _run(work: bytes, device: str, absent: str, fields: dict[str, Any]) -> tuple[Report, RunLog]:
     try:
         target = devices.open_device(device)
     except (ParityError, ActivationError) as error:
@@ -103,7 +106,7 @@ def _run(work: bytes, device: str, absent: str) -> tuple[Report, RunLog]:
 
     with cpu_in_place_of(absent) if target.type == "cpu" else contextlib.nullcontext():
         program, options = pickle.loads(work)
-        log = RunLog(devices.label(target), program.origin)
+        log = RunLog(devices.label(target), program.origin, **fields)
         report = program.run(target, options, log)
     if program.failure:
         raise program.failure

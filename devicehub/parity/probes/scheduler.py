@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ from devicehub.parity.reproduce.shrinking import crop, on_random_numbers
 from devicehub.verdict import traits
 from devicehub.verdict.tensors import is_plain
 
+#: Describes the call, for a fault that may yet be found in it.
+Blame = Callable[[], Divergence]
 Probe = Callable[[Any, Any], str | None]
 
 #: Of each kind of fault. Each holds on to at most ``LARGEST`` bytes until the end of the run.
@@ -60,18 +62,16 @@ class Prober:
             key not in self._experiments[kind] and len(self._experiments[kind]) < MOST_EXPERIMENTS
         )
 
-    def note_random(
-        self, call: Call, device: torch.device, site: Site, route: str, index: int
-    ) -> None:
+    def note_random(self, call: Call, device: torch.device, blame: Blame) -> None:
         family, dtypes = call.operator.family, [memory.data.dtype for memory in call.memories]
         wide = all(dtype.itemsize > 2 for dtype in dtypes)
         if not (
             family in traits.DRAWS_INDEPENDENTLY or (wide and family in traits.DRAWS_FROM_A_LAW)
         ):
             return
-        key = (call.operator.name, site.line, call.kwargs.get("dtype"), *dtypes)
+        key = (call.operator.name, blame().site.line, call.kwargs.get("dtype"), *dtypes)
         if self._wanted("random", key) and (part := crop(call, LARGEST)):
-            blamed = _blame(call, device, site, route, index, "random", "its draws")
+            blamed = replace(blame(), kind="random", output="its draws")
             both = (definitions.draws_anew, definitions.draws_as_the_cpu)
             self._experiments["random"][key] = _Experiment(both, part, device, blamed)
 
@@ -79,14 +79,15 @@ class Prober:
         self,
         call: Call,
         device: torch.device,
+        stream: Any,
         site: Site,
         route: str,
-        index: int,
+        blame: Blame,
         given: list[Any],
         result: Any,
     ) -> None:
         """Checking has waited for the device. Note what it had to get right without that."""
-        if (stream := devices.current_stream(device)) is None:
+        if stream is None:
             return
         results = list(leaves(result))
         read, written = _storages(given, device), _storages(results, device)
@@ -106,7 +107,7 @@ class Prober:
                 continue
             if self._wanted("order", key := (probe, work.call.operator.name)):
                 subject = f"its order after {work.call.operator.name} at {work.site}"
-                blamed = _blame(call, device, site, route, index, "order", subject)
+                blamed = replace(blame(), kind="order", output=subject)
                 self._experiments["order"][key] = _Experiment((probe,), work.call, device, blamed)
         # The transfers of a fallback have already waited.
         queued = route != "fallback" and _storages(results[:1], device)
@@ -133,13 +134,6 @@ def _storages(values: list[Any], device: torch.device) -> set[StorageWeakRef]:
     return {StorageWeakRef(t.untyped_storage()) for t in tensors if is_plain(t) and t.numel()}
 
 
-def _blame(
-    call: Call, device: torch.device, site: Site, route: str, index: int, kind: str, subject: str
-) -> Divergence:
-    op, label = call.operator.name, devices.label(device)
-    return Divergence(op, label, index, site, kind, subject, "", 0.0, 0.0, route, call.inputs())
-
-
 def _finds_fault(experiment: _Experiment) -> bool:
     blamed, device, call = experiment.blamed, experiment.device, experiment.call
     for probe in experiment.probes:
@@ -147,7 +141,7 @@ def _finds_fault(experiment: _Experiment) -> bool:
             # Inputs that have a recipe make a shorter script.
             if same := _fault(probe, plainer := on_random_numbers(call), device):
                 call, fault = plainer, same
-            blamed.message, blamed.reproduced = fault, True
+            blamed.message = fault
             with unobserved():
                 plugin = devices.is_plugin(device)
                 blamed.script = write_probe_script(call, probe, blamed, device.type, plugin)

@@ -63,28 +63,41 @@ class TensorInfo:
 
 @dataclass
 class Divergence:
-    """The first wrong call of one operator from one line; ``count`` includes the later ones.
+    """The first wrong call of one kernel. ``count`` and ``other_sites`` take in the later ones.
 
     ``error`` and ``cpu_error`` are the device's and the CPU's largest errors against float64, over
     the largest magnitude. ``index`` counts the device's calls. ``kind`` is a verdict's, or else
-    "random", "order", "crash" or "hang".
+    "bias", "random", "changed", "order", "collective", "replicas", "crash" or "hang".
     """
 
     op: str
     device: str
     index: int
     site: Site
-    kind: str
-    output: str
-    message: str
-    error: float
-    cpu_error: float
-    route: str
-    inputs: list[TensorInfo]
+    kind: str = ""
+    output: str = ""
+    message: str = ""
+    error: float = 0.0
+    cpu_error: float = 0.0
+    route: str = "native"
+    inputs: list[TensorInfo] = field(default_factory=list)
     count: int = 1
+    #: A program that was seen to fail, or else the reason why there is none.
     script: str | None = None
-    #: Whether the script's call was seen to fail when made on its own.
-    reproduced: bool = False
+    no_script: str = ""
+    #: The operator whose decomposition made the call, if the program did not make it itself.
+    inside: str = ""
+    other_sites: list[Site] = field(default_factory=list)
+    step: int = 1
+    rank: int | None = None
+
+    @property
+    def reproduced(self) -> bool:
+        return self.script is not None
+
+    @property
+    def place(self) -> str:
+        return self.device + ("" if self.rank is None else f", rank {self.rank}")
 
 
 @dataclass
@@ -95,6 +108,8 @@ class Remark:
     reason: str
     site: Site
     count: int = 1
+    step: int = 1
+    rank: int | None = None
 
 
 @dataclass(frozen=True)
@@ -104,6 +119,22 @@ class Point:
     error: float
     fault: bool
     site: Site
+
+
+@dataclass
+class Step:
+    """One step of the optimizer, and all that came before it. They are numbered from 1."""
+
+    number: int
+    loss: float | None = None
+    gradient_norm: float | None = None
+    #: The largest error of its calls; None if they were not checked.
+    error: float | None = None
+    fault: bool = False
+    #: For some checked steps, norms by module: of its first output, and of its gradients.
+    outputs: dict[str, float] = field(default_factory=dict)
+    gradients: dict[str, float] = field(default_factory=dict)
+    rank: int | None = None
 
 
 @dataclass(frozen=True)
@@ -116,13 +147,19 @@ class Drift:
 
 @dataclass
 class EndToEnd:
-    """A whole run beside the baseline's. ``suspect`` is where they part by more than rounding."""
+    """A whole run beside the baseline's.
+
+    ``suspect`` is where they part by more than rounding explains. ``limit`` says why later values
+    could not be compared.
+    """
 
     baseline: str
     results: list[Drift] = field(default_factory=list)
     modules: list[Drift] = field(default_factory=list)
+    losses: list[Drift] = field(default_factory=list)
     different_paths: str | None = None
     suspect: Drift | None = None
+    limit: str | None = None
     notes: list[str] = field(default_factory=list)
 
 
@@ -140,6 +177,7 @@ class Findings:
     #: The plugin whose reference the calls were judged against.
     reference: str = ""
     notes: list[str] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list, repr=False)
     points: list[Point] = field(default_factory=list, repr=False)
     calls_per_point: int = field(default=1, repr=False)
 

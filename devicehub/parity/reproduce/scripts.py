@@ -8,6 +8,7 @@ import inspect
 import keyword
 import math
 import re
+import textwrap
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,7 @@ from devicehub.parity.calls.check import Finding
 from devicehub.parity.report.findings import Divergence
 from devicehub.parity.reproduce.shrinking import READABLE
 from devicehub.verdict import portable
+from devicehub.verdict.bias import signed_errors
 from devicehub.verdict.snapshot import Memory, View
 from devicehub.verdict.tensors import is_plain
 
@@ -46,17 +48,22 @@ else:
 
 
 def write_script(
-    call: Call, finding: Finding, divergence: Divergence, device: torch.device
+    call: Call, finding: Finding, divergence: Divergence, device: torch.device, repeats: int = 1
 ) -> str | None:
+    """With ``repeats``, the script makes the call that often, for a fault that comes only later."""
     if not _fits(call):
         return None
     names, body = _tensors(call)
     statements, helpers = _call(call, names, finding)
     remarks = [f"{finding.subject}: {finding.verdict.message}"]
-    if not divergence.reproduced:
-        remarks.append("Made again on its own, this call was right: suspect timing or state.")
+    ending = _assertion(finding)
+    if finding.verdict.kind == "bias":
+        helpers.append(_source(signed_errors))
+    if repeats > 1:
+        remarks.append("The first such call is right, so the script repeats it.")
+        ending = f"for _ in range({repeats}):\n{textwrap.indent(ending, '    ')}"
     header = _header(divergence, remarks, device.type, devices.is_plugin(device))
-    return _joined(header, helpers, "run", body + statements, _assertion(finding))
+    return _joined(header, helpers, "run", body + statements, ending)
 
 
 def write_probe_script(
@@ -213,9 +220,13 @@ def _call(call: Call, names: dict[View, str], finding: Finding) -> tuple[list[st
     helpers = []
     lines = [f"result = {direct}"]
     named = operator.named(call.args, call.kwargs)
-    if operator.portable and (call.portable or not _cpu_can(call)):
+    keywords = [f"{name}={show(value)}" for name, value in named.items()]
+    if operator.definition:
+        helpers.append("from devicehub.verdict import definition\n")
+        indirect = f"definition({operator.family!r})({', '.join(keywords)})"
+        lines = [f'result = {indirect} if device == "cpu" else {direct}']
+    elif operator.portable and (call.portable or not _cpu_can(call)):
         helpers.append(_source(operator.portable))
-        keywords = [f"{name}={show(value)}" for name, value in named.items()]
         indirect = f"{operator.portable.__name__}({', '.join(keywords)})"
         choice = "" if call.portable else f' if device == "cpu" else {direct}'
         lines = [f"result = {indirect}{choice}"]
@@ -250,6 +261,13 @@ def _assertion(finding: Finding) -> str:
     """A comparison whose tolerance is well above rounding and well below the fault."""
     if finding.verdict.kind == "accepted":
         return MUST_REFUSE
+    if finding.verdict.kind == "bias":
+        (row,), size = finding.verdict.element, finding.verdict.error
+        return (
+            f'bias = signed_errors(run(DEVICE), run("cpu"))[{row}].nanmean()\n'
+            f"assert not bias {'<' if size < 0 else '>'} {size / 2:.2g}, "
+            f'f"the mean error is {{bias:.2g}}"'
+        )
     got, expected, tolerance = finding.got, finding.expected, ""
     comparable = finding.verdict.kind in ("value", "nan", "infinity")
     if comparable and isinstance(got, torch.Tensor) and is_plain(got) and got.is_floating_point():

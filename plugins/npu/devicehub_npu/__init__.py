@@ -6,6 +6,7 @@ PYTEST_DONT_REWRITE: `devicehub run` imports this before pytest starts, and pyte
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -92,6 +93,13 @@ def devicehub_activated(module: ModuleType) -> None:
     device_module.add_to(module)
     hugging_face.patch_on_import()
     runtime.announce()
+
+
+@hookimpl
+def devicehub_definitions() -> dict[str, Callable[..., Any]]:
+    from devicehub_npu.fused.genuine import DEFINITIONS
+
+    return DEFINITIONS
 
 
 @hookimpl

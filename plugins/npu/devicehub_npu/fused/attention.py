@@ -180,15 +180,17 @@ def attend_backward(
     softmax_max: Tensor,
     softmax_sum: Tensor,
     *rest: Any,
+    uses_out: bool = False,
 ) -> tuple[Tensor, ...]:
-    """CANN starts from the three saved results; this computes them afresh."""
+    """CANN starts from the three saved results; this computes them afresh, but for ``uses_out``."""
     options = Options(*rest)
     layout, key_heads = options.layout, _key_heads(query, key, options.heads, options.layout)
     of_query, of_key, of_value = [], [], []
     incoming = _sequences(grad, layout, options.heads, options.query_ends)
-    for part, dy in zip(_parts(query, key, value, options), incoming, strict=True):
+    saved = _sequences(out, layout, options.heads, options.query_ends) if uses_out else incoming
+    for part, dy, y in zip(_parts(query, key, value, options), incoming, saved, strict=True):
         of_weights = (dy @ part.value.mT) * part.kept
-        along = (of_weights * part.weights).sum(-1, keepdim=True)
+        along = (dy * y if uses_out else of_weights * part.weights).sum(-1, keepdim=True)
         of_scores = part.weights * (of_weights - along) * options.scale
         of_query.append(of_scores @ part.key)
         of_key.append((of_scores.mT @ part.query).unflatten(1, (key_heads, -1)).sum(2))
@@ -280,29 +282,28 @@ def _check_masks(sizes: list[tuple[int, int, int]], options: Options) -> None:
         _check(fits, "atten_mask must be [S, S], [1, 1, S, S], [B, 1, S, S] or [B, N, S, S]")
 
 
-def npu_fusion_attention(
+def options_of(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     head_num: int,
     input_layout: str,
-    pse: Tensor | None = None,
-    padding_mask: Tensor | None = None,
-    atten_mask: Tensor | None = None,
-    scale: float = 1.0,
-    keep_prob: float = 1.0,
-    pre_tockens: int = ALL_TOKENS,
-    next_tockens: int = ALL_TOKENS,
-    inner_precise: int = 0,
-    prefix: Sequence[int] | None = None,
-    actual_seq_qlen: Sequence[int] | None = None,
-    actual_seq_kvlen: Sequence[int] | None = None,
-    sparse_mode: int = 0,
-    gen_mask_parallel: bool = True,
-    sync: bool = False,
-    softmax_layout: str = "",
-    sink: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:
+    pse: Tensor | None,
+    padding_mask: Tensor | None,
+    atten_mask: Tensor | None,
+    scale: float,
+    keep_prob: float,
+    pre_tockens: int,
+    next_tockens: int,
+    inner_precise: int,
+    prefix: Sequence[int] | None,
+    actual_seq_qlen: Sequence[int] | None,
+    actual_seq_kvlen: Sequence[int] | None,
+    sparse_mode: int,
+    softmax_layout: str,
+    sink: Tensor | None,
+) -> tuple[Options, int]:
+    """Checks a call. Also returns the number of its attention weights."""
     layout = input_layout.upper()
     packed = layout == "TND"
     refused = {
@@ -333,6 +334,48 @@ def npu_fusion_attention(
         _, rows, columns = map(max, zip(*sizes, strict=True))
         options = options._replace(mask=atten_mask[:rows, :columns])
     count = head_num * sum(batch * rows * columns for batch, rows, columns in sizes)
+    return options, count
+
+
+def npu_fusion_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    head_num: int,
+    input_layout: str,
+    pse: Tensor | None = None,
+    padding_mask: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    scale: float = 1.0,
+    keep_prob: float = 1.0,
+    pre_tockens: int = ALL_TOKENS,
+    next_tockens: int = ALL_TOKENS,
+    inner_precise: int = 0,
+    prefix: Sequence[int] | None = None,
+    actual_seq_qlen: Sequence[int] | None = None,
+    actual_seq_kvlen: Sequence[int] | None = None,
+    sparse_mode: int = 0,
+    gen_mask_parallel: bool = True,
+    sync: bool = False,
+    softmax_layout: str = "",
+    sink: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:
+    options, count = options_of(
+        *(
+            query,
+            key,
+            value,
+            head_num,
+            input_layout,
+            pse,
+            padding_mask,
+            atten_mask,
+            scale,
+            keep_prob,
+        ),
+        *(pre_tockens, next_tockens, inner_precise, prefix, actual_seq_qlen, actual_seq_kvlen),
+        *(sparse_mode, softmax_layout, sink),
+    )
     if keep_prob < 1:
         options = options._replace(dropout_mask=npu._dropout_mask(query.detach(), count, keep_prob))
     out, softmax_max, softmax_sum = npu._attend(query, key, value, *options)

@@ -1,4 +1,4 @@
-"""``devicehub run`` puts this folder on PYTHONPATH, so child processes run it too."""
+"""The commands put this folder on PYTHONPATH, so child processes run it too."""
 
 import importlib.machinery
 import importlib.util
@@ -15,6 +15,14 @@ def _run_shadowed_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
+def _watch() -> None:
+    from pathlib import Path
+
+    from devicehub.parity.launched import watch_until_exit
+
+    watch_until_exit(Path(os.environ["DEVICEHUB_PARITY"]))
+
+
 try:
     _run_shadowed_sitecustomize()
 finally:
@@ -22,4 +30,4 @@ finally:
     if importlib.util.find_spec("devicehub"):
         from devicehub._core import startup
 
-        startup.arm()
+        startup.arm(_watch if "DEVICEHUB_PARITY" in os.environ else None)
