@@ -4,6 +4,7 @@ import processes
 import pytest
 import torch
 from parity.planting import Net
+from torch.utils.checkpoint import checkpoint
 
 import devicehub
 from devicehub.parity import ParityError, compare
@@ -40,11 +41,76 @@ def test_a_library_that_changes_on_seeing_a_device_is_found(device):
     assert "bias != 0" in report.end_to_end.different_paths
 
 
+def test_both_runs_get_the_same_random_numbers(device):
+    def noisy(x):
+        dropped = checkpoint(torch.nn.Dropout(0.3), x * x, use_reentrant=False)
+        return dropped + torch.randn_like(x) + torch.rand(100).to(x.device)
+
+    report = compare(noisy, torch.ones(100, requires_grad=True), backward=True)
+    whole = report.end_to_end
+    assert report.ok and not whole.limit, str(report)
+    assert len(whole.results) == 2 and max(drift.distance for drift in whole.results) < 1e-6
+
+
 @pytest.mark.devices("cpu_ref")
-def test_the_devices_own_random_numbers_are_no_alarm(device):
-    report = compare(lambda x: x + torch.randn_like(x), torch.zeros(100))
+def test_draws_that_cannot_be_shared_are_no_alarm_and_no_claim(device):
+    def noisy(x):
+        return x + torch.randn(
+            100, device=x.device, generator=torch.Generator(x.device).manual_seed(1)
+        )
+
+    report = compare(noisy, torch.zeros(100))
     assert report.ok and report.end_to_end.results[0].distance > 0.5
-    assert "random" in report.end_to_end.notes[0]
+    assert "random" in report.end_to_end.limit and "only partly compared" in str(report)
+
+
+@pytest.mark.devices("cpu_ref")
+def test_a_program_that_sets_the_devices_generator_back_draws_the_same_again(device):
+    def twice(x):
+        states = torch.get_device_module(x.device) if not x.is_cpu else torch
+        state = states.get_rng_state()
+        first = torch.rand_like(x)
+        states.set_rng_state(state)
+        assert torch.rand_like(x).equal(first)
+
+    assert compare(twice, torch.zeros(9)).ok
+
+
+def training(model, tokens, fault):
+    """The fault is in what no call shows: the program differs where it sees a device."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    for step in range(12):
+        optimizer.zero_grad()
+        logits = torch.nn.functional.dropout(model(tokens), 0.1)
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens.flatten()).backward()
+        model.head.weight.grad *= -1 if fault and step > 4 and not tokens.is_cpu else 1
+        optimizer.step()
+    return model
+
+
+@pytest.mark.devices("reordered")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("fault", [False, True])
+def test_training_that_drifts_apart_is_unexplained_unless_rounding_does_that(device, dtype, fault):
+    devicehub.use(device.type, fallback="allow")
+    torch.manual_seed(0)
+    report = compare(training, Net().to(dtype), torch.randint(50, (4, 10)), fault)
+    assert not report.divergences and report.ok != fault, str(report)
+    if fault:
+        assert str(report).startswith("Unexplained")
+        assert report.end_to_end.suspect.name.endswith(("at step 7", "at step 8"))
+
+
+@pytest.mark.devices("cpu_ref")
+def test_compiled_is_held_to_eager(device):
+    def loses_a_factor(graph, inputs):
+        return lambda *args: [each * 1.01 for each in graph(*args)]
+
+    model, tokens = Net(), torch.randint(50, (2, 6))
+    sound = compare(model, tokens, backward=True, compiled=True)
+    assert sound.ok and sound.checked > 50 and len(sound.end_to_end.results) > 10, str(sound)
+    wrong = compare(model, tokens, compiled={"backend": loses_a_factor})
+    assert not wrong.divergences and wrong.end_to_end.suspect.name == "result"
 
 
 @pytest.mark.devices("cpu_ref")
