@@ -4,7 +4,7 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 CXX_FILES = $(shell git ls-files '*.c' '*.cpp' '*.h')
 
-.PHONY: build demo test lint format architectures modes releases acceptance benchmark asan ubsan tsan versions install-matrix
+.PHONY: build demo test lint format architectures mutations modes releases acceptance benchmark asan ubsan tsan versions install-matrix
 
 $(VENV)/requirements.stamp: requirements-dev.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -32,6 +32,9 @@ test: build | .witness
 # Too long for CI, which runs a part of each.
 architectures: build
 	$(VENV)/bin/python tests/architectures/sweep.py
+
+mutations: build
+	OMP_NUM_THREADS=1 $(VENV)/bin/python tests/mutation/measure.py
 
 modes: build
 	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest --everything tests/modes
