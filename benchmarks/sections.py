@@ -217,9 +217,13 @@ def collectives(run: Run) -> Iterator[Table]:
 
 
 def parity_tool(run: Run) -> Iterator[Table]:
-    with started(["cpu_ref"], "real") as clients:
-        figures = clients["cpu_ref"].call(parity.measure, run.quick)
-    yield [("Cost of parity", "Figure"), *figures.items()]
+    for heading, client, measure in (
+        ("A small GPT under torch_npu", "Q1+c", parity.small_gpt),
+        ("distilgpt2 on cpu_ref", "cpu_ref", parity.distilgpt2),
+    ):
+        with started([client], "real") as clients:
+            figures = clients[client].call(measure, run.quick)
+        yield [(heading, "Figure"), *figures.items()]
 
 
 SECTIONS = {
