@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -60,11 +61,7 @@ def compare(
         raise ValueError(f'devices must be a pair such as ("cpu", "cuda"), not {devices!r}.')
     first, second = map(str, devices)
     earlier, baseline = run_in_worker(program, first, options, device_type(second))
-    noisy = (
-        _noisy_run(program, first, options, device_type(second), baseline, {})
-        if end_to_end
-        else None
-    )
+    noisy = _noisy_run(program, first, options, device_type(second), {}) if end_to_end else None
     report, run = run_in_worker(program, second, {**options, "record": record}, device_type(first))
     if end_to_end:
         report.end_to_end = compare_runs(run, baseline, noisy)
@@ -72,20 +69,13 @@ def compare(
 
 
 def _noisy_run(
-    program: Program,
-    device: str,
-    options: Mapping[str, Any],
-    absent: str,
-    baseline: RunLog,
-    bits: Mapping[str, int],
+    program: Program, device: str, options: Mapping[str, Any], absent: str, bits: Mapping[str, int]
 ) -> RunLog | None:
-    """Only if something in the program magnifies rounding."""
-    if not baseline.magnifier:
-        return None
-    noise = {**bits, **(options.get("precision") or {})}
-    return run_in_worker(
-        program, device, _schedule(options), absent, noise=noise, is_baseline=True
-    )[1]
+    """None if the program does not survive the noise, as when it asserts an exact value."""
+    log = {"noise": {**bits, **(options.get("precision") or {})}, "is_baseline": True}
+    with contextlib.suppress(ParityError):
+        return run_in_worker(program, device, _schedule(options), absent, **log)[1]
+    return None
 
 
 def _schedule(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,10 +88,8 @@ def _against_compiled(
     """The eager run is checked call by call, and the compiled one is held to its results."""
     device = _active_device()
     module, name = torch.get_device_module(device), label(device)
-    eager, noisy = (
-        RunLog(f"{name}, eager", shares_draws=False),
-        RunLog(name, noise=bits_now(device), shares_draws=False),
-    )
+    eager = RunLog(f"{name}, eager", shares_draws=False)
+    noisy = RunLog(name, noise=bits_now(device), shares_draws=False)
     compiled, state = RunLog(f"{name}, compiled"), module.get_rng_state()
     report = program.run(device, options, eager)
     module.set_rng_state(state)
@@ -136,7 +124,7 @@ def run_here(
         name, bits = (absent.type, bits_now(absent)) if absent else ("", {})
         try:
             _, baseline = run_in_worker(program, "cpu", _schedule(options), name, is_baseline=True)
-            noisy = _noisy_run(program, "cpu", options, name, baseline, bits)
+            noisy = _noisy_run(program, "cpu", options, name, bits)
         except ParityError as error:
             baseline, problem = None, f"Not compared end to end. {error}"
     log = RunLog(label(device) if device else "the device", program.origin) if baseline else None

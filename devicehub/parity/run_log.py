@@ -61,8 +61,7 @@ class RunLog:
     results: list[Excerpt] = field(default_factory=list)
     #: The coarsest roundoff that the run has used.
     roundoff: float = 2.0**-24
-    #: What may have made a large difference out of rounding, and why comparing has ended.
-    magnifier: str | None = None
+    #: Why later values cannot be compared with another run's.
     limit: str | None = None
     step: int = 1
     closed: bool = False
@@ -77,9 +76,6 @@ class RunLog:
         for value in values:
             if isinstance(value, torch.Tensor) and value.is_floating_point():
                 self.roundoff = max(self.roundoff, torch.finfo(value.dtype).eps / 2)
-        chooses = operator.name in traits.SELECTS or operator.name in traits.STEPS
-        if not self.magnifier and (chooses or site.phase != "forward"):
-            self.magnifier = f"{operator.name} at {site}"
 
     def add_noise(self, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
         """As much as another device's rounding would. The exact operators round alike on all."""

@@ -57,8 +57,6 @@ class Session:
         self.prober, self.history = Prober(), History()
         #: The step that the program is in.
         self.step = Step(1)
-        #: Whether any result has differed from the CPU's in a single bit.
-        self.rounded = False
         self.fewest_bits = 23
         self._declared = functools.cache(devices.declared_precision)
         self._remarks: dict[tuple[int, str, str, object], Remark] = {}
@@ -112,7 +110,6 @@ class Session:
             return
         verdict = finding.verdict
         report.checked += 1
-        self.rounded |= verdict.kind != "same"
         report.plot(Point(report.calls, operator.name, verdict.error, not verdict.ok, site))
         self.step.error = max(self.step.error or 0.0, verdict.error)
         self.step.fault |= not verdict.ok

@@ -127,8 +127,6 @@ SELECTS = Trait(
         r"topk|kthvalue": (2, -1),
     }
 )
-#: Like a selection, it can turn a difference of rounding into a large one.
-STEPS = Trait(r"round|floor|ceil|trunc|sign|nonzero")
 #: Rounding a coordinate can move it into the next cell.
 SAMPLES_A_GRID = Trait(r".*grid_sample.*")
 #: The results that are fixed only up to the sign or phase of each vector.

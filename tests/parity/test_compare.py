@@ -101,6 +101,13 @@ def test_training_that_drifts_apart_is_unexplained_unless_rounding_does_that(dev
         assert report.end_to_end.suspect.name.endswith(("at step 7", "at step 8"))
 
 
+@pytest.mark.devices("reordered")
+def test_cancellation_in_a_forward_pass_is_no_drift(device):
+    devicehub.use(device.type, fallback="allow")
+    report = compare(lambda x: x.sum(1) - x.flip(1).sum(1) + 1e-4, torch.randn(64, 500))
+    assert report.ok and report.end_to_end.results[0].distance > 0.01, str(report)
+
+
 @pytest.mark.devices("cpu_ref")
 def test_compiled_is_held_to_eager(device):
     def loses_a_factor(graph, inputs):

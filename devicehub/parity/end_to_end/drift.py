@@ -73,7 +73,7 @@ def _by_rounding(baseline: list[Excerpt], noisy: list[Excerpt], in_order: bool) 
 
 
 def compare_runs(run: RunLog, baseline: RunLog, noisy: RunLog | None = None) -> EndToEnd:
-    """Without a ``noisy`` run, nothing in the program may magnify rounding."""
+    """Without a ``noisy`` run, only a drift that builds up gradually is put down to rounding."""
     outcome = EndToEnd(baseline.device, different_paths=_fork(run, baseline))
     usual, chaos = max(run.roundoff, baseline.roundoff, 2.0**-15), None
     began: dict[str, Drift] = {}
