@@ -31,6 +31,12 @@ SCALED = in_float64(lambda exact, dtype: (exact * 1.001).to(dtype))
 #: The operator, its wrong kernel, the dtype, and a program of x.
 BIASES = {
     "scale": (aten.mm.default, SCALED, torch.bfloat16, lambda x: x @ x),
+    "convolution": (
+        aten.convolution.default,
+        SCALED,
+        torch.bfloat16,
+        lambda x: F.conv1d(x[None], x[:8, :, None]),
+    ),
     "scalar": (aten.dot.default, SCALED, torch.bfloat16, lambda x: [r.dot(r) for r in x]),
     "truncation": (aten.mm.default, in_float64(truncated), torch.float16, lambda x: x @ x),
     "last place": (aten.exp.default, in_float64(truncated), torch.float32, torch.exp),

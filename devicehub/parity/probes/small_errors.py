@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from devicehub.parity.calls import devices
 from devicehub.parity.calls.call import Call, unobserved
 from devicehub.parity.calls.check import Comparison, Finding, Standard, check, compare
 from devicehub.parity.report.findings import Divergence
@@ -40,6 +41,14 @@ class Suspect:
     allowed: float = 0.0
 
 
+def _is_composed(suspect: Suspect) -> bool:
+    """Of other arithmetic. torch's own composites of a product or a copy only pass it on."""
+    operator, decomposed = suspect.call.operator, suspect.route == "decomposed"
+    if operator.name in traits.PRECISION_SWITCH or operator.name in traits.MOVES:
+        return decomposed and devices.is_plugin(suspect.device)
+    return decomposed or operator.is_composed
+
+
 class SmallErrors:
     def __init__(self) -> None:
         self._tallies: dict[object, bias.Tally] = defaultdict(bias.Tally)
@@ -61,11 +70,7 @@ class SmallErrors:
             key = operator.name, subject.partition("[")[0], cpu.dtype
             if len(self._suspects[key]) >= MOST_SUSPICIONS or identical(got, cpu):
                 continue
-            composed, bits = (
-                route == "decomposed"
-                or (operator.is_composed and operator.name not in traits.MOVES),
-                suspect.standard.bits,
-            )
+            composed, bits = _is_composed(suspect), suspect.standard.bits
             allowed = bias.allowed_bias(
                 cpu.dtype, operator.name, both.args, both.kwargs, bits, composed
             )
