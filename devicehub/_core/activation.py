@@ -217,6 +217,11 @@ def torch_mismatch(version: str) -> str | None:
             f"devicehub was imported from its source folder, {BUILT_FOR.parent}, where nothing is "
             "built: start Python in another folder, or run `make build`."
         )
+    if not any(BUILT_FOR.parent.glob("_bridge*.so")):
+        return (
+            "This build of devicehub has only `devicehub emulate`: install it again without "
+            "-DDEVICEHUB_EMULATOR=ONLY in CMAKE_ARGS."
+        )
     built_for = BUILT_FOR.read_text()
     if version.split(".")[:2] == built_for.split("."):
         return None
