@@ -8,6 +8,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from devicehub import _bridge
@@ -17,6 +18,7 @@ from devicehub.plugin import Collectives
 STAGED = "staged"
 
 _library: Collectives | None = None
+_backends: dict[str, Callable[..., Any]] = {}
 
 
 def set_library(library: Collectives | None) -> None:
@@ -27,16 +29,32 @@ def set_library(library: Collectives | None) -> None:
 def register_backends(device: str) -> None:
     """The first backend that names a device becomes its default."""
     if _library:
-        _register(device, _library.backend, _bridge.library_process_group, _library.table.address)
-    _register(device, STAGED, _bridge.staged_process_group, _new_gloo)
+        table = _library.table.address
+        _backends[_library.backend] = functools.partial(_bridge.library_process_group, table)
+    _backends[STAGED] = functools.partial(_bridge.staged_process_group, _new_gloo)
+    for backend in _backends:
+        creator = functools.partial(_create_for_torch, backend)
+        dist.Backend.register_backend(backend, creator, extended_api=True, devices=[device])
+    _bridge.ProcessGroup.create = staticmethod(_create)
+    getattr(torch, device).ProcessGroup = _bridge.ProcessGroup
 
 
-def _register(device: str, backend: str, new_group: Callable[..., Any], transport: Any) -> None:
-    def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-        _shut_down_at_exit()
-        return new_group(backend, transport, store, rank, size, timeout)
+def _create(store: dist.Store, rank: int, size: int, options: Any) -> Any:
+    """A group of the backend that the options name, of which torch.distributed knows nothing."""
+    if options.backend not in _backends:
+        raise ValueError(f"The device has {' and '.join(_backends)}, not {options.backend!r}.")
+    if not 0 <= rank < size:
+        raise ValueError(f"Rank {rank} is not in a group of {size}.")
+    _shut_down_at_exit()
+    return _backends[options.backend](store, rank, size, options)
 
-    dist.Backend.register_backend(backend, create, devices=[device])
+
+def _create_for_torch(backend: str, group: Any, given: Any) -> Any:
+    options = _bridge.ProcessGroup.Options(backend, group.timeout)
+    # Others are meant for another backend of the group, or for NCCL.
+    if isinstance(given, _bridge.ProcessGroup.Options):
+        options.settings = given.settings
+    return _create(group.store, group.group_rank, group.group_size, options)
 
 
 def _new_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:

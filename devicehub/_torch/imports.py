@@ -55,8 +55,10 @@ def around_import(name: str, wrapper: Wrapper) -> None:
 def after_import(name: str, action: Execute) -> None:
     """Call ``action(module)`` now if the module is loaded, and otherwise as soon as it is."""
 
+    earlier = _finder.wrappers.get(name)
+
     def execute_and_act(execute: Execute, module: ModuleType) -> None:
-        execute(module)
+        earlier(execute, module) if earlier else execute(module)
         action(module)
 
     if module := sys.modules.get(name):

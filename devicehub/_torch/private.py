@@ -61,6 +61,15 @@ NEEDS: dict[str, dict[str, str]] = {
         "?.nn.modules.linear_cross_entropy_options": "_AUTO_DEFAULTS "
         "LinearCrossEntropyOptions._resolve_auto_acc_dtype"
     },
+    "Attention on DTensors": {
+        ".distributed.tensor": "DTensor._op_dispatcher._custom_op_handlers "
+        "DTensor._op_dispatcher.unwrap_to_op_info",
+    },
+    "Context parallelism": {
+        "?.distributed.tensor.experimental._context_parallel._attention": (
+            "_templated_ring_attention _templated_ring_attention_backward"
+        )
+    },
     "torch.compile": {
         "": "_TorchCompileInductorWrapper UntypedStorage()._cdata",
         "._C": "_storage_Use_Count",

@@ -30,11 +30,12 @@ dh_launch=72 size=0 card=8 stream=16 addresses=24 scratch=32 random=40 output=48
 dh_kernel=64 size=0 op=8 arguments=16 flags=24 data=32 prepare=40 run=48 release=56
 dh_kernel_api=48 table=0 count=32 kernels=40
 dh_storage_api=40 table=0 lay_out=32
-dh_membership=48 size=0 card=8 rank=12 rank_count=16 invitation=24 timeout_milliseconds=32 pair=40
+dh_membership=56 size=0 card=8 rank=12 rank_count=16 invitation=24 timeout_milliseconds=32 pair=40
+    settings=48
 dh_reduction=48 size=0 from=8 to=16 count=24 dtype=32 op=36 root=40
 dh_transfer=24 address=0 bytes=8 peer=16 sends=20
-dh_collectives_api=128 table=0 invitation_bytes=32 invite=40 join=48 leave=56 check=64 broadcast=72
-    all_gather=80 exchange=88 all_reduce=96 reduce=104 reduce_scatter=112 all_to_all=120
+dh_collectives_api=136 table=0 invitation_bytes=32 invite=40 join=48 leave=56 check=64 broadcast=72
+    all_gather=80 exchange=88 all_reduce=96 reduce=104 reduce_scatter=112 all_to_all=120 name=128
 """
 CONSTANTS = """
 DH_ABI_MAJOR=1 DH_ABI_MINOR=1 DH_ABI_VERSION=0x10001
@@ -136,11 +137,12 @@ for resized.sizes, resized.version, cause in {refusals}:
         devicehub.use("resized")
 
 import ctypes, datetime, devicehub._bridge
-group = torch.distributed.HashStore(), 0, 1, datetime.timedelta(1)
+options = devicehub._bridge.ProcessGroup.Options("any", datetime.timedelta(1))
+group = torch.distributed.HashStore(), 0, 1, options
 for size, version, cause in [(88, 1, "take 96"), (96, 1, "must fill in"), (96, 2, "version 2.0")]:
     table = (ctypes.c_size_t * 12)(size, version)
     with pytest.raises(RuntimeError, match="devicehub_collectives.*" + cause):
-        devicehub._bridge.library_process_group("any", ctypes.addressof(table), *group)
+        devicehub._bridge.library_process_group(ctypes.addressof(table), *group)
 
 resized.sizes, resized.version = dict(), 1 | 1 << 16
 """

@@ -4,9 +4,11 @@ import copy
 import runpy
 
 import processes
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
+from distributed import attention_checks
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import DeviceMesh
@@ -16,6 +18,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 task = runpy.run_path(processes.ROOT / "examples/distributed/task.py")
+# They share these ranks, since starting ranks is what takes the time.
+globals().update(each for each in vars(attention_checks).items() if each[0].startswith("check_"))
 
 
 def trained(model, device="cpu", rank=0, size=1):
@@ -146,6 +150,31 @@ def check_a_group_with_gloo_for_the_cpu(me):
     for tensor in [torch.ones(2), torch.ones(2).to(me.device)]:
         dist.all_reduce(tensor, group=group)
         assert tensor.tolist() == [me.size] * 2
+
+
+def check_split_groups(me):
+    def total(group):
+        tensor = torch.tensor([10**me.rank]).to(me.device)
+        dist.all_reduce(tensor, group=group)
+        return tensor.item()
+
+    dist.group.WORLD.bound_device_id = me.device  # as init_process_group(device_id=...) does
+    for _ in range(2):  # torch gives the second the name of the first
+        group = dist.split_group(split_ranks=[[0, 2], [1, 3]])
+        assert (group.rank(), total(group)) == (me.rank // 2, [101, 1010][me.rank % 2])
+        dist.destroy_process_group(group)
+    # With a bound device, a mesh splits too.
+    assert total(mesh_of(me, 2, 2).get_group("shards")) == [11, 1100][me.rank // 2]
+    with pytest.raises(ValueError, match="Rank 7 is not in"):
+        dist.split_group(split_ranks=[[0, 7]])
+    three = dist.split_group(split_ranks=[[1, 2, 3]])
+    assert total(three) == 1110 if me.rank else three is None
+    if me.rank:
+        two = dist.split_group(three, [[0, 2]])
+        assert two is None if me.rank == 2 else total(two) == 1010
+    left_out = dist.new_group([0, 1])
+    assert me.rank > 1 or total(left_out) == 11
+    dist.group.WORLD.bound_device_id = None
 
 
 def check_work_that_is_pending_at_exit(me):

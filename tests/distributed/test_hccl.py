@@ -21,6 +21,14 @@ SUM, PROD = 0, 1
 CONFIG_MEMBERS = {
     "buffer_megabytes": "hcclBufferSize",
     "deterministic": "hcclDeterministic",
+    "user_id": "hcclUdi",
+    "expansion_mode": "hcclOpExpansionMode",
+    "world_rank": "hcclWorldRankID",
+    "job": "hcclJobID",
+    "algorithm": "hcclAlgo",
+    "retry": "hcclRetryEnable",
+    "retry_parameters": "hcclRetryParams",
+    "buffer_name": "hcclBufferName",
     "traffic_class": "hcclRdmaTrafficClass",
     "service_level": "hcclRdmaServiceLevel",
     "timeout_seconds": "hcclExecTimeOut",
@@ -83,8 +91,8 @@ def check_what_an_a2_refuses(me):
     runtime.aclGetRecentErrMsg()
 
 
-def fails_in_a_new_group(call, message):
-    group = dist.new_group(timeout=timedelta(seconds=20))
+def fails_in_a_new_group(call, message, **options):
+    group = dist.new_group(timeout=timedelta(seconds=20), **options)
     with pytest.raises(RuntimeError, match=message):
         call(group)
         torch.accelerator.current_stream().synchronize()
@@ -109,6 +117,61 @@ def check_a_tensor_that_is_used_too_early(me):
 def check_two_ranks_on_one_card(me):
     tensor = torch.ones(2).to("npu:0")
     fails_in_a_new_group(lambda group: dist.all_reduce(tensor, group=group), "both use card 0")
+
+
+def hccl_options(**config):
+    from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+
+    options = ProcessGroupHCCL.Options()
+    options.hccl_config = config
+    return options
+
+
+def check_group_options_reach_hccl(me):
+    tensor = torch.ones(2).to(me.device)
+
+    def reduce(group):
+        dist.all_reduce(tensor, group=group)
+
+    fails_in_a_new_group(reduce, "buffer size is 0", pg_options=hccl_options(hccl_buffer_size=0))
+    fails_in_a_new_group(reduce, "is negative", pg_options=hccl_options(hccl_exec_timeout=-5))
+    for wrong in [{"hccl_buffer_size": "9"}, {"hccl_buffer_size": -1}, {"hccl_algo": 1}]:
+        with pytest.raises(TypeError, match=f"{next(iter(wrong))} must be"):
+            hccl_options(**wrong)
+    with pytest.warns(match="no key 'buffer'"):
+        hccl_options(buffer=1)
+
+    dist.group.WORLD.bound_device_id = me.device
+    config = {"hccl_buffer_size": 0, "group_name": "experts"}
+    parent = dist.split_group(split_ranks=[[0, 1]], pg_options=hccl_options(**config))
+    child = dist.split_group(parent, [[0, 1]])
+    dist.group.WORLD.bound_device_id = None
+    assert child._get_backend(me.device).options.hccl_config == config
+    with pytest.raises(RuntimeError, match="buffer size is 0"):
+        reduce(child)
+
+
+def check_the_names_of_communicators(me):
+    backends = [dist.new_group()._get_backend(me.device) for _ in range(2)]
+    assert backends[0].get_hccl_comm_name(me.rank, init_comm=False) == ""
+    names, everyones = [each.get_hccl_comm_name(me.rank) for each in backends], [None, None]
+    assert all(names) and names[0] != names[1]
+    assert backends[0].get_hccl_comm_name(me.rank, init_comm=False) == names[0]
+    dist.all_gather_object(everyones, names)
+    assert everyones == [names, names]
+
+
+def check_groups_that_are_made_directly(me):
+    from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+
+    store, tensor = dist.FileStore(str(me.folder / "direct")), torch.ones(2).to(me.device)
+    for name in "ab":
+        options = hccl_options(hccl_buffer_size=8)
+        options.group_id = name
+        group = ProcessGroupHCCL(store, me.rank, me.size, options)
+        assert isinstance(group, ProcessGroupHCCL)
+        group.allreduce([tensor]).wait()
+    assert tensor.tolist() == [4, 4]
 
 
 def check_choosing_the_interface(me):

@@ -1,6 +1,6 @@
 """What torch decides by a device's name, or by a bare address, and offers no interface for.
 
-docs/patches.md lists each patch. None changes a call that does not touch the plugin's device.
+docs/patches.md lists each patch. None changes the result of a call that does not touch the device.
 """
 
 from __future__ import annotations
@@ -11,7 +11,14 @@ from types import ModuleType
 from typing import Any
 
 from devicehub._torch import compiling, imports, private
-from devicehub._torch.patches import addresses, checkpoints, data_parallel, device_names, processes
+from devicehub._torch.patches import (
+    addresses,
+    attention,
+    checkpoints,
+    data_parallel,
+    device_names,
+    processes,
+)
 
 Patch = Callable[[str, ModuleType], None]
 Disable = Callable[[str, Callable[..., Any]], None]
@@ -40,6 +47,10 @@ def _guard(module: str, path: str) -> Disable:
     return disable
 
 
+def _leave_to_torch(device_type: str, refuse: Callable[..., Any]) -> None:
+    """For a feature that torch itself refuses clearly without the patch."""
+
+
 #: By feature of ``private.NEEDS``: what disables it, and its patches by the module they wait for.
 PATCHES: dict[str, tuple[Disable, dict[str, Patch]]] = {
     "Saving and loading device tensors": (checkpoints.disable, {"torch": checkpoints.install}),
@@ -60,6 +71,10 @@ PATCHES: dict[str, tuple[Disable, dict[str, Patch]]] = {
         _guard("torch.nn.functional", "linear_cross_entropy"),
         {"torch.nn.modules.linear_cross_entropy_options": device_names.accumulate_as_the_cpu_does},
     ),
+    "Attention on DTensors": (
+        _leave_to_torch,
+        {"torch.distributed.tensor": attention.shard},
+    ),
     "torch.compile": (
         compiling.disable,
         {"torch": compiling.install, "torch._prims.rng_prims": device_names.recompute_random},
@@ -68,7 +83,12 @@ PATCHES: dict[str, tuple[Disable, dict[str, Patch]]] = {
 
 
 def install(device_type: str) -> None:
-    for needs_no_private_name in (addresses.patch_slices, data_parallel.install, processes.install):
+    for needs_no_private_name in (
+        addresses.patch_slices,
+        attention.install,
+        data_parallel.install,
+        processes.install,
+    ):
         needs_no_private_name(device_type)
     for feature, (disable, patches) in PATCHES.items():
         for module, patch in patches.items():

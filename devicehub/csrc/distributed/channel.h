@@ -31,6 +31,7 @@ class Channel {
   // Whether the destructor would wait for other ranks, or for the thread that it runs on.
   bool busy() const { return in_flight_ > 0; }
   bool on_own_thread() const { return thread_ && thread_->inThreadPool(); }
+  std::string name() const { return communicator_->name(); }
 
  private:
   const std::unique_ptr<Communicator> communicator_;

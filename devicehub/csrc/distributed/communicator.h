@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
 
@@ -18,6 +19,8 @@ namespace devicehub::distributed {
 
 using Milliseconds = std::chrono::milliseconds;
 using StorePointer = c10::intrusive_ptr<c10d::Store>;
+// For the plugin's library, by name.
+using Settings = std::map<std::string, std::string>;
 
 struct Membership {
   StorePointer store;  // with a prefix that belongs to this communicator
@@ -26,6 +29,7 @@ struct Membership {
   int size;
   Milliseconds timeout;
   bool pair;
+  const Settings& settings;
 };
 
 struct Transfer {
@@ -48,6 +52,8 @@ class Communicator {
   // Raises if earlier work has failed.
   virtual void check() = 0;
   virtual bool failure_was_raised() = 0;
+  // Empty if the library has none for it.
+  virtual std::string name() const { return {}; }
 
   virtual void broadcast(const at::Tensor& tensor, int root) = 0;
   virtual void all_gather(const at::Tensor& to, const at::Tensor& from) = 0;

@@ -38,11 +38,12 @@ void meet(c10d::Store& store, int rank, int size, Milliseconds timeout) {
 }  // namespace
 
 Connections::Connections(Connect connect, StorePointer store, int rank, int size,
-                         Milliseconds timeout)
+                         Milliseconds timeout, Settings settings)
     : connect_(std::move(connect)),
       store_(std::move(store)),
       rank_(rank),
       size_(size),
+      settings_(std::move(settings)),
       timeout_(timeout) {
   const WithoutGil unlocked;
   const std::lock_guard lock(living.mutex);
@@ -81,7 +82,7 @@ void Connections::open(Route route, int rank, int size) {
   // Libraries have their own limit on the wait for a late rank. The group's is the one to keep.
   meet(*store, rank, size, timeout_);
   auto channel = std::make_shared<Channel>(
-      connect_({store, card_, rank, size, timeout_, route != kAll}), card_);
+      connect_({store, card_, rank, size, timeout_, route != kAll, settings_}), card_);
   channels_[route] = std::move(channel);
 }
 
@@ -108,6 +109,13 @@ void Connections::meet_in_store(std::optional<Milliseconds> timeout) {
   check_open();
   meet(*within(store_, c10::str("barrier ", meetings_++)), rank_, size_,
        timeout.value_or(timeout_));
+}
+
+// torch's own prefix recurs when a group is destroyed and made again, and its keys remain.
+StorePointer Connections::store_for_split(const std::vector<int>& ranks) {
+  const std::lock_guard lock(mutex_);
+  check_open();
+  return within(store_, c10::str("split ", splits_[ranks]++, " of ", c10::Join(",", ranks)));
 }
 
 void Connections::set_timeout(Milliseconds timeout) {

@@ -9,7 +9,8 @@ namespace devicehub::distributed {
 
 class Connections {
  public:
-  Connections(Connect connect, StorePointer store, int rank, int size, Milliseconds timeout);
+  Connections(Connect connect, StorePointer store, int rank, int size, Milliseconds timeout,
+              Settings settings);
   ~Connections();
 
   // Ties the group to the first card that it is given, and refuses any other.
@@ -26,6 +27,10 @@ class Connections {
   // A barrier that needs no card.
   void meet_in_store(std::optional<Milliseconds> timeout);
 
+  // For a group that is split from this one.
+  const Connect& connect() const { return connect_; }
+  StorePointer store_for_split(const std::vector<int>& ranks);
+
   void set_timeout(Milliseconds timeout);
   void close(bool wait);
   static void close_all();
@@ -41,6 +46,7 @@ class Connections {
   const StorePointer store_;
   const int rank_;
   const int size_;
+  const Settings settings_;
   std::atomic<int> card_ = -1;
   std::atomic<bool> reaches_all_ = false;
 
@@ -48,6 +54,7 @@ class Connections {
   Milliseconds timeout_;
   std::map<Route, std::shared_ptr<Channel>> channels_;
   int meetings_ = 0;
+  std::map<std::vector<int>, int> splits_;
   bool closed_ = false;
 };
 

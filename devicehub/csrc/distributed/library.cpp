@@ -23,9 +23,13 @@ class LibraryCommunicator final : public Communicator {
       invitation = member.store->get("invitation");
       TORCH_CHECK(invitation.size() == api.invitation_bytes, "Rank 0 uses another library.");
     }
+    std::vector<const char*> settings;
+    for (const auto& [name, value] : member.settings)
+      settings.insert(settings.end(), {name.c_str(), value.c_str()});
+    settings.push_back(nullptr);
     const dh_membership membership{
-        sizeof membership,      card_,      rank, size, invitation.data(),
-        member.timeout.count(), member.pair};
+        sizeof membership,      card_,       rank,           size, invitation.data(),
+        member.timeout.count(), member.pair, settings.data()};
     succeeds(api.join(api.table.context, &membership, &handle_), "joining the other ranks");
     const std::lock_guard lock(joined_.mutex);
     joined_.communicators.insert(this);
@@ -50,6 +54,10 @@ class LibraryCommunicator final : public Communicator {
   bool failure_was_raised() override {
     const std::lock_guard lock(joined_.mutex);
     return !failure_.empty();
+  }
+
+  std::string name() const override {
+    return api_.name ? api_.name(api_.table.context, handle_) : "";
   }
 
   void broadcast(const at::Tensor& tensor, int root) override {

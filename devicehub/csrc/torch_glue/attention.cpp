@@ -4,6 +4,7 @@
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "calls/cpu_checks.h"
 #include "dispatch/dispatch.h"
@@ -75,6 +76,12 @@ int64_t choose_among_enabled(c10::function_ref<int64_t()> as_on_cpu) {
   }
 }
 
+// A subclass such as DTensor cannot take the plain causal mask that the unfused form makes.
+bool is_real_subclass(const at::Tensor& tensor) {
+  return tensor.key_set().has(c10::DispatchKey::Python) &&
+         !c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE);
+}
+
 // The fused form is the CPU's own operator, so it always has a fallback and a reference.
 int64_t choose(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                const Mask& mask, double dropout, bool causal, std::optional<double> scale,
@@ -82,7 +89,7 @@ int64_t choose(const at::Tensor& query, const at::Tensor& key, const at::Tensor&
   static const bool fused =
       backend.cpu_kernels ||
       !operator_named("aten::_scaled_dot_product_flash_attention_for_cpu").kernels.empty();
-  if (!fused) return static_cast<int64_t>(at::SDPBackend::math);
+  if (!fused && !is_real_subclass(query)) return static_cast<int64_t>(at::SDPBackend::math);
   const int64_t choice = choose_among_enabled([&] {
     return at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout, causal, scale,
                                              grouped);

@@ -26,6 +26,8 @@ typedef struct dh_membership {
   /* Work that has waited this long for another rank must fail, and `check` must then say so. */
   int64_t timeout_milliseconds;
   int32_t pair; /* nonzero: two ranks that will only call `exchange`, so small buffers will do */
+  /* Since minor version 2. From the group's options: a name, its value, and so on until NULL. */
+  const char* const* settings;
 } dh_membership;
 
 typedef enum dh_reduce_op { DH_SUM = 0, DH_PRODUCT = 1, DH_MIN = 2, DH_MAX = 3 } dh_reduce_op;
@@ -82,6 +84,8 @@ typedef struct dh_collectives_api {
   dh_status (*all_to_all)(void* context, dh_communicator communicator, const void* from,
                           const uint64_t* sent_bytes, void* to, const uint64_t* received_bytes,
                           dh_stream stream);
+  /* Optional, and since minor version 2. The library's name for it, valid until it is left. */
+  const char* (*name)(void* context, dh_communicator communicator);
 } dh_collectives_api;
 
 #ifdef __cplusplus

@@ -4,10 +4,12 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <cstring>
 #include <limits>
 #include <mutex>
 #include <numeric>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "cann.h"
@@ -27,6 +29,7 @@ struct Member {
   hccl::Comm comm;
   int32_t card;
   int32_t rank_count;
+  char name[sizeof(hccl::Config::name)] = {};
 };
 
 const hccl::Functions& library() {
@@ -66,24 +69,55 @@ dh_status invite(void*, int32_t card, void* invitation) {
   });
 }
 
+// The keys of torch_npu's hccl_config. process_group.py has checked the values.
+void configure(hccl::Config& config, std::string_view key, const char* value) {
+  const auto number = [&](std::string_view name, auto& member) {
+    if (key == name) member = std::strtoull(value, nullptr, 10);
+  };
+  const auto text = [&](std::string_view name, auto& member) {
+    if (key == name) std::strncpy(member, value, sizeof member - 1);
+  };
+  number("hccl_buffer_size", config.buffer_megabytes);
+  number("hccl_exec_timeout", config.timeout_seconds);
+  number("hccl_job_id", config.job);
+  number("hccl_op_expansion_mode", config.expansion_mode);
+  number("hccl_sdma_qos", config.quality_of_service);
+  number("hccl_world_rank_id", config.world_rank);
+  number("qos_service_level", config.service_level);
+  number("qos_traffic_class", config.traffic_class);
+  text("group_name", config.user_id);
+  text("hccl_algo", config.algorithm);
+  text("hccl_buffer_name", config.buffer_name);
+  text("hccl_retry_enable", config.retry);
+  text("hccl_retry_params", config.retry_parameters);
+}
+
 dh_status join(void*, const dh_membership* membership, dh_communicator* handle) {
   return on_card(membership->card, [&] {
     follow_determinism();
     hccl::Config config;
-    if (membership->pair) config.buffer_megabytes = kPairBufferMegabytes;
     if (!std::getenv("HCCL_EXEC_TIMEOUT")) {
       config.timeout_seconds = std::clamp<int64_t>((membership->timeout_milliseconds + 999) / 1000,
                                                    1, std::numeric_limits<int32_t>::max());
     }
-    hccl::Comm comm = nullptr;
+    for (auto setting = membership->settings; *setting; setting += 2)
+      configure(config, setting[0], setting[1]);
+    if (membership->pair) {
+      config.buffer_megabytes = kPairBufferMegabytes;
+      config.buffer_name[0] = 0;
+    }
+    Member member{nullptr, membership->card, membership->rank_count};
     check_hccl(
         library().HcclCommInitRootInfoConfig(
             membership->rank_count, static_cast<const hccl::RootInfo*>(membership->invitation),
-            membership->rank, &config, &comm),
+            membership->rank, &config, &member.comm),
         "HcclCommInitRootInfoConfig");
-    *handle = new Member{comm, membership->card, membership->rank_count};
+    check_hccl(library().HcclGetCommName(member.comm, member.name), "HcclGetCommName");
+    *handle = new Member(member);
   });
 }
+
+const char* name_of(void*, dh_communicator handle) { return static_cast<Member*>(handle)->name; }
 
 void leave(void*, dh_communicator handle) {
   const Member* member = static_cast<Member*>(handle);
@@ -202,6 +236,7 @@ NPU_EXPORT const dh_collectives_api devicehub_npu_collectives = {
     .reduce = reduce,
     .reduce_scatter = reduce_scatter,
     .all_to_all = all_to_all,
+    .name = name_of,
 };
 
 }  // namespace npu

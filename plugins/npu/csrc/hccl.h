@@ -73,6 +73,7 @@ struct Functions : acl::Library {
                                        Comm*) = need("HcclCommInitRootInfoConfig");
   Result (*HcclSetConfig)(Option, OptionValue) = need("HcclSetConfig");
   Result (*HcclCommDestroy)(Comm) = need("HcclCommDestroy");
+  Result (*HcclGetCommName)(Comm, char*) = need("HcclGetCommName");
   Result (*HcclGetCommAsyncError)(Comm, Result*) = need("HcclGetCommAsyncError");
 
   Result (*HcclBroadcast)(void*, uint64_t, DataType, uint32_t, Comm,
