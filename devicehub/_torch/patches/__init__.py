@@ -17,6 +17,7 @@ from devicehub._torch.patches import (
     checkpoints,
     data_parallel,
     device_names,
+    lightning,
     processes,
 )
 
@@ -87,6 +88,7 @@ def install(device_type: str) -> None:
         addresses.patch_slices,
         attention.install,
         data_parallel.install,
+        lightning.install,
         processes.install,
     ):
         needs_no_private_name(device_type)
