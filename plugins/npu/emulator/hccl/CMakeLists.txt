@@ -1,6 +1,6 @@
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 
-add_library(hccl SHARED collectives.cpp communicator.cpp gloo.cpp rounds.cpp)
+add_library(hccl SHARED collectives.cpp communicator.cpp gloo.cpp rounds.cpp threads.cpp unsupported.cpp)
 target_link_libraries(hccl PRIVATE ascendcl torch_cpu_library Python::Module ${CMAKE_DL_LIBS})
 # Python's functions come from the process that loads the library.
 target_link_options(hccl PRIVATE LINKER:-z,undefs)

@@ -99,7 +99,7 @@ template <class Describe>
 int collective(const char* call, Communicator* handle, Stream* stream, Describe describe) {
   return hcclApi(call, [&] {
     require(stream, kNull, "the stream is null");
-    const auto lock = lockRuntime();
+    auto lock = lockRuntime();
     const auto member = Communicator::get(handle).member;
     Stream& queue = currentStream(stream);
     require(queue.card == member->card, kBadParameter, "the communicator belongs to card ",
@@ -107,7 +107,7 @@ int collective(const char* call, Communicator* handle, Stream* stream, Describe 
     Round round{call};
     describe(*member, round);
     if (group_depth > 0) return hold({call, member, stream, std::move(round)});
-    launch(call, member, queue, std::move(round));
+    launch(call, member, queue, std::move(round), lock);
   });
 }
 
@@ -138,9 +138,9 @@ ACL_API int HcclGroupEnd() {
   return hcclApi(__func__, [] {
     require(group_depth > 0, kNotSupported, "no group was started");
     if (--group_depth > 0) return;
-    const auto lock = lockRuntime();
+    auto lock = lockRuntime();
     for (auto& [call, member, stream, round] : std::exchange(held, {})) {
-      launch(call, member, currentStream(stream), std::move(round));
+      launch(call, member, currentStream(stream), std::move(round), lock);
     }
   });
 }
@@ -169,6 +169,19 @@ ACL_API int HcclReduceScatter(void* from, void* to, uint64_t count, DataType typ
   return collective(__func__, handle, stream, [&](const Member& member, Round& round) {
     reduces(round, type, op);
     round.sent = even(member, {from, type}, count);
+    round.received = whole(member, {to, type}, count);
+  });
+}
+
+ACL_API int HcclReduceScatterV(void* from, const uint64_t* counts, const uint64_t* offsets,
+                               void* to, uint64_t count, DataType type, ReduceOp op,
+                               Communicator* handle, Stream* stream) {
+  return collective(__func__, handle, stream, [&](const Member& member, Round& round) {
+    require(op != kProd && type != kInt64, kNotSupported,
+            "for uneven parts, an A2 has no product and no int64");
+    requireApart(from, to);
+    reduces(round, type, op);
+    round.sent = uneven(member, {from, type}, counts, offsets);
     round.received = whole(member, {to, type}, count);
   });
 }

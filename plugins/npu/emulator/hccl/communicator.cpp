@@ -1,8 +1,11 @@
 #include "hccl/communicator.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+
+#include "hccl/threads.h"
 
 namespace emulator::hccl {
 namespace {
@@ -78,6 +81,27 @@ ACL_API int HcclCommInitRootInfoConfig(uint32_t size, const char* root_info, uin
     require(config->magic == kMagic, kBadParameter, "the configuration was not initialised");
     require(config->buffer_megabytes > 0, kBadParameter, "the buffer size is 0");
     create(size, root_info, rank, config, handle);
+  });
+}
+
+// torch_npu broadcasts a tensor to several cards of one process with these.
+ACL_API int HcclCommInitAll(uint32_t size, const int32_t* cards, Communicator** handles) {
+  return hcclApi(__func__, [&] {
+    require(cards && handles, kNull, "an argument is null");
+    require(size > 0, kBadParameter, "there is no card");
+    const auto lock = lockRuntime();
+    const std::chrono::milliseconds timeout = timeoutOf(nullptr);
+    for (const int32_t id : std::span(cards, size)) {
+      device(id);
+      require(std::count(cards, cards + size, id) == 1, kBadParameter, "card ", id, " is repeated");
+    }
+    const auto wires = connectThreads(size);
+    for (uint32_t rank = 0; rank < size; ++rank) {
+      const std::string name = text("cards from ", cards[0]);
+      handles[rank] = Communicator::create();
+      handles[rank]->member.reset(
+          new Member{wires[rank], &device(cards[rank]), rank, size, timeout, name, true});
+    }
   });
 }
 

@@ -29,6 +29,7 @@ struct Member {
   uint32_t rank, size;
   std::chrono::milliseconds timeout;
   std::string name;
+  bool among_threads = false;  // the other ranks are in this process
 
   bool in_use = false;  // under the runtime's lock
   std::atomic<bool> destroyed = false;

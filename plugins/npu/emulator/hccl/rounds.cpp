@@ -126,11 +126,11 @@ class Flight {
         if (!repeats(i)) std::copy_n(memory(part), part.bytes, cargo_.sent[i].get());
       }
       for (const Part& part : round_.received) cargo_.received.push_back(newBytes(part.bytes));
-      std::packaged_task<void()> talk(
+      std::packaged_task<void()> talking(
           [wire = member_->wire, rank = member_->rank, timeout = member_->timeout, round = round_,
            cargo = cargo_] { converse(*wire, rank, timeout, round, cargo); });
-      talked_ = talk.get_future();
-      std::thread(std::move(talk)).detach();
+      talked_ = talking.get_future();
+      std::thread(std::move(talking)).detach();
       member_->in_use = true;
     });
   }
@@ -140,11 +140,13 @@ class Flight {
            talked_.wait_until(deadline) == std::future_status::ready;
   }
 
+  std::shared_future<void> talk() const { return talked_; }
+
   void end() {
     if (!talked_.valid()) return;
     member_->in_use = false;
     guarded([&] {
-      std::future<void> talked = std::move(talked_);
+      const auto talked = std::exchange(talked_, {});
       while (talked.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
         requireAlive();
       }
@@ -203,12 +205,15 @@ class Flight {
   std::shared_ptr<Member> member_;
   Round round_;
   Cargo cargo_;
-  std::future<void> talked_;
+  std::shared_future<void> talked_;
 };
 
 }  // namespace
 
-void launch(const char* call, const std::shared_ptr<Member>& member, Stream& stream, Round round) {
+void launch(const char* call, const std::shared_ptr<Member>& member, Stream& stream, Round round,
+            std::unique_lock<std::mutex>& lock) {
+  require(!(member->among_threads && stream.capture), kNotSupported,
+          "the emulator cannot capture a communicator of HcclCommInitAll");
   std::vector<Access> accesses;
   for (const auto* parts : {&round.sent, &round.received}) {
     for (const Part& part : *parts) {
@@ -229,6 +234,12 @@ void launch(const char* call, const std::shared_ptr<Member>& member, Stream& str
                    .work = [flight] { flight->end(); },
                    .may_run_early = never,
                    .await = [flight](Deadline deadline) { return flight->await(deadline); }});
+  // A later wait would hold the lock that the other ranks need for their own launches.
+  if (const auto talk = flight->talk(); member->among_threads && talk.valid()) {
+    lock.unlock();
+    talk.wait();
+    lock.lock();
+  }
 }
 
 }  // namespace emulator::hccl

@@ -40,7 +40,8 @@ struct Round {
   std::optional<std::pair<DataType, ReduceOp>> reduction;
 };
 
-// Needs the runtime's lock.
-void launch(const char* call, const std::shared_ptr<Member>& member, Stream& stream, Round round);
+// Needs the runtime's lock, and may let go of it for a while.
+void launch(const char* call, const std::shared_ptr<Member>& member, Stream& stream, Round round,
+            std::unique_lock<std::mutex>& lock);
 
 }  // namespace emulator::hccl
