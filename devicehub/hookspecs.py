@@ -101,6 +101,12 @@ def devicehub_packages() -> Path:
     raise NotImplementedError
 
 
+@hookspec(firstresult=True)
+def devicehub_environment() -> dict[str, str]:
+    """Optional, before torch. Return the variables that ``devicehub run`` sets for its command."""
+    raise NotImplementedError
+
+
 @hookspec
 def devicehub_activated(module: ModuleType) -> None:
     """Optional. The device works now: add the vendor's own names to ``torch.<device>``."""

@@ -43,7 +43,7 @@ def hooked_environment(**variables: str) -> dict[str, str]:
 
 
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
-    registry.load(args.device)
+    hooks = registry.load(args.device)
     if args.module:
         command = [sys.executable, "-m", *args.module, *args.program]
     elif args.program[:1] == ["--"]:
@@ -52,7 +52,9 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         command = args.program and [sys.executable, *args.program]
     if not command:
         parser.error("give a script, -m and a module, or -- and a command")
-    environment = hooked_environment(DEVICEHUB_DEVICE=args.device)
+    with registry.blaming(args.device, "devicehub_environment"):
+        environment = hooked_environment(**hooks.devicehub_environment() or {})
+    environment["DEVICEHUB_DEVICE"] = args.device
     if args.fallback:
         environment["DEVICEHUB_FALLBACK"] = args.fallback
     if args.missing_kernels:

@@ -87,6 +87,11 @@ def devicehub_packages() -> Path:
 
 
 @hookimpl
+def devicehub_environment() -> dict[str, str]:
+    return runtime.environment()
+
+
+@hookimpl
 def devicehub_activated(module: ModuleType) -> None:
     from devicehub_npu import device_module, hugging_face
 

@@ -4,13 +4,17 @@ import argparse
 import os
 import re
 import sys
+from importlib import metadata
 from pathlib import Path
+
+import devicehub
 
 SETTINGS_VARIABLE = "DEVICEHUB_EMULATOR"
 
 _ROOT = Path(__file__).resolve().parent / "emulated_cann"
 #: As in the emulator's faults.cpp, which the command line does not load. A test compares them.
 FAULT_KINDS = ("call", "allocation", "copy", "launch", "sync", "release", "kernel", "card")
+_RELEASES = ("8.5", "9.0", "9.1")
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
 
@@ -29,15 +33,37 @@ def is_in_place() -> bool:
     return os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)[0] == str(_ROOT / "lib64")
 
 
+def is_supplied(folder: str) -> bool:
+    """Whether a variable's folder is this emulator's, or that of another copy of devicehub."""
+    return _ROOT.name in Path(folder).parts[-3:]
+
+
+def home_variables(settings: str) -> dict[str, str]:
+    """What CANN's set_env.sh exports, for the release that the settings pose as."""
+    each = re.findall(r"(?:[^,]|,,)+", settings)
+    releases = [name for setting in each for name in _RELEASES if setting == f"cann={name}"]
+    home = installation() / (releases or _RELEASES)[-1]
+    return {"ASCEND_HOME_PATH": str(home), "ASCEND_OPP_PATH": str(home / "opp")}
+
+
+def tools() -> str:
+    """The folder of npu-smi."""
+    return str(installation() / "bin")
+
+
+def path_without_tools() -> list[str]:
+    return [folder for folder in os.get_exec_path() if not is_supplied(folder)]
+
+
 def environment(**settings: object) -> dict[str, str]:
     """This process's environment, for a child that is to find the emulator as its CANN.
 
     The settings are those of `devicehub emulate`, and follow any that are set already.
     """
     variables = dict(os.environ)
-    # Through these, torch_npu would mix a real installation's operators with our runtime.
-    for name in ("ASCEND_HOME_PATH", "ASCEND_OPP_PATH", "ASCEND_CUSTOM_OPP_PATH"):
-        variables.pop(name, None)
+    # Through this, torch_npu would mix a real installation's operators with our runtime.
+    variables.pop("ASCEND_CUSTOM_OPP_PATH", None)
+    variables["PATH"] = os.pathsep.join([tools(), *path_without_tools()])
     search = [str(installation() / "lib64"), variables.get("LD_LIBRARY_PATH")]
     variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, search))
     given = [
@@ -48,7 +74,7 @@ def environment(**settings: object) -> dict[str, str]:
     variables[SETTINGS_VARIABLE] = ",".join(
         filter(None, [variables.get(SETTINGS_VARIABLE), *given])
     )
-    return variables
+    return variables | home_variables(variables[SETTINGS_VARIABLE])
 
 
 def _size(text: str) -> int:
@@ -83,9 +109,7 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
         choices=["real", "null", "costed"],
         help="null computes nothing; costed also spends a card's host time (default: real)",
     )
-    parser.add_argument(
-        "--cann", choices=["8.5", "9.0", "9.1"], help="the release to pose as (default: 9.1)"
-    )
+    parser.add_argument("--cann", choices=_RELEASES, help="the release to pose as (default: 9.1)")
     parser.add_argument(
         "--trace", type=Path, metavar="FILE", help="write a JSON line for each CANN call"
     )
@@ -106,6 +130,27 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     )
     parser.add_argument("program", nargs="+", metavar="COMMAND", help="put -- before it")
     parser.set_defaults(main=main)
+
+
+def _obstacle() -> str | None:
+    """Why torch_npu will fail in this Python, where its own message would not say."""
+    try:
+        torch, wheel = metadata.distribution("torch"), metadata.distribution("torch_npu")
+        built_for = Path(devicehub.__file__).with_name("built_for_torch.txt").read_text()
+    except (metadata.PackageNotFoundError, FileNotFoundError):
+        return None
+    if not torch.version.startswith(f"{built_for}."):
+        return (
+            f"the emulator was built for torch {built_for}, but torch {torch.version} "
+            "is installed. Build devicehub again: docs/install.md says how."
+        )
+    cuda = Path(str(torch.locate_file("torch/lib/libc10_cuda.so")))
+    if wheel.version.startswith("2.14.") and cuda.exists():
+        return (
+            f"torch_npu {wheel.version} aborts on import beside a CUDA build of torch, since both "
+            "register the allocator setting pinned_reserve_segment_size_mb. Install a CPU build."
+        )
+    return None
 
 
 def main(args: argparse.Namespace) -> int:
@@ -129,6 +174,9 @@ def main(args: argparse.Namespace) -> int:
     except (OSError, RuntimeError) as error:
         print(f"devicehub emulate: {error}", file=sys.stderr)
         return 1
+    # No error, since the command may be another Python, or none.
+    if obstacle := _obstacle():
+        print(f"devicehub emulate: warning: {obstacle}", file=sys.stderr, flush=True)
     try:
         os.execvpe(args.program[0], args.program, variables)
     except OSError as error:

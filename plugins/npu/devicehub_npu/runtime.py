@@ -44,9 +44,15 @@ class Runtime(NamedTuple):
 _loaded: Runtime | None = None
 
 
+def _users_own(variable: str) -> str:
+    """What an emulated parent supplied says nothing about this machine."""
+    folder = os.environ.get(variable, "")
+    return "" if emulator.is_supplied(folder) else folder
+
+
 def find_cann() -> Path | None:
     """The ``lib64`` of the installation that the environment points to, sound or not."""
-    if home := os.environ.get("ASCEND_HOME_PATH"):
+    if home := _users_own("ASCEND_HOME_PATH"):
         return Path(home, "lib64")
     searched = [Path(path) for path in os.environ.get("LD_LIBRARY_PATH", "").split(":") if path]
     for folder in searched:
@@ -108,8 +114,28 @@ def _point_at(libraries: Path) -> None:
                 "ASCEND_HOME_PATH": home,
                 "ASCEND_OPP_PATH": home / "opp",
             }.items():
-                os.environ[variable] = os.environ.get(variable) or str(folder)
+                os.environ[variable] = _users_own(variable) or str(folder)
             return
+
+
+def _supplied(runtime: Runtime) -> dict[str, str]:
+    """The emulator's version files and npu-smi, where they hide nothing of a real installation."""
+    if not runtime.emulated or emulator.is_in_place():
+        return {}
+    variables = {"PATH": os.pathsep.join([*emulator.path_without_tools(), emulator.tools()])}
+    found = find_cann()
+    if not (_users_own("ASCEND_HOME_PATH") or (found and not _is_emulator(found))):
+        home = emulator.home_variables(os.environ.get(emulator.SETTINGS_VARIABLE, ""))
+        variables |= {name: _users_own(name) or folder for name, folder in home.items()}
+    return variables
+
+
+def environment() -> dict[str, str]:
+    """For `devicehub run`, whose command may look for CANN before it imports torch, or never."""
+    try:
+        return _supplied(choose(None))
+    except Unusable:
+        return {}  # The command reports this, if it uses the device.
 
 
 def _open(runtime: Runtime) -> int:
@@ -138,6 +164,7 @@ def load(emulate: bool | None) -> None:
     if _loaded is None:
         runtime = choose(emulate)
         _open(runtime)
+        os.environ.update(_supplied(runtime))
         _loaded = runtime
     elif emulate not in (None, _loaded.emulated):
         raise ActivationError(

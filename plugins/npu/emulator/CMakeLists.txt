@@ -37,3 +37,4 @@ foreach(library acl_rt acl_tdt_channel ge_runner graph)
 endforeach()
 
 add_subdirectory(hccl)
+add_subdirectory(installation)

@@ -11,6 +11,7 @@ namespace emulator {
 namespace {
 
 constexpr size_t kVersionSize = 128, kVersionPartSize = 64;
+constexpr int kDriverPackage = 7;
 
 // Every kernel here is deterministic already, so the trace shows what a card would have chosen.
 std::array<std::atomic<int64_t>, 8> system_options;
@@ -20,8 +21,9 @@ std::atomic<int64_t>& systemOption(int option) {
   return system_options[option];
 }
 
-void writeVersion(char* to) {
-  std::snprintf(&pointee(to), kVersionSize, "%d.%d.0", settings.cann / 10, settings.cann % 10);
+void writeVersion(char* to, bool of_driver) {
+  const std::string release = text(settings.cann / 10, ".", settings.cann % 10, ".0");
+  std::snprintf(&pointee(to), kVersionSize, "%s", of_driver ? kDriverVersion : release.c_str());
 }
 
 }  // namespace
@@ -34,16 +36,17 @@ struct PackageVersion {
   char reserved[kVersionSize];
 };
 
-ACL_API int aclsysGetCANNVersion(int /*package*/, PackageVersion* version) {
+ACL_API int aclsysGetCANNVersion(int package, PackageVersion* version) {
   return api(__func__, [&] {
     pointee(version) = {};
-    writeVersion(version->whole);
-    for (int part = 0; part < 3; ++part) version->parts[part][0] = version->whole[2 * part];
+    writeVersion(version->whole, package == kDriverPackage);
+    auto& parts = version->parts;
+    std::sscanf(version->whole, "%9[^.].%9[^.].%9s", parts[0], parts[1], parts[2]);
   });
 }
 
-ACL_API int aclsysGetVersionStr(char* /*package*/, char* version) {
-  return api(__func__, [&] { writeVersion(version); });
+ACL_API int aclsysGetVersionStr(char* package, char* version) {
+  return api(__func__, [&] { writeVersion(version, package && package == std::string("driver")); });
 }
 
 // An A2 has infinities and NaN (0) and bfloat16 (1), and does not compile just in time (2).

@@ -10,6 +10,9 @@ enum class Kernels { kReal, kNull, kCosted };
 
 enum Release { kCann85 = 85, kCann90 = 90, kCann91 = 91 };
 
+// The driver that came with CANN 8.5. Later releases run on it too.
+constexpr const char* kDriverVersion = "25.5.0";
+
 struct Settings {
   int cards = 2;
   uint64_t memory = uint64_t{32} << 30;
