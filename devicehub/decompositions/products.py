@@ -16,8 +16,9 @@ from devicehub.decompositions.machinery.common import (
     in_chunks,
     joined,
     require,
+    wide,
 )
-from devicehub.decompositions.machinery.table import decomposes, in_float32
+from devicehub.decompositions.machinery.table import common_dtype, decomposes, in_float32
 
 
 def _by_summing(left: Tensor, right: Tensor) -> Tensor:
@@ -80,6 +81,16 @@ def addbmm(x: Tensor, left: Tensor, right: Tensor, *, beta: Any, alpha: Any) -> 
 @in_float32
 def addmv(x: Tensor, matrix: Tensor, vector: Tensor, *, beta: Any, alpha: Any) -> Tensor:
     return _plus(matrix.mm(vector[:, None])[:, 0], x, beta, alpha)
+
+
+@decomposes("addr")
+def addr(x: Tensor, left: Tensor, right: Tensor, *, beta: Any, alpha: Any) -> Tensor:
+    """torch's own would scale each operand in that operand's dtype."""
+    dtype = common_dtype((x, left, right))
+    require(dtype in FLOATS and left.dim() == right.dim() == 1)
+    require(all(type(each) in (int, float) for each in (beta, alpha)))
+    x, left, right = (wide(each.to(dtype)) for each in (x, left, right))
+    return _plus(left.outer(right), x.expand(len(left), len(right)), beta, alpha).to(dtype)
 
 
 @decomposes("dot")
