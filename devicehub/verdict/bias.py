@@ -65,6 +65,9 @@ def allowed_bias(
     allowed = (1.5 if composed else OF_THE_RESULT) * unit + arithmetic * (1 + 3 * composed) * min(
         unit, 2.0**-24
     )
+    if dtype == torch.float64 and composed:
+        # No finer reference shows which of its results are what cancellation left.
+        allowed *= 64
     if dtype == torch.float16:
         # Some chips round a number, or a constant made from it, to float16 first. bfloat16 is too
         # coarse for that to pass. An epsilon is too small to matter.
@@ -160,20 +163,26 @@ def confirm(
     """``run(seed)`` gives the device's, the CPU's and the reference's result, on redrawn inputs.
 
     The device must lean one way from both of the others, since the CPU has biases of its own. Or
-    it must give just what rounding in one direction gives, however little that is.
+    it must give just what rounding in one direction gives, however little that is. The reference
+    is rounded first: a constant added to rounded values is rounded one way even when that is right.
     """
     means, directions = [], torch.zeros(4, 2, dtype=torch.int64, device="cpu")
     # A result of very few elements needs more runs to tell.
-    most = RUNS * max(8 // elements, 1)
+    most, last = RUNS * max(8 // elements, 1), None
     for runs in range(1, most + 1):
         got, cpu, exact = run(runs - 1)
+        eps = torch.finfo(got.dtype).eps
+        # A result that hardly moves with the inputs only repeats its one rounding.
+        if last is not None and last.shape == exact.shape:
+            exact, last = exact.where(~exact.isclose(last, eps, 0), torch.nan), exact
+        else:
+            last = exact
         directions += _directions(got, exact)
         # Where the CPU is far from the reference, a result is only what cancellation left.
-        near = 16 * max(torch.finfo(got.dtype).eps, allowed)
+        near = 16 * max(eps, allowed)
         got = got.where(cpu.double().isclose(exact.double(), near, 0), torch.nan)
-        means.append(
-            torch.stack([_bounded(got, each, allowed).nanmean(1) for each in (cpu, exact)])
-        )
+        others = cpu, exact.to(got.dtype)
+        means.append(torch.stack([_bounded(got, each, allowed).nanmean(1) for each in others]))
         if runs % (most // 6):
             continue
         stacked = torch.stack(means)
