@@ -65,6 +65,7 @@ class RunLog:
     limit: str | None = None
     step: int = 1
     closed: bool = False
+    shared: bool = False
     _cpu_states: dict[int, torch.Tensor] = field(default_factory=dict)
     _noise_source: torch.Generator | None = None
 
@@ -119,6 +120,7 @@ class RunLog:
             drawn = None
         pairs = list(zip(leaves(result), drawn or (), strict=False))
         if fits := drawn and all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs):
+            self.shared = True
             for ours, theirs in pairs:
                 ours.copy_(theirs)
         if not (fits and then.equal(now)):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -21,17 +20,17 @@ from devicehub.parity.calls.check import Standard, Uncheckable, check
 from devicehub.parity.calls.downloads import blocks
 from devicehub.parity.calls.history import History, may_be_written_unseen
 from devicehub.parity.faults import Faults
+from devicehub.parity.probes.run_draws import RunDraws
 from devicehub.parity.probes.scheduler import Blame, Prober
 from devicehub.parity.probes.small_errors import SmallErrors, Suspect
 from devicehub.parity.report import Report
 from devicehub.parity.report.findings import Divergence, Point, Remark, Site, Step
 from devicehub.registry import DEFAULT_REFERENCE
 from devicehub.verdict import Tolerance, traits
-from devicehub.verdict.draws import Draws
 from devicehub.verdict.judging import working_bits
 from devicehub.verdict.operators import Operator
 from devicehub.verdict.reference import find_reference
-from devicehub.verdict.tensors import CPU, identical, is_plain
+from devicehub.verdict.tensors import identical, is_plain
 
 
 class Session:
@@ -54,15 +53,13 @@ class Session:
         private.require("The judge", "Parity")
         find_reference(reference)
         self.report = Report(reference=reference)
-        self.prober, self.history = Prober(), History()
+        self.prober, self.history, self.draws = Prober(), History(), RunDraws()
         #: The step that the program is in.
         self.step = Step(1)
         self.fewest_bits = 23
         self._declared = functools.cache(devices.declared_precision)
         self._remarks: dict[tuple[int, str, str, object], Remark] = {}
         self._faults, self._small_errors = Faults(self.report.divergences), SmallErrors()
-        self._draws: dict[torch.device, Draws] = defaultdict(Draws)
-        self._wrong_draws: dict[str, Divergence] = {}
 
     def remark(self, remarks: list[Remark], op: str, reason: str, site: Site) -> None:
         key = (id(remarks), op, reason, site.line)
@@ -124,7 +121,9 @@ class Session:
 
     def _add_fault(self, divergence: Divergence, wrong: WrongCall) -> None:
         """A decomposition is only as right as the kernels in it, so one of those gets the blame."""
-        outer, decomposed = divergence.op, divergence.route == "decomposed"
+        outer = divergence.op
+        # The core counts no decomposition where torch's own composite calls the kernels.
+        decomposed = divergence.route == "decomposed" or wrong.call.operator.composite_key
         if (
             decomposed
             and devices.is_plugin(wrong.device)
@@ -199,25 +198,6 @@ class Session:
             if after is not None:
                 self.history.note(tensor, after, self.report.calls, call.operator.name, site)
 
-    def check_draws(
-        self,
-        call: Call,
-        effects: Effects,
-        device: torch.device,
-        states: tuple[bytes, bytes],
-        blame: Blame,
-    ) -> None:
-        operator = call.operator
-        if not operator.builtin or operator.name in self._wrong_draws:
-            return
-        named = operator.named(*call.arguments([memory.data for memory in call.memories], CPU))
-        if fault := self._draws[device].add(operator.name, named, effects.results, states):
-            blamed = replace(blame(), kind="random", output="its draws", message=fault)
-            blamed.no_script = (
-                "it takes many draws; `devicehub test --op runtime.generator` makes them"
-            )
-            self._wrong_draws[operator.name] = blamed
-
     def _may_be_misled(self, call: Call, site: Site) -> bool:
         """The reference computes saved values afresh, where the device has to trust them."""
         trusts = call.operator.trusts_forward and not call.portable and site.phase == "backward"
@@ -251,7 +231,7 @@ class Session:
             warnings.simplefilter("ignore")
             for divergence in list(self.prober.finish(faults.divergences)):
                 faults.add(divergence)
-            for divergence in self._wrong_draws.values():
+            for divergence in self.draws.finish():
                 if not faults.of(divergence.op):
                     faults.add(divergence)
             for suspect, call, finding in self._small_errors.finish(lambda op: bool(faults.of(op))):

@@ -256,7 +256,7 @@ class _Watcher(UntracedMode):
                     blame = session.blame(call, device, site, route)
                     if state:
                         states = state, devices.generator_state(device, generator)
-                        session.check_draws(call, effects, device, states, blame)
+                        session.draws.note(call, effects, device, states, blame)
                     session.check(call, effects, device, site, route)
                     session.prober.note_order(
                         call, device, stream, site, route, blame, values, result

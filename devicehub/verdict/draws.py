@@ -49,6 +49,7 @@ def _standardised(
             hits = (~hits).double().where(shown, chance)
         spread = math.sqrt(chance * (1 - chance))
         return {"rate": (hits.double() - chance) / spread}, eps / 2 / spread
+    tails: dict[str, torch.Tensor] = {}
     low, high = named.get("from", named.get("low", 0)), named.get("to", named.get("high", 1))
     if law in ("randint", "random") and named.keys() & {"to", "high"} and (high or low) > low + 1:
         if result.is_floating_point() and max(-low, high) * eps > 1:
@@ -60,7 +61,9 @@ def _standardised(
         uniform, coarse = (values - low) / (high - low), max(abs(low), abs(high)) / (high - low)
     elif law in ("randn", "normal") and (std := named.get("std", 1)) > 0:
         mean = named.get("mean", 0)
-        uniform, coarse = torch.special.ndtr((values - mean) / std), 1 + abs(mean) / std
+        normal = (values - mean) / std
+        uniform, coarse = torch.special.ndtr(normal), 1 + abs(mean) / std
+        tails = {"weight of the tails": (normal**4 - 6 * normal**2 + 3) / math.sqrt(24)}
     elif law == "exponential":
         uniform, coarse = -torch.expm1(-values * named["lambd"]), 1.0
     else:
@@ -68,7 +71,11 @@ def _standardised(
     if eps * coarse > 1 / 16 or float(values.abs().max()) < 1e-3:
         return {}, 0.0
     centred = (uniform - 0.5) * math.sqrt(12)
-    return {"mean": centred, "scale": (centred.square() - 1) / math.sqrt(0.8)}, 4 * eps * coarse
+    return {
+        "mean": centred,
+        "scale": (centred.square() - 1) / math.sqrt(0.8),
+        **tails,
+    }, 4 * eps * coarse
 
 
 def _correlation(a: torch.Tensor, b: torch.Tensor) -> int | None:

@@ -19,6 +19,8 @@ RESULT_ROUNDINGS = 4
 ARITHMETIC_ROUNDINGS = 32
 #: How many times the CPU's own error, or the effect of rounding the inputs, a device may have.
 SLACK = 8
+#: How many times the CPU's usual error a half-precision sum may have, over all its elements.
+NARROW = 3.5
 #: After this many runs on nudged inputs, costlier evidence is gathered too.
 FIRST_NUDGES = 3
 MOST_NUDGES = 16
@@ -100,7 +102,8 @@ class Output:
         self.floor = terms_limits.smallest_normal
         if self.floor > 2.0**-126:
             self.floor *= terms_limits.eps * RESULT_ROUNDINGS * math.sqrt(terms)
-        if self.sums:
+        self.cancels = self.sums and evidence.name not in traits.NEVER_CANCELS
+        if self.cancels:
             self.floor += self.spread * self._small_magnitude()
 
     def _flat(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -150,7 +153,7 @@ class Output:
             wrong = self._inexact()
         else:
             wrong = self._unexplained(doubtful) if doubtful.numel() else doubtful
-        if wrong.numel():
+        if wrong.numel() or (wrong := self._summed_narrowly(doubtful)).numel():
             return self._fault(wrong)
         return Verdict("rounding", error=difference, output=self.position)
 
@@ -175,6 +178,23 @@ class Output:
         if wrong.any():  # Only then is the reference worth a run.
             wrong = wrong_elements(self.exactness, got, cpu, self.exact[at], leeway)
         return at[wrong]
+
+    def _summed_narrowly(self, doubtful: torch.Tensor) -> torch.Tensor:
+        """Partial sums in half precision may keep each element within its own allowance."""
+        applies = self.cpu.itemsize == 2 and self.evidence.name in traits.ONLY_SUMS
+        if self.tolerance or not applies or self.cpu.numel() < 16:
+            return doubtful[:0]
+        got, cpu = (
+            t[self._sample].double().nan_to_num(0.0, 0.0, 0.0) for t in (self.got, self.cpu)
+        )
+        # One rounding gives about 0.4 units, on average.
+        rounding = 0.4 * self.unit * cpu.norm() + self.floor * len(cpu) ** 0.5
+        if (got - cpu).norm() > NARROW * rounding:
+            exact = self.exact[self._sample].double().nan_to_num(0.0, 0.0, 0.0)
+            errors = (got - exact).abs()
+            if errors.norm() > NARROW * max(rounding, (cpu - exact).norm()):
+                return self._sample[errors >= errors.square().mean().sqrt()]
+        return doubtful[:0]
 
     def _judge_integers(self) -> Verdict:
         wrong = ((self.got != self.cpu) & (self.got != self.exact)).nonzero().flatten()
@@ -218,7 +238,7 @@ class Output:
         noise = (own > RESULT_ROUNDINGS * self.unit * size) & (own < self.unit**0.5 * largest(cpu))
         cancellation = largest(own[noise])
         known = self.relative * size + self.floor + SLACK * (own + cancellation / 2)
-        if self.sums and (sizes := size[count:][size[count:] > 0]).numel():
+        if self.cancels and (sizes := size[count:][size[count:] > 0]).numel():
             # Terms that cancel exactly in one order of summation leave a rounding in another.
             terms = min(float(sizes.max()), 1000 * float(sizes.median()))
             known += (self.spread + self.input_unit) * terms * (size <= terms * 2.0**-40)

@@ -58,6 +58,10 @@ POINTWISE = Trait(r"_foreach_(?!norm|max|powsum)\w+|_to_copy|copy_|cat|fill_")
 OVER_LISTS = Trait(r"_(foreach|fused|amp_foreach)_\w*")
 #: Each element's sum runs over all dimensions but the channels.
 SUMS_AROUND_CHANNELS = Trait(r"\w*(convolution|batch_norm)\w*")
+#: It only adds up, so in half precision its errors are those of the final rounding.
+ONLY_SUMS = Trait(r"(nan)?sum|mean|b?mm|mv|dot")
+#: Its sums are of positive terms, so even its smallest results have all their digits.
+NEVER_CANCELS = Trait(r"_?(safe_)?softmax")
 #: It subtracts a mean or a maximum, so a large one must not matter.
 CENTRES = Trait(
     r"(native_)?(layer|group|batch|instance)_norm|(var|std)(_mean)?(_unbiased)?|(log_)?softmax"

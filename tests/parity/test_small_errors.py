@@ -142,3 +142,18 @@ def test_a_dropout_rate_that_is_a_little_off_is_found_in_a_run():
                 torch.native_dropout(torch.ones(8192), 0.1, True)
         assert report.ok == ok
     assert "rate of its draws is too low" in report.first_divergence.message
+
+
+def test_draws_that_ignore_the_generator_or_have_light_tails_are_found_in_one_call():
+    own = torch.Generator().manual_seed(0)
+
+    def private_state(op, x, *args):
+        return op(x, *args, generator=own)
+
+    def twelve_uniforms(op, x, *args):
+        return x.copy_(torch.rand(12, *x.shape).sum(0) - 6)
+
+    for kernel, fault in ((private_state, "restored"), (twelve_uniforms, "tails")):
+        with Planted(aten.normal_.default, kernel), watch("cpu") as report:
+            torch.empty(1 << 14).normal_()
+        assert fault in report.first_divergence.message

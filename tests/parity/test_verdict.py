@@ -248,3 +248,15 @@ def test_terms_that_cancel_exactly_may_leave_a_rounding():
     assert got[0] == 0
     assert judge(got.index_fill(0, torch.tensor(0), 3e-6), centre, (x,)).ok
     assert not judge(got.index_fill(0, torch.tensor(0), 1e-3), centre, (x,)).ok
+
+
+def test_a_few_partial_sums_in_half_precision_are_a_fault():
+    x = torch.randn(1024, 64).bfloat16()
+    parts = x.view(64, 16, 64).sum(1)
+    assert not judge(sum(parts), torch.sum, (x, 0), name="aten::sum.dim_IntList").ok
+    assert judge(parts.sum(0), torch.sum, (x, 0), name="aten::sum.dim_IntList").ok
+
+
+def test_softmax_may_not_leak_into_masked_places():
+    x = torch.randn(8, 8) + torch.full((8, 8), -torch.inf).triu(1)
+    assert not judge(x.softmax(1).clamp(min=1e-7), torch.softmax, (x, 1), name="aten::_softmax").ok

@@ -97,8 +97,14 @@ class History:
             return None
         write, before = self._known.pop(tensor.untyped_storage()) or known
         later = [each for each in self._recent if each.index > write.index]
-        # An overrun comes from just below, and reused memory from the very same place.
-        later.sort(key=lambda each: max(write.start - each.stop, 4 * (each.start - write.stop), 0))
+
+        def distance(other: Write) -> int:
+            # An overrun comes from just below, and reused memory from the very same place. A kernel
+            # may also have kept a pointer to its own earlier result.
+            gap = max(write.start - other.stop, 4 * (other.start - write.stop), 0)
+            return min(gap, 1) if other.op == write.op else gap
+
+        later.sort(key=distance)
         calls = list({each.index: each for each in later}.values())
         return Change(write, float((now != before).mean()), calls[:MOST_SUSPECTS])
 

@@ -109,6 +109,9 @@ def compare_runs(run: RunLog, baseline: RunLog, noisy: RunLog | None = None) -> 
                 middle := statistics.median(list(natural.values())[-NEIGHBOURS:] or [0])
             ) > APART / 4:
                 chaos = f"rounding alone moves this run by {middle:.1g}, which could hide a fault"
+    outcome.notes += [
+        "For this comparison, the device's draws were replaced by the CPU's."
+    ] * run.shared
     if run.closed or baseline.closed:
         chaos = f"only the steps up to {run.step - 1} were run on both sides"
     outcome.limit = outcome.limit or (None if outcome.suspect else chaos)

@@ -25,6 +25,18 @@ def draws_anew(prepare: Any, device: Any) -> Any:
     return None
 
 
+def follows_the_generator(prepare: Any, device: Any) -> Any:
+    module = torch if torch.device(device).type == "cpu" else torch.get_device_module(device)
+    card = [] if module is torch else [torch.device(device)]
+    states = torch.get_rng_state(), module.get_rng_state(*card)
+    first = draw(prepare, device)
+    torch.set_rng_state(states[0])
+    module.set_rng_state(states[1], *card)
+    if not torch.allclose(draw(prepare, device), first, rtol=0, atol=0, equal_nan=True):
+        return "it draws other values after the generator's state is restored, as checkpoints do"
+    return None
+
+
 def many_draws(prepare: Any, device: Any) -> Any:
     import time
 

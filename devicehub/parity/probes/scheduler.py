@@ -72,8 +72,12 @@ class Prober:
         key = (call.operator.name, blame().site.line, call.kwargs.get("dtype"), *dtypes)
         if self._wanted("random", key) and (part := crop(call, LARGEST)):
             blamed = replace(blame(), kind="random", output="its draws")
-            both = (definitions.draws_anew, definitions.draws_as_the_cpu)
-            self._experiments["random"][key] = _Experiment(both, part, device, blamed)
+            probes = (
+                definitions.draws_anew,
+                definitions.draws_as_the_cpu,
+                definitions.follows_the_generator,
+            )
+            self._experiments["random"][key] = _Experiment(probes, part, device, blamed)
 
     def note_order(
         self,

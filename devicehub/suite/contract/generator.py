@@ -104,7 +104,9 @@ def many_calls_have_the_right_rate_and_no_pattern(device: torch.device) -> None:
         "random_": {"from": 0, "to": 100},
         "native_dropout": {"p": 0.1, "train": True},
     }
-    for (name, law), count in itertools.product(laws.items(), [1 << 18, *[4099, 1 << 16] * 8]):
+    for (name, law), count in itertools.product(
+        laws.items(), [*[1 << 18] * 3, *[4099, 1 << 16] * 4, *[512] * 300]
+    ):
         ones, before = torch.ones(count), module.get_rng_state().numpy().tobytes()
         result = getattr(torch.ops.aten, name)(ones.to(device), *law.values())
         values = (result[0] if name == "native_dropout" else result).cpu()

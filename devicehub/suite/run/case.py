@@ -188,6 +188,8 @@ class Case:
     ) -> Outcome:
         device = self.target.device
         first_route = self._run_earlier_calls() if self.call.earlier else None
+        if self.call.updated:
+            placed.run_on_nearby_values()
         if is_random:
             torch.get_device_module(device).manual_seed_all(torch.initial_seed())
         result = self._run(placed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from devicehub import _bridge
 from devicehub.suite.samples.sample import Sample
 from devicehub.verdict.snapshot import Memory, View, stray_writes
-from devicehub.verdict.tensors import CPU, identical, is_plain
+from devicehub.verdict.tensors import CPU, identical, is_inexact, is_plain
 
 
 class Placement:
@@ -52,6 +53,21 @@ class Placement:
 
     def run(self) -> Any:
         return self.call.run(self.leaves)
+
+    def run_on_nearby_values(self) -> None:
+        """Then put the real values back. A kernel must keep nothing of its operands."""
+        pairs = list(zip(self.buffers, self.call.snapshot[0], strict=True))
+        for buffer, memory in pairs:
+            buffer.copy_(memory.data * (1 - 2.0**-7) if is_inexact(buffer) else memory.data)
+        with contextlib.suppress(Exception):
+            # Through views of their own, since the call may resize its operands.
+            views = self.call.snapshot[1]
+            self.call.run(
+                views[i].of(self.buffers) if i in views else leaf
+                for i, leaf in enumerate(self.leaves)
+            )
+        for buffer, memory in pairs:
+            buffer.copy_(memory.data)
 
     def writes(self) -> tuple[set[int], bool]:
         """The positions of operands whose buffers changed, and whether a guard element did."""

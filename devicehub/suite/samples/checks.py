@@ -76,6 +76,7 @@ def all_checks(formats: Mapping[str, int]) -> list[Check]:
         Check("subnormal", _subnormal, synthetic=True),
         Check("large-mean", _large_mean, synthetic=True),
         Check("digits", _digits, synthetic=True),
+        Check("out-digits", _out_with_digits, synthetic=True),
         Check("empty", _empty, synthetic=True),
         Check("large", _large, synthetic=True),
         Check("high-rank", _high_rank, synthetic=True),
@@ -83,6 +84,7 @@ def all_checks(formats: Mapping[str, int]) -> list[Check]:
         Check("host-scalar", _host_scalar, synthetic=True),
         Check("repeated", _repeated),
         Check("repeated-host-indices", _repeated_host_indices, "forward", every=True),
+        Check("updated", _updated),
         Check("many-calls", _many_calls, synthetic=True),
         Check("backward-many-calls", _backward_many_times, "backward", True),
         Check("other-card", lambda subject, call: replace(call, card=1)),
@@ -328,10 +330,22 @@ def _large_mean(subject: Subject, call: Sample) -> Sample | None:
 
 
 def _digits(subject: Subject, call: Sample) -> Sample | None:
-    """Enough values, with all their digits in use, for a bias to show."""
+    """Enough values, with all their digits in use, for a bias to show. A few rows reach far out."""
     if subject.name in traits.NEEDS_NUMBERS or not subject.elementwise:
         return None
-    return _with_values(subject, call, lambda t: 2 * torch.randn(64, 64, dtype=t.dtype), every=True)
+    scales = torch.full((64, 1), 2.0).index_fill(0, torch.arange(4), 8.0)
+    return _with_values(
+        subject,
+        call,
+        lambda t: (scales * torch.randn(64, 64, dtype=torch.float64)).to(t.dtype),
+        True,
+    )
+
+
+def _out_with_digits(subject: Subject, call: Sample) -> Sample | None:
+    """A result that fills whole blocks, which no padding follows."""
+    derived = _digits(subject, call)
+    return derived and _out(layouts.offset)(subject, derived)
 
 
 def _with_rows(call: Sample, count: int, **fields: Any) -> Sample | None:
@@ -423,6 +437,11 @@ def _repeated_host_indices(subject: Subject, call: Sample) -> Sample | None:
     indices = {id(each) for each in tensors_in(call.args[1])}
     host = frozenset(i for i, each in call.operands.items() if id(each) in indices)
     return _repeated(subject, replace(call, host=host)) if host else None
+
+
+def _updated(subject: Subject, call: Sample) -> Sample | None:
+    dense = len(call.operands) == len(tensors_in(call.leaves)) > 0
+    return replace(call, updated=True, refusal_binds=False) if dense else None
 
 
 def _many_calls(subject: Subject, call: Sample) -> Sample | None:

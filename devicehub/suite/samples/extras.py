@@ -123,6 +123,18 @@ def _options(make: Make) -> Iterator[Sample]:
     yield Sample(torch.index_add, (make(4, 8), 0, tokens[0], make(40, 8)))
     yield Sample(torch.scatter_add, (make(3, 4), 1, tokens, make(3, 40)))
     yield Sample(torch.index_put, (make(4), [tokens[0]], make(40), True))
+    yield Sample(
+        torch.ops.aten.native_dropout_backward, (make(40, 50), torch.rand(40, 50) < 0.9, 1 / 0.9)
+    )
+    # Gradients in float16 are often subnormal.
+    small, large = (make(2, 16, 16).detach() * 2.0**power for power in (-18, 10))
+    for product in (
+        torch.bmm,
+        lambda a, b: a[0] @ b[0],
+        lambda a, b: F.linear(a, b[0], b[0, 0] * 0),
+        lambda a, b: F.conv1d(a, b),
+    ):
+        yield Sample(product, (small, large.requires_grad_(make().requires_grad)))
     yield Sample(F.avg_pool2d, (make(2, 3, 7, 7), 3, 2, 1, True, False))
     yield Sample(torch.addmm, (make(9), make(7, 33), make(33, 9)), {"beta": 0.5, "alpha": -2})
 
@@ -130,6 +142,7 @@ def _options(make: Make) -> Iterator[Sample]:
 def _long_sums(make: Make) -> Iterator[Sample]:
     """Positive terms, which a narrow accumulator stops taking in."""
     x = (make(2, 20_011) / 8 + 0.5).detach().requires_grad_(make().requires_grad)
+    function: Callable[..., Any]
     for function in (
         torch.sum,
         torch.mean,
@@ -139,6 +152,9 @@ def _long_sums(make: Make) -> Iterator[Sample]:
         torch.norm,
     ):
         yield Sample(function, (x,), {"dim": -1})
+    for function in (torch.sum, torch.mean, torch.linalg.vector_norm):
+        yield Sample(function, (x,))
+    yield Sample(torch.sum, (make(1024, 64), 0))
     yield Sample(F.layer_norm, (x, x.shape[1:]))
 
 

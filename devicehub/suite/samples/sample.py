@@ -31,6 +31,8 @@ class Sample:
     card: int = 0
     #: Calls of the same shapes to run first, on which the result and the route must not depend.
     earlier: tuple[Sample, ...] = ()
+    #: Whether to make it first on nearly the same values in the same memory.
+    updated: bool = False
     #: How often to make it again, since a kernel may go wrong only at some later call.
     repeats: int = 0
     #: Tells the judge where ties may fall either way.
