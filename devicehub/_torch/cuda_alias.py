@@ -59,13 +59,19 @@ def _subclass(base: type) -> type:
     """For a class of torch's C++, whose constructor cannot be replaced."""
 
     class Alias(type(base)):  # type: ignore[misc]
+        """Classes that derive from the alias behave as usual."""
+
         def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, base)
+            return issubclass(type(instance), cls)
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return type.__subclasscheck__(base if cls is alias else cls, other)
 
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            return _wrapped(base, _translated)(*args, **kwargs)
+            return _wrapped(base if cls is alias else super().__call__, _translated)(*args, **kwargs)
 
-    return Alias(base.__name__, (base,), {"__module__": base.__module__})
+    alias: type = Alias(base.__name__, (base,), {"__module__": base.__module__})
+    return alias
 
 
 def _restore_cuda_storage(storage: Any, location: str) -> Any:
@@ -102,6 +108,8 @@ def _alias_the_backend(backend: str) -> None:
     _wrap(dist.device_mesh.DeviceMesh, ["__init__"])
     vars(dist)["init_device_mesh"] = dist.device_mesh.init_device_mesh
     vars(dist)["is_nccl_available"] = lambda: True
+    for module in (dist, dist.distributed_c10d):
+        vars(module)["ProcessGroupNCCL"] = torch.get_device_module().ProcessGroup
 
 
 @functools.cache
@@ -127,7 +135,7 @@ def alias_cuda(collective_backend: str) -> None:
         private.DeviceContext,
     ):
         _wrap(configured, ["__init__"])
-    vars(torch)["Generator"] = _subclass(torch.Generator)
+    vars(torch).update({kind: _subclass(vars(torch)[kind]) for kind in ("Generator", "Event")})
     torch.serialization.register_package(15, lambda storage: None, _restore_cuda_storage)
     for owner in (torch.Tensor, torch.nn.Module, torch.UntypedStorage):
         owner.cuda = _wrapped(getattr(owner, name), _translated)  # type: ignore[method-assign]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -64,6 +67,18 @@ def npu_format_cast(tensor: torch.Tensor, acl_format: int | torch.Tensor) -> tor
     if target == (packing.format if packing else None):
         return tensor
     return formats.cast(tensor, target)
+
+
+def empty_with_format(size: Sequence[int], *, acl_format: int = 2, **options: Any) -> torch.Tensor:
+    return npu_format_cast(torch.empty(size, **{"device": "npu", **options}), acl_format)
+
+
+def get_storage_size(tensor: torch.Tensor) -> int:
+    """The number of elements in the tensor's storage, with the padding of its format."""
+    _check_on_npu(tensor)
+    if packing := formats.packing(tensor):
+        return math.prod(packing.storage_shape)
+    return tensor.untyped_storage().nbytes() // tensor.itemsize
 
 
 def npu_format_cast_(tensor: torch.Tensor, acl_format: int | torch.Tensor) -> torch.Tensor:

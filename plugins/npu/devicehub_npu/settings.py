@@ -42,14 +42,6 @@ matmul = Hf32Switch(allowed=False)
 conv = Hf32Switch(allowed=True)
 
 
-def set_compile_mode(jit_compile: bool = False) -> None:
-    """Accepted for torch_npu's sake. Every operator here is precompiled, with the same results."""
-
-
-def is_jit_compile_false() -> bool:
-    return True
-
-
 def mantissa_bits() -> dict[str, int]:
     rounded = MATMULS * matmul.allow_hf32 + CONVOLUTIONS * conv.allow_hf32
     return {f"aten::{name}": HF32_MANTISSA_BITS for name in rounded}

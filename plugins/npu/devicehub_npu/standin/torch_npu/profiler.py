@@ -8,12 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from devicehub_npu import missing_names
-from torch.profiler import ProfilerAction as ProfilerAction
-from torch.profiler import schedule as schedule
-from torch.profiler import supported_activities as supported_activities
+from devicehub_npu import names
+from torch.profiler import ProfilerAction, schedule, supported_activities
 
-__getattr__ = missing_names.getattr_for(__name__)
+__all__ = ["AiCMetrics", "ExportType", "HostSystem", "ProfilerAction", "ProfilerActivity", "ProfilerLevel", "profile", "schedule", "supported_activities", "tensorboard_trace_handler",]
+__getattr__ = names.getattr_for(__name__)
 
 
 class ProfilerActivity:

@@ -1,5 +1,5 @@
 """Of torch_npu's contributions, only ``transfer_to_npu``."""
 
-from devicehub_npu import missing_names
+from devicehub_npu import names
 
-__getattr__ = missing_names.getattr_for(__name__)
+__getattr__ = names.getattr_for(__name__)

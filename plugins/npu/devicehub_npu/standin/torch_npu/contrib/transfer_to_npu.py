@@ -1,7 +1,7 @@
 """Importing this makes "cuda" mean npu, and "nccl" mean hccl, for the rest of the process."""
 
 import torch
-from devicehub_npu.mstx import mstx
+from devicehub_npu.device_module.mstx import mstx
 
 import devicehub
 

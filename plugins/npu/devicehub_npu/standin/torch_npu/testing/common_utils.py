@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from devicehub_npu import library
+from devicehub_npu.device_module import driver
 from devicehub_npu.formats import npu_format_cast
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -130,17 +130,12 @@ class SupportedDevices(_SkipUnless):
 
 class SkipIfNotGteCANNVersion(_SkipUnless):
     def __init__(self, base_version: str, module: str = "CANN") -> None:
-        self.base_version = base_version
+        self.base_version, self.module = base_version, module
 
     def obstacle(self) -> str | None:
-        def release(version: str) -> list[int]:
-            # A release candidate, 8.3.RC1, comes before 8.3.0.
-            parts = [*version.split("."), "0", "0"][:3]
-            return [int(part) if part.isdigit() else -1 for part in parts]
-
-        if release(library.cann_version()) >= release(self.base_version):
+        if driver.is_at_least(self.base_version, self.module):
             return None
-        return f"needs CANN {self.base_version}, not {library.cann_version()}"
+        return f"needs CANN {self.base_version}, not {driver.get_cann_version(self.module)}"
 
 
 class SkipIfNoLapack(_SkipUnless):

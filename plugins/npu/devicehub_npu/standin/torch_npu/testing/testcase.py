@@ -195,6 +195,9 @@ class TestCase(unittest.TestCase):
     def assertTensorsSlowEqual(self, x: Any, y: Any, prec: Any = None, message: str = "") -> None:
         self.assertEqual(x, y, prec, message, exact_dtype=True)
 
+    def assertExpectedInline(self, actual: str, expect: str, skip: int = 0) -> None:
+        self.assertMultiLineEqual(expect, actual)
+
     def assertObjectIn(self, obj: Any, iterable: Iterable[Any]) -> None:
         self.assertTrue(any(obj is item for item in iterable), "the object is not in the iterable")
 

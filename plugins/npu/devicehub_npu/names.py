@@ -1,0 +1,143 @@
+"""Which of torch_npu's names the stand-in lacks and why, and which behave otherwise.
+
+The errors for missing names and the table in docs/torch_npu.md are both made from this.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NoReturn
+
+#: The module, the names in it, and how they differ.
+DIFFERENT: list[tuple[str, str, str]] = [
+    (
+        "torch.npu",
+        "config",
+        "`allow_internal_format` is on by default, since only an explicit cast packs a tensor",
+    ),
+    (
+        "torch.npu",
+        "set_compile_mode set_mm_bmm_format_nd use_compatible_impl",
+        "the choice is remembered, but each operator has one implementation, which follows torch",
+    ),
+    (
+        "torch.npu",
+        "set_option",
+        "the options of CANN's operator compiler, which never runs, have no effect, and those for "
+        "debugging raise an error",
+    ),
+    ("torch.npu", "set_deterministic_level", "it has the levels 0 and 1"),
+    (
+        "torch.npu",
+        "enable_flash_sdp enable_math_sdp sdp_kernel",
+        "they really choose between the fused kernel and the plain computation",
+    ),
+    ("torch.npu", "can_device_access_peer", "no kernel reads another card's memory"),
+    ("torch.npu", "mstx", "it marks ranges on the host, in torch.profiler's trace"),
+    (
+        "torch.npu.amp",
+        "GradScaler",
+        "`dynamic` is a keyword, and a step that overflows is skipped even if that is false",
+    ),
+    (
+        "torch_npu",
+        "npu_fusion_attention",
+        "it lacks `prefix`, `sink`, `padding_mask`, `softmax_layout`, `sparse_mode` above 4, and "
+        "`pse` with TND. It keeps the dropout mask for the backward pass, so the seed and offset "
+        "that it returns are 0",
+    ),
+    (
+        "torch_npu",
+        "npu_grouped_matmul",
+        "it has no quantization or activation, and a packed weight is unpacked for the call. It "
+        "has a gradient, and rows after the last group are zero",
+    ),
+    (
+        "torch_npu",
+        "npu_moe_token_permute npu_moe_token_unpermute",
+        "they refuse `padded_mode`, which an A2 lacks",
+    ),
+    ("torch_npu", "npu_apply_adam_w", "it also takes `amsgrad`, and is not in `torch.ops`"),
+    ("torch_npu", "testing", "its assertions have the same tolerances, but compare on the CPU"),
+    (
+        "torch_npu.optim",
+        "NpuFusedAdadelta NpuFusedAdam NpuFusedAdamP NpuFusedAdamW NpuFusedBertAdam NpuFusedLamb "
+        "NpuFusedRMSprop NpuFusedRMSpropTF NpuFusedSGD",
+        "parameters are never joined into one buffer, and may have any floating dtype",
+    ),
+    (
+        "torch_npu.profiler",
+        "profile tensorboard_trace_handler _ExperimentalConfig",
+        "they use torch.profiler and write Chrome traces. There are no hardware counters, so the "
+        "levels have no effect",
+    ),
+    (
+        "torch_npu.utils",
+        "npu_combine_tensors",
+        "views that were made earlier keep the old memory, and a packed tensor is unpacked",
+    ),
+    ("torch_npu.utils", "save_async", "the data is copied to the host before it returns"),
+    (
+        "torch_npu.contrib",
+        "transfer_to_npu",
+        "TorchScript stays on, and float64 stays float64",
+    ),
+]
+
+OLD_CHIPS = "it reads the overflow flag of older chips, where an A2 gives infinities instead"
+SERVING = "operators and graph updates for serving are not implemented"
+#: The module, the names in it, and why they are missing.
+MISSING: list[tuple[str, str, str]] = [
+    ("torch.npu", "get_npu_overflow_flag clear_npu_overflow_flag", OLD_CHIPS),
+    ("torch_npu", "npu_get_float_status npu_clear_float_status npu_alloc_float_status", OLD_CHIPS),
+    ("torch_npu", "npu_dynamic_mx_quant", "an A2 or A3 has no MX formats; it needs an Ascend 950"),
+    (
+        "torch.npu",
+        "init_dump set_dump finalize_dump",
+        "CANN's dumps are not started; `devicehub parity` records and checks each call",
+    ),
+    ("torch.npu", "set_aoe", "it tunes CANN's operator compiler, which the plugin never runs"),
+    (
+        "torch.npu",
+        "set_device_limit get_device_limit set_stream_limit get_stream_limit reset_stream_limit",
+        "the plugin keeps prepared launches, which a change in the number of cores would outdate",
+    ),
+    (
+        "torch.npu",
+        "set_task_queue_enable get_task_queue_enable SyncLaunchStream",
+        "the plugin launches from the calling thread, and has no task queue",
+    ),
+    (
+        "torch.npu",
+        "stop_device restart_device check_uce_in_memory stress_detect set_op_timeout_ms",
+        "the plugin does not test or recover a failing card",
+    ),
+    (
+        "torch.npu",
+        "ExternalEvent graph_task_group_begin graph_task_group_end graph_task_update_begin "
+        "graph_task_update_end",
+        SERVING,
+    ),
+    (
+        "torch_npu",
+        "npu_fused_infer_attention_score npu_incre_flash_attention npu_mrope npu_quant_matmul "
+        "npu_dynamic_quant",
+        SERVING,
+    ),
+    ("torch_npu", "dynamo", "it is torchair's compiler; use `torch.compile`'s default backend"),
+    ("torch_npu", "onnx", "it exports torch_npu's operators for Huawei's inference tools"),
+    ("torch_npu.contrib", "module function", "they are layers for legacy detection models"),
+]
+
+
+def getattr_for(module: str) -> Callable[[str], NoReturn]:
+    """A ``__getattr__`` for the module. Its error is the one that ``hasattr`` expects."""
+
+    def refuse(name: str) -> NoReturn:
+        reasons = (why for _, names, why in MISSING if name in names.split())
+        raise AttributeError(
+            f"devicehub's stand-in for torch_npu does not have {module}.{name}: "
+            f"{next(reasons, 'docs/torch_npu.md lists what it has')}."
+        )
+
+    return refuse

@@ -1,0 +1,1 @@
+"""torch_npu may replace ``os.getenv`` here, which some libraries undo. The stand-in never does."""
