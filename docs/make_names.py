@@ -9,21 +9,12 @@ from types import ModuleType
 import devicehub
 
 PAGE = Path(__file__).with_name("torch_npu.md")
-MODULES = (
-    *("torch.npu", "torch.npu.amp", "torch_npu"),
-    *(f"torch_npu.{name}" for name in ("optim", "profiler", "utils")),
-)
+MODULES = ("torch.npu", "torch_npu", "torch_npu.optim", "torch_npu.profiler", "torch_npu.utils")
 HEAD = "| In | Names | Status |\n|---|---|---|\n"
 
 
 def public_names(module: ModuleType) -> list[str]:
-    """Without what the module has only imported for itself."""
-    if module.__name__ == "torch.npu":
-        return [name for name in vars(module) if name[0] != "_"]
-    own = (name for name, value in vars(module).items() if callable(value) and name[0] != "_")
-    ours = ("devicehub", "torch_npu")
-    defined = [name for name in own if getattr(module, name).__module__.startswith(ours)]
-    return defined if module.__name__.endswith("amp") else module.__all__
+    return getattr(module, "__all__", [name for name in vars(module) if name[0] != "_"])
 
 
 def rows() -> Iterator[tuple[str, list[str], str]]:

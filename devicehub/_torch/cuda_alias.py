@@ -68,7 +68,9 @@ def _subclass(base: type) -> type:
             return type.__subclasscheck__(base if cls is alias else cls, other)
 
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            return _wrapped(base if cls is alias else super().__call__, _translated)(*args, **kwargs)
+            return _wrapped(base if cls is alias else super().__call__, _translated)(
+                *args, **kwargs
+            )
 
     alias: type = Alias(base.__name__, (base,), {"__module__": base.__module__})
     return alias

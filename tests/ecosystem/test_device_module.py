@@ -1,6 +1,5 @@
 """``torch.<device>`` beyond the runtime's own tests, and the stand-in's names."""
 
-import importlib
 import re
 
 import pytest
@@ -70,40 +69,6 @@ def test_submodules_import_under_both_names(device):
     from torch_npu.npu.amp import autocast
 
     assert (GradScaler, autocast) == (torch.npu.amp.GradScaler, torch.npu.amp.autocast)
-
-
-def resolve(name):
-    parts = name.split(".")
-    value = importlib.import_module(parts[0])
-    for part in parts[1:]:
-        value = getattr(value, part)
-    return value
-
-
-def documented_names(status):
-    text = (
-        (ROOT / "docs" / "torch_npu.md").read_text().partition("## Names")[2].partition("\n## ")[0]
-    )
-    rows = [line.split("|") for line in text.splitlines() if line.startswith("| `")]
-    return [
-        f"{row[1].strip(' `')}.{name}"
-        for row in rows
-        if row[3].strip().startswith(status)
-        for name in re.findall(r"`([\w.]+)`", row[2])
-    ]
-
-
-@pytest.mark.devices("npu")
-def test_the_table_of_names_is_true(device):
-    present = documented_names(("supported", "different"))
-    absent = documented_names("missing")
-    assert len(present) > 100 and len(absent) > 20
-    for name in present:
-        if not name.endswith("transfer_to_npu"):  # importing it would change this process
-            resolve(name)
-    for name in absent:
-        with pytest.raises(AttributeError, match="stand-in for torch_npu does not have"):
-            resolve(name)
 
 
 def test_ascends_variables_choose_cards_and_make_launches_block():

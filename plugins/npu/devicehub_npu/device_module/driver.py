@@ -30,7 +30,9 @@ def _call(name: str, *arguments: Any) -> int:
 def get_cann_version(module: str = "CANN") -> str:
     """The version of one of ``PACKAGES``, or "" if it is not installed."""
     version = ctypes.create_string_buffer(512)  # a struct that begins with the text
-    known = module in PACKAGES and not _call("aclsysGetCANNVersion", PACKAGES.index(module), version)
+    known = module in PACKAGES and not _call(
+        "aclsysGetCANNVersion", PACKAGES.index(module), version
+    )
     return version.value.decode() if known else ""
 
 
@@ -81,7 +83,7 @@ def _on_address(name: str, address: int, *arguments: Any) -> int:
 
 
 def npurt() -> SimpleNamespace:
-    """The runtime's own functions, as ``torch.cuda.cudart`` gives CUDA's. They return its status."""
+    """The runtime's own functions, like ``torch.cuda.cudart``. They return its status."""
     return SimpleNamespace(
         npuHostRegister=lambda address, size, flags: _on_address(
             "aclrtHostRegisterV2", address, ctypes.c_uint64(size), flags

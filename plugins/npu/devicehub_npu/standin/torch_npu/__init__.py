@@ -1,6 +1,7 @@
 """devicehub's stand-in for Huawei's torch_npu. Importing it activates the npu plugin."""
 
 import importlib
+import re
 from typing import Any
 
 from devicehub_npu import names
@@ -27,7 +28,7 @@ def _autoload() -> None:
 
 def _public_names() -> list[str]:
     fused = importlib.import_module("devicehub_npu.fused")
-    defined = [operator.schema.partition("(")[0][len("npu::") :] for operator in fused.OPERATORS]
+    defined = [re.split(r"\W+", operator.schema)[1] for operator in fused.OPERATORS]
     operators = [name for name in ("npu_apply_adam_w", *defined) if fused.function(name)]
     dtypes = [name for name, value in globals().items() if isinstance(value, int)]
     return [*_FORMAT_NAMES, *_MODULES[1:], *dtypes, *operators]

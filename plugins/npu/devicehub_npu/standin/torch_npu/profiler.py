@@ -11,7 +11,18 @@ import torch
 from devicehub_npu import names
 from torch.profiler import ProfilerAction, schedule, supported_activities
 
-__all__ = ["AiCMetrics", "ExportType", "HostSystem", "ProfilerAction", "ProfilerActivity", "ProfilerLevel", "profile", "schedule", "supported_activities", "tensorboard_trace_handler",]
+__all__ = [
+    "AiCMetrics",
+    "ExportType",
+    "HostSystem",
+    "ProfilerAction",
+    "ProfilerActivity",
+    "ProfilerLevel",
+    "profile",
+    "schedule",
+    "supported_activities",
+    "tensorboard_trace_handler",
+]
 __getattr__ = names.getattr_for(__name__)
 
 

@@ -1,8 +1,8 @@
 """Of torch_npu's extension module, the part that programs are meant to use."""
 
-from devicehub_npu import missing_names
+from devicehub_npu import names
 
 from . import _distributed_c10d
 
 __all__ = ["_distributed_c10d"]
-__getattr__ = missing_names.getattr_for(__name__)
+__getattr__ = names.getattr_for(__name__)
