@@ -99,11 +99,10 @@ def test_every_way_to_name_cuda_means_the_device():
         import io, devicehub
         devicehub.use("cpu_ref")
         import torch
-        from devicehub._torch import cuda_alias
 
         with torch.device("cpu"):
             torch.ones(1)
-        cuda_alias.install("gloo")
+        devicehub.alias_cuda("gloo")
         from torch.cuda.amp import autocast
 
         x, file = torch.ones(2, 2), io.BytesIO()

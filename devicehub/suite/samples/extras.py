@@ -28,7 +28,7 @@ def subjects() -> list[Subject]:
         *(
             replace(_subject(f"training.{name}", calls, *aliases), thorough=True)
             for name, calls, *aliases in (
-                ("options", _options, "embedding_dense_backward", "nll_loss_backward"),
+                ("options", _options, "embedding_dense_backward"),
                 ("long_sums", _long_sums),
                 ("casts", _casts, "_to_copy", "copy_"),
             )
