@@ -78,6 +78,18 @@ NEEDS: dict[str, dict[str, str]] = {
         "._ops": "HigherOrderOperator",
         "._prims.rng_prims": "run_and_save_rng_state run_with_rng_state",
     },
+    "Tracing streams": {
+        "._dynamo": "trace_rules.get_torch_obj_rule_map eval_frame.skip_code",
+        "._dynamo.comptime": "comptime "
+        "ComptimeContext._i_will_not_complain_if_bc_breaks_InstructionTranslator",
+        "._dynamo.device_interface": "DeviceInterface register_interface_for_device",
+    },
+    "Tracing device guards": {
+        "._dynamo.variables.ctx_manager": "_device_context_manager_map "
+        "AcceleratorDeviceIndexVariable._get_device_index_fn register_device_context_manager",
+        "._dynamo": "variables.streams.get_current_stream variables.builder.wrap_fx_proxy "
+        "graph_bytecode_inputs.get_external_object_by_index",
+    },
     "devicehub.alias_cuda": {
         ".jit._builtins": "_find_builtin _register_builtin",
         ".utils._device": "DeviceContext _device_constructors",

@@ -11,6 +11,7 @@ import lightning
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 QUIET = dict.fromkeys(
     ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
@@ -123,7 +124,7 @@ def check_the_sanity_check_leaves_the_generator_alone(me):
 def check_ddp_resumes_and_takes_a_hook(me):
     def hook(calls, bucket):
         calls.append(bucket.index())
-        return torch.distributed.algorithms.ddp_comm_hooks.default_hooks.allreduce_hook(
+        return allreduce_hook(
             None, bucket
         )
 

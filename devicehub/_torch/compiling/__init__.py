@@ -10,6 +10,7 @@ import torch
 
 from devicehub import _bridge
 from devicehub._torch import private
+from devicehub._torch.compiling import streams
 from devicehub._torch.compiling.layouts import AsTraced
 from devicehub._torch.compiling.replay import Replayed, nested_nodes
 
@@ -26,7 +27,10 @@ def install(device_type: str, _: object) -> None:
     @functools.wraps(inductor)
     def compile(self: Any, graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
         tensors = list(_tensors(graph))
-        if not any(tensor.device.type == device_type for _, tensor in tensors):
+        devices = {tensor.device.type for _, tensor in tensors}
+        if (device_type in devices or devices <= {"cpu"}) and streams.are_used(graph):
+            return streams.in_order(graph)
+        if device_type not in devices:
             return inductor(self, graph, inputs, **options)
         private.require("torch.compile")
         from torch._inductor import config

@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
 
 from devicehub import _bridge
 from devicehub._torch.device_module import streams
-from devicehub._torch.device_module.cards import current_device, synchronize
+from devicehub._torch.device_module.cards import card_index, current_device, synchronize
 
 __all__ = ["Graph", "graph", "graph_pool_handle", "is_current_stream_capturing"]
 
@@ -51,6 +51,10 @@ class Graph:
 
     def reset(self) -> None:
         self._graph.reset()
+
+    def register_generator_state(self, generator: torch.Generator) -> None:
+        """Only checks it: a graph takes up each generator state that its capture draws from."""
+        card_index(generator.device)
 
     def pool(self) -> Pool:
         return 0, self._graph.pool()

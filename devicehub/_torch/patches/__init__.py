@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from devicehub._torch import compiling, imports, private
+from devicehub._torch.compiling import tracing
 from devicehub._torch.patches import (
     addresses,
     attention,
@@ -76,6 +77,8 @@ PATCHES: dict[str, tuple[Disable, dict[str, Patch]]] = {
         _leave_to_torch,
         {"torch.distributed.tensor": attention.shard},
     ),
+    "Tracing streams": (_leave_to_torch, {"torch._dynamo": tracing.install}),
+    "Tracing device guards": (_leave_to_torch, {"torch._dynamo": tracing.trace_guards}),
     "torch.compile": (
         compiling.disable,
         {"torch": compiling.install, "torch._prims.rng_prims": device_names.recompute_random},

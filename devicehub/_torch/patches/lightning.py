@@ -115,7 +115,7 @@ def _connect(module: Any) -> None:
     if cards.is_available():
         setattr(connector, "_choose_auto_accelerator", staticmethod(cards.device_type))  # noqa: B010
     package = module.__name__.removesuffix(".connector").partition(".trainer.")[0]
-    _adapt_ddp(sys.modules[f"{package}.strategies.ddp"], is_fabric)
+    _adapt_strategies(*(sys.modules[f"{package}.strategies.{x}"] for x in ("ddp", "fsdp")), is_fabric=is_fabric)
 
 
 def _in_cudas_place(self: Any, original: Callable[[Any], None]) -> None:
@@ -154,19 +154,25 @@ def _choose_precision(self: Any, original: Callable[[Any], Any]) -> Any:
     return plugin
 
 
-def _adapt_ddp(strategies: Any, is_fabric: bool) -> None:
+def _adapt_strategies(ddp: Any, fsdp: Any, *, is_fabric: bool) -> None:
     def is_ours(self: Any) -> bool:
         return self.root_device.type == cards.device_type()
 
     def register_hooks(self: Any, _: object) -> None:
         hook = self._ddp_comm_state, self._ddp_comm_hook, self._ddp_comm_wrapper
-        vars(strategies)["_register_ddp_comm_hook"](self.model, *hook)
+        vars(ddp)["_register_ddp_comm_hook"](self.model, *hook)
 
+    def backend(self: Any, _: object) -> str:
+        default = torch.distributed.get_default_backend_for_device(self.root_device)
+        return self._process_group_backend or default
+
+    for strategy in (ddp.DDPStrategy, fsdp.FSDPStrategy):  # older releases would take Gloo
+        _wrap(strategy, "_get_process_group_backend", is_ours, backend)
     # Given ids, it makes a CUDA stream. DDP needs none for a model that is on one card.
     ids = "_determine_ddp_device_ids" if is_fabric else "determine_ddp_device_ids"
-    _wrap(strategies.DDPStrategy, ids, is_ours, lambda *_: None)
+    _wrap(ddp.DDPStrategy, ids, is_ours, lambda *_: None)
     if not is_fabric:
-        _wrap(strategies.DDPStrategy, "_register_ddp_hooks", is_ours, register_hooks)
+        _wrap(ddp.DDPStrategy, "_register_ddp_hooks", is_ours, register_hooks)
 
 
 def _keep_random_state(module: ModuleType) -> None:
