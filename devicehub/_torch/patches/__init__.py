@@ -17,6 +17,7 @@ from devicehub._torch.patches import (
     attention,
     checkpoints,
     data_parallel,
+    default_type,
     device_names,
     lightning,
     processes,
@@ -91,6 +92,7 @@ def install(device_type: str) -> None:
         addresses.patch_slices,
         attention.install,
         data_parallel.install,
+        default_type.install,
         lightning.install,
         processes.install,
     ):

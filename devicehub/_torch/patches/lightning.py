@@ -115,7 +115,8 @@ def _connect(module: Any) -> None:
     if cards.is_available():
         setattr(connector, "_choose_auto_accelerator", staticmethod(cards.device_type))  # noqa: B010
     package = module.__name__.removesuffix(".connector").partition(".trainer.")[0]
-    _adapt_strategies(*(sys.modules[f"{package}.strategies.{x}"] for x in ("ddp", "fsdp")), is_fabric=is_fabric)
+    ddp, fsdp = (sys.modules[f"{package}.strategies.{kind}"] for kind in ("ddp", "fsdp"))
+    _adapt_strategies(ddp, fsdp, is_fabric)
 
 
 def _in_cudas_place(self: Any, original: Callable[[Any], None]) -> None:
@@ -154,7 +155,7 @@ def _choose_precision(self: Any, original: Callable[[Any], Any]) -> Any:
     return plugin
 
 
-def _adapt_strategies(ddp: Any, fsdp: Any, *, is_fabric: bool) -> None:
+def _adapt_strategies(ddp: Any, fsdp: Any, is_fabric: bool) -> None:
     def is_ours(self: Any) -> bool:
         return self.root_device.type == cards.device_type()
 
