@@ -29,6 +29,9 @@ NEEDS: dict[str, dict[str, str]] = {
     "Suggesting an operator's name": {"._C": "_dispatch_get_all_op_names"},
     "set_device": {"._C": "_accelerator_setDeviceIndex"},
     "synchronize": {"._C": "_accelerator_synchronizeDevice"},
+    "make_graphed_callables": {
+        ".nn": "Module()._forward_hooks Module()._forward_pre_hooks Module()._backward_hooks"
+    },
     "Casting to a format": {"._C": "_TorchDispatchModeKey _get_dispatch_mode"},
     "Calling torch's composite kernels": {"": "ops.aten.add.Tensor._op_dk"},
     "Borrowing decompositions": {"._decomp": "decomposition_table"},
@@ -79,7 +82,8 @@ NEEDS: dict[str, dict[str, str]] = {
         "._prims.rng_prims": "run_and_save_rng_state run_with_rng_state",
     },
     "Tracing streams": {
-        "._dynamo": "trace_rules.get_torch_obj_rule_map eval_frame.skip_code",
+        "._dynamo": "trace_rules.get_torch_obj_rule_map eval_frame.skip_code "
+        "variables.UserDefinedClassVariable._in_graph_classes",
         "._dynamo.comptime": "comptime "
         "ComptimeContext._i_will_not_complain_if_bc_breaks_InstructionTranslator",
         "._dynamo.device_interface": "DeviceInterface register_interface_for_device",

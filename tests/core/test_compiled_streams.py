@@ -143,7 +143,9 @@ def test_a_checkpoint_beside_streams_draws_the_same_again(device, cards):
     def function(x):
         side.wait_stream(cards.current_stream())
         with cards.stream(side):
-            y = checkpoint(lambda x: torch.dropout(note_stream(x), 0.5, True), x, use_reentrant=False)
+            y = checkpoint(
+                lambda x: torch.dropout(note_stream(x), 0.5, True), x, use_reentrant=False
+            )
         cards.current_stream().wait_stream(side)
         return y
 

@@ -124,9 +124,7 @@ def check_the_sanity_check_leaves_the_generator_alone(me):
 def check_ddp_resumes_and_takes_a_hook(me):
     def hook(calls, bucket):
         calls.append(bucket.index())
-        return allreduce_hook(
-            None, bucket
-        )
+        return allreduce_hook(None, bucket)
 
     os.environ |= {"LOCAL_RANK": str(me.rank), "MASTER_PORT": "1"}  # the ranks have met already
     trainer, first = fit(me, epochs=2)

@@ -10,7 +10,7 @@ import torch
 
 from devicehub import _bridge
 from devicehub._torch import private
-from devicehub._torch.compiling import streams
+from devicehub._torch.compiling import block_masks, streams
 from devicehub._torch.compiling.layouts import AsTraced
 from devicehub._torch.compiling.replay import Replayed, nested_nodes
 
@@ -28,6 +28,8 @@ def install(device_type: str, _: object) -> None:
     def compile(self: Any, graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
         tensors = list(_tensors(graph))
         devices = {tensor.device.type for _, tensor in tensors}
+        if device_type in devices:
+            block_masks.mark_as_compiled(graph)
         if (device_type in devices or devices <= {"cpu"}) and streams.are_used(graph):
             return streams.in_order(graph)
         if device_type not in devices:

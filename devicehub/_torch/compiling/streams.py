@@ -65,7 +65,8 @@ def _rewrite(module: fx.GraphModule, outer: int | None) -> None:
             with graph.inserting_before(node):
                 if context:
                     graph.call_method("__exit__", (context,))
-                context = None if wanted in (outer, None) else graph.call_function(_enter, (wanted,))
+                enters = wanted not in (outer, None)
+                context = graph.call_function(_enter, (wanted,)) if enters else None
             current = wanted
         names = [str(each.target) for each in node.all_input_nodes if each.op == "get_attr"]
         for part in (getattr(module, name, None) for name in names):
@@ -79,4 +80,5 @@ def _rewrite(module: fx.GraphModule, outer: int | None) -> None:
 def _checkpoint(part: fx.GraphModule, *inputs: Any, **options: Any) -> Any:
     """torch's operator leaves it to AOTAutograd to compute the part again."""
     options["context_fn"] = part.meta.get("_checkpoint_context_fn", noop_context_fn)
-    return checkpoint(part, *inputs, **options | {"use_reentrant": False})
+    options["use_reentrant"] = False
+    return checkpoint(part, *inputs, **options)

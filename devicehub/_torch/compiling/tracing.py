@@ -18,6 +18,8 @@ def install(device_type: str, dynamo: ModuleType) -> None:
     rules, ours = dynamo.trace_rules.get_torch_obj_rule_map(), cards.__name__.rpartition(".")[0]
     for alias in [each for each in rules if str(getattr(each, "__module__", "")).startswith(ours)]:
         del rules[alias]
+    classes = dynamo.variables.UserDefinedClassVariable._in_graph_classes()
+    classes -= {streams.Stream, streams.Event}
     for constant in (cards.device_count, cards.get_device_properties, _identity):
         torch.compiler.assume_constant_result(constant)
     # Compiled by themselves, after a graph break, they would lose their effects.
@@ -28,7 +30,7 @@ def install(device_type: str, dynamo: ModuleType) -> None:
                 if isinstance(function, FunctionType) and function.__module__ == part.__name__:
                     dynamo.eval_frame.skip_code(function.__code__)
     # Dynamo knows torch.accelerator, so these are traced in its terms.
-    for original, traceable in [
+    substitutes: list[tuple[Any, Any]] = [
         (cards.current_device, _current_device),
         (cards.synchronize, _synchronize),
         (streams.current_stream, _current_stream),
@@ -36,7 +38,8 @@ def install(device_type: str, dynamo: ModuleType) -> None:
         (streams.set_stream, _set_stream),
         (streams.stream, _stream),
         (streams.Stream.__new__, _new_stream),
-    ]:
+    ]
+    for original, traceable in substitutes:
         torch.compiler.substitute_in_graph(original, skip_signature_check=True)(traceable)
 
 
@@ -78,8 +81,11 @@ def _register_interface(device_type: str) -> None:
     def set_stream_by_id(stream_id: int, device_index: int, device_type: int) -> None:
         streams.set_stream(streams.with_id(device_index, stream_id))
 
-    public = {name: getattr(part, name) for part in (cards, memory, streams) for name in part.__all__}
-    members = {name: public[name] for name in public.keys() & dir(DeviceInterface)} | {
+    members: dict[str, Any] = {
+        name: getattr(part, name)
+        for part in (cards, memory, streams)
+        for name in set(part.__all__).intersection(dir(DeviceInterface))
+    } | {
         "Worker": cards,
         "exchange_device": exchange_device,
         "maybe_exchange_device": exchange_device,
