@@ -45,6 +45,7 @@ def test_operators_take_no_more_than_the_documents_allow():
 
 # Two parameters are alike if the calling convention treats them alike.
 CHECK = """
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -69,7 +70,8 @@ def plain(declaration):
     if "*" in declaration:
         return "void*"
     kind = declaration.split()[0]
-    return "int32_t" if kind in ("DataType", "Format") else kind
+    others = {"DataType": "int32_t", "Format": "int32_t", "IpcHandle": "std::array<char, 64>"}
+    return others.get(kind, kind)
 
 
 @evidence.needs_wheel

@@ -2,10 +2,12 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 #include <sstream>
 #include <utility>
 
@@ -23,16 +25,18 @@ bool forked = false;
 thread_local Device* current = nullptr;
 
 // CANN takes ascending ids, and stops at the first that names no card.
-int visibleCards() {
+std::vector<int> visibleIds() {
   const char* variable = std::getenv("ASCEND_RT_VISIBLE_DEVICES");
-  if (!variable) return settings.cards;
-  std::istringstream ids(variable);
-  int count = 0;
+  std::vector<int> visible(variable ? 0 : settings.cards);
+  std::iota(visible.begin(), visible.end(), 0);
+  std::istringstream ids(variable ? variable : "");
   for (int id, last = -1; ids >> id && last < id && id < settings.cards; ids.ignore(), last = id) {
-    ++count;
+    visible.push_back(id);
   }
-  return count;
+  return visible;
 }
+
+int visibleCards() { return static_cast<int>(visibleIds().size()); }
 
 void requireOwnProcess() {
   require(!forked, kNoContext,
@@ -62,6 +66,17 @@ std::unique_lock<std::mutex> lockRuntime() {
 Device& device(int id) {
   if (id < 0 || id >= kMostCards || devices[id].users == 0) checkId(id);
   return devices[id];
+}
+
+int physicalId(int id) {
+  checkId(id);
+  return visibleIds()[id];
+}
+
+bool hasPeer(const Device& card, int physical_id) {
+  const std::vector<int> visible = visibleIds();
+  const auto found = std::ranges::find(visible, physical_id);
+  return found != visible.end() && card.peers[found - visible.begin()];
 }
 
 void Device::requireReachable() const {
@@ -194,11 +209,28 @@ ACL_API int aclGetDeviceCapability(uint32_t id, int capability, int64_t* value) 
   });
 }
 
+struct Utilization {
+  int32_t cube, vector, control, memory;  // in percent
+  void* reserved;
+};
+
+// The cores count as busy for as long as this process has work queued.
+ACL_API int aclrtGetDeviceUtilizationRate(int32_t id, Utilization* rates) {
+  return api(__func__, [&] {
+    require(!pointee(rates).reserved, kBadArgument, "the reserved member must be null");
+    const auto lock = lockRuntime();
+    const Device& card = device(id);
+    const auto has_work = [](const Stream* stream) { return !stream->queue->tasks.empty(); };
+    const int32_t busy = std::ranges::any_of(card.streams, has_work) ? 100 : 0;
+    *rates = {busy, busy, 0, static_cast<int32_t>(100 * card.allocated / settings.memory)};
+  });
+}
+
 ACL_API int aclrtDeviceGetUuid(int32_t id, std::array<char, 16>* uuid) {
   return api(__func__, [&] {
     checkId(id);
     pointee(uuid) = {"emulated card"};
-    uuid->back() = static_cast<char>(id);
+    uuid->back() = static_cast<char>(physicalId(id));
   });
 }
 

@@ -35,6 +35,9 @@ struct Device {
 
 Device& device(int id);
 Device& currentDevice();
+// A card's number among all cards, which is the same in processes that see different ones.
+int physicalId(int id);
+bool hasPeer(const Device& card, int physical_id);
 
 // For fault injection. The first throws as every later use of the card will.
 void loseCurrentCard();

@@ -1,11 +1,14 @@
 // Events: the only thing that orders one stream after another.
+#include <signal.h>
+#include <unistd.h>
+
 #include "runtime/graph.h"
 #include "runtime/sanitizer.h"
 
 namespace emulator {
 namespace {
 
-constexpr uint32_t kSync = 1, kStreamProgress = 2, kTimeLine = 8;
+constexpr uint32_t kSync = 1, kStreamProgress = 2, kTimeLine = 8, kIpc = 0x40;
 constexpr size_t kMostEvents = 65536;
 
 // One recording of an event. A wait binds to the recording, so the event may be recorded again.
@@ -30,6 +33,9 @@ struct Event : Handle<Event> {
   // A recording in a capture only orders that capture. It hides `record` until the capture ends.
   std::shared_ptr<Graph> graph;
   Clock point;
+  // Streams have no threads, so nothing would run this process's work while another waits for it.
+  // Once another process may know the event, each recording therefore happens before it returns.
+  bool exported;
 
   bool isCaptured() const { return graph && isOpen(*graph); }
 };
@@ -38,8 +44,10 @@ namespace {
 
 Status create(const char* call, Event** handle, uint32_t flags, bool resettable) {
   return api(call, [&] {
-    require(!(flags & ~(kSync | kStreamProgress | kTimeLine)), kUnsupported, "event flags ", flags,
-            " are not emulated");
+    require(!(flags & kIpc) || (flags == kIpc && !resettable), kBadArgument,
+            "the IPC flag must stand alone, on an event of the Ex kind");
+    require(!(flags & ~(kSync | kStreamProgress | kTimeLine | kIpc)), kUnsupported, "event flags ",
+            flags, " are not emulated");
     require(flags || resettable, kBadArgument, "an event of the Ex kind needs a flag");
     const auto lock = lockRuntime();
     Device& card = currentDevice();
@@ -50,13 +58,17 @@ Status create(const char* call, Event** handle, uint32_t flags, bool resettable)
     event.card = &card;
     event.flags = flags;
     event.resettable = resettable;
+    event.exported = false;
   });
 }
 
-Event& eventFor(Event* handle, const Stream& stream) {
+Event& eventFor(Event* handle, const Stream& stream, bool waiting = false) {
   Event& event = Event::get(handle);
-  require(event.card == stream.card, kBadArgument, "the event belongs to card ", event.card->id,
-          ", and the stream to card ", stream.card->id);
+  require(!(event.flags == kIpc && stream.capture), kUnsupported,
+          "an IPC event cannot be used in a capture");
+  require(event.card == stream.card || (waiting && event.flags == kIpc), kBadArgument,
+          "the event belongs to card ", event.card->id, ", and the stream to card ",
+          stream.card->id);
   require(!(event.resettable && stream.capture), kUnsupported,
           "only an event of the Ex kind can be used in a capture");
   return event;
@@ -119,6 +131,7 @@ ACL_API int aclrtRecordEvent(Event* handle, Stream* stream_handle) {
     record->clock = clockOf(stream);
     record->queue = stream.queue;
     record->position = stream.queue->enqueued;
+    if (event.exported) record->await();
   });
 }
 
@@ -135,8 +148,9 @@ ACL_API int aclrtStreamWaitEvent(Stream* stream_handle, Event* handle) {
   return api(__func__, [&] {
     const auto lock = lockRuntime();
     Stream& stream = currentStream(stream_handle);
-    const Event& event = eventFor(handle, stream);
-    require(event.flags & kSync, kBadArgument, "waiting needs an event with the SYNC flag");
+    const Event& event = eventFor(handle, stream, true);
+    require(event.flags & (kSync | kIpc), kBadArgument,
+            "waiting needs an event with the SYNC flag");
     if (event.isCaptured()) return joinCapture(stream, event.graph, event.point);
     const auto record = event.record;
     require(record || !event.resettable, kUnsupported,
@@ -170,7 +184,39 @@ ACL_API int aclrtQueryEventStatus(Event* event, int* complete) {
 }
 
 ACL_API int aclrtQueryEventWaitStatus(Event* event, int* not_ready) {
-  return api(__func__, [&] { pointee(not_ready) = !poll(event); });
+  return api(__func__, [&] {
+    require(Event::get(event).flags != kIpc, kUnsupported, "an IPC event has no wait status");
+    pointee(not_ready) = !poll(event);
+  });
+}
+
+struct IpcHandle {
+  static constexpr int32_t kTag = 0x65766e74;
+  int32_t tag, process;
+  char unused[56];
+};
+static_assert(sizeof(IpcHandle) == 64);
+
+ACL_API int aclrtIpcGetEventHandle(Event* handle, IpcHandle* result) {
+  return api(__func__, [&] {
+    const auto lock = lockRuntime();
+    Event& event = Event::get(handle);
+    require(event.flags == kIpc, kBadArgument, "the event lacks the IPC flag");
+    pointee(result) = {IpcHandle::kTag, getpid()};
+    event.exported = true;
+    if (event.record) event.record->await();
+  });
+}
+
+ACL_API int aclrtIpcOpenEventHandle(IpcHandle handle, Event** event) {
+  const Status status = api(__func__, [&] {
+    require(handle.tag == IpcHandle::kTag && handle.process > 0 && kill(handle.process, 0) == 0,
+            kBadArgument, "the handle is not that of a live process's event");
+  });
+  if (status != kSuccess) return status;
+  if (const Status made = create("aclrtCreateEventExWithFlag", event, kIpc, false)) return made;
+  (*event)->exported = true;
+  return kSuccess;
 }
 
 ACL_API int aclrtEventElapsedTime(float* milliseconds, Event* start, Event* end) {

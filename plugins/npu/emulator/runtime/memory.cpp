@@ -20,6 +20,8 @@ struct Allocation {
   int owner;
   // In quarantine: the sanitizer keeps its addresses from being handed out again.
   bool freed = false;
+  bool exported = false, imported = false;
+  bool registered = false;  // the client's own memory, which it has had pinned
 };
 
 struct Writer {
@@ -51,13 +53,13 @@ void forgetWriters(const char* start, size_t bytes) {
 }
 
 void giveToHost(const char* address) {
-  forgetWriters(address, allocations.extract(address).mapped().bytes);
+  forget(address);
   std::free(untagged(address));
 }
 
 // Only the addresses are kept: the pages go back to the system.
 void putInQuarantine(const char* address, Allocation& allocation) {
-  static const size_t page = getpagesize();
+  const size_t page = getpagesize();
   const auto start = reinterpret_cast<uintptr_t>(untagged(address));
   const uintptr_t first = roundUp(start, page), last = (start + allocation.bytes) / page * page;
   if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
@@ -75,8 +77,11 @@ void* allocate(size_t bytes, int owner) {
   require(bytes > 0, kBadArgument, "the size is 0");
   void* memory = nullptr;
   const bool huge = bytes >= kHugePage;
-  require(posix_memalign(&memory, huge ? kHugePage : kAlignment, bytes) == 0, kOutOfMemory,
-          "the host has no room for ", bytes, " bytes");
+  // Device memory has its pages to itself, so that they can be exported.
+  const size_t unit = owner == kPinned ? kAlignment : getpagesize();
+  require(
+      posix_memalign(&memory, huge ? kHugePage : unit, std::max(bytes, roundUp(bytes, unit))) == 0,
+      kOutOfMemory, "the host has no room for ", bytes, " bytes");
   if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
   if (settings.computes()) std::memset(memory, kPoison, bytes);
   char* address = static_cast<char*>(memory) + (owner == kPinned ? 0 : kDeviceTag);
@@ -101,10 +106,13 @@ void* allocateOnCard(size_t bytes, size_t padding) {
 void release(void* address, bool from_device) {
   const auto lock = lockRuntime();
   const auto found = allocations.find(static_cast<char*>(address));
-  require(found != allocations.end() && !found->second.freed && onDevice(address) == from_device,
+  require(found != allocations.end() && !found->second.freed && !found->second.registered &&
+              onDevice(address) == from_device,
           kBadArgument, address, " is not the start of a live ", from_device ? "device" : "pinned",
           " allocation");
   auto& [start, allocation] = *found;
+  require(!allocation.exported && !allocation.imported, kBadArgument, address,
+          " is shared between processes, which aclrtIpcMemClose ends");
   sanitizeOnHost(from_device ? "aclrtFree" : "aclrtFreeHost", {{start, allocation.bytes, true}});
   if (from_device) device(allocation.owner).allocated -= allocation.bytes;
   settings.sanitize ? putInQuarantine(start, allocation) : giveToHost(start);
@@ -153,6 +161,26 @@ void noteWriter(const void* address, size_t bytes, const char* name) {
   writers[static_cast<const char*>(address)] = {bytes, name};
 }
 
+std::span<char> setExported(const void* address, bool exported) {
+  const char* start = find(allocations, address)->first;
+  Allocation& allocation = allocations.at(start);
+  require(!allocation.imported, kBadArgument, "imported memory cannot be exported");
+  require(allocation.exported != exported, kUnsupported,
+          "a second export of one allocation is not emulated");
+  allocation.exported = exported;
+  return {untagged(start), roundUp(allocation.bytes, getpagesize())};
+}
+
+void* addImport(char* memory, size_t bytes, int card) {
+  allocations[memory + kDeviceTag] = {.bytes = bytes, .owner = card, .imported = true};
+  return memory + kDeviceTag;
+}
+
+void forget(const void* address) {
+  const auto* start = static_cast<const char*>(address);
+  forgetWriters(start, allocations.extract(start).mapped().bytes);
+}
+
 Usage usage(bool on_device) {
   Usage total;
   for (const auto& [address, allocation] : allocations) {
@@ -185,6 +213,35 @@ ACL_API int aclrtFree(void* address) {
 
 ACL_API int aclrtFreeHost(void* address) {
   return api(__func__, [&] { release(address, false); });
+}
+
+ACL_API int aclrtHostRegisterV2(void* address, uint64_t bytes, uint32_t flags) {
+  return api(__func__, [&] {
+    constexpr uint32_t kMapped = 2, kPin = 0x10000000;
+    require(address && bytes > 0 && !onDevice(address), kBadArgument, "that is not host memory");
+    require(flags && !(flags & ~(kMapped | kPin)), kUnsupported, "flags ", flags,
+            " are not emulated");
+    const auto lock = lockRuntime();
+    currentDevice();
+    const auto* start = static_cast<const char*>(address);
+    const auto next = allocations.lower_bound(start);
+    require(
+        !find(allocations, start) && (next == allocations.end() || next->first >= start + bytes),
+        kBadArgument, "some of the memory at ", address, " is pinned already");
+    allocations[start] = {.bytes = bytes, .owner = kPinned, .registered = true};
+  });
+}
+
+ACL_API int aclrtHostUnregister(void* address) {
+  const char* call = __func__;
+  return api(call, [&] {
+    const auto lock = lockRuntime();
+    const auto* found = find(allocations, address);
+    require(found && found->first == address && found->second.registered, kBadArgument, address,
+            " is not the start of registered memory");
+    sanitizeOnHost(call, {{address, found->second.bytes, true}});
+    forget(address);
+  });
 }
 
 ACL_API int aclrtGetMemInfo(int /*kind*/, size_t* free, size_t* total) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "runtime/device.h"
 
@@ -38,6 +39,13 @@ int ownerOf(const char* user, const void* address, size_t bytes);
 // Where work on `card` finds these bytes. They must lie in one live allocation of that card or of
 // an enabled peer.
 char* reach(const char* user, const Device& card, const void* address, size_t bytes);
+
+// Gives the pages of the allocation that holds the address. It cannot be freed while exported.
+std::span<char> setExported(const void* address, bool exported);
+// Makes another process's memory usable on a card, and gives the address for the client.
+void* addImport(char* memory, size_t bytes, int card);
+// Of an allocation, without freeing it.
+void forget(const void* address);
 
 struct Usage {
   int64_t allocations = 0, bytes = 0;

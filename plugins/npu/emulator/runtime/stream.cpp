@@ -13,6 +13,7 @@ namespace emulator {
 namespace {
 
 constexpr size_t kMostStreams = 1984;
+constexpr int32_t kLeastPriority = 7;
 // A launch into a full queue makes room, as a card's would wait for it.
 constexpr size_t kQueueDepth = 4096;
 constexpr std::chrono::milliseconds kSlice{20};
@@ -88,10 +89,11 @@ void advanceByChance(const Device& card) {
   }
 }
 
-Status create(const char* call, Stream** stream) {
+Status create(const char* call, Stream** stream, int32_t priority = 0) {
   return api(call, [&] {
     const auto lock = lockRuntime();
     pointee(stream) = nullptr, *stream = createStream(currentDevice());
+    (*stream)->priority = std::clamp(priority, 0, kLeastPriority);
   });
 }
 
@@ -173,6 +175,7 @@ Stream* createStream(Device& card) {
   Stream* stream = card.streams.emplace_back(Stream::create());
   stream->card = &card;
   stream->id = ++last_id;
+  stream->priority = 0;
   stream->queue = std::make_shared<Queue>(Queue{&card});
   return stream;
 }
@@ -221,9 +224,19 @@ ACL_API void devicehubEmulatorRunLate() { late_on_request = true; }
 
 ACL_API int aclrtCreateStream(Stream** stream) { return create(__func__, stream); }
 
-ACL_API int aclrtCreateStreamWithConfig(Stream** stream, uint32_t /*priority*/,
-                                        uint32_t /*flags*/) {
-  return create(__func__, stream);
+ACL_API int aclrtCreateStreamWithConfig(Stream** stream, uint32_t priority, uint32_t /*flags*/) {
+  return create(__func__, stream, static_cast<int32_t>(priority));
+}
+
+ACL_API int aclrtDeviceGetStreamPriorityRange(int32_t* least, int32_t* greatest) {
+  return api(__func__, [&] {
+    if (least) *least = kLeastPriority;
+    if (greatest) *greatest = 0;
+  });
+}
+
+ACL_API int aclrtStreamGetPriority(Stream* stream, uint32_t* priority) {
+  return api(__func__, [&] { pointee(priority) = anyStream(stream).priority; });
 }
 
 ACL_API int aclrtDestroyStream(Stream* stream) {

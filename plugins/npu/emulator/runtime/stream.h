@@ -56,6 +56,7 @@ struct Stream : Handle<Stream> {
   static constexpr const char* kName = "stream";
   Device* card;
   int id;
+  uint32_t priority;  // only reported: work runs in the same order whatever it is
   std::shared_ptr<Queue> queue;
   std::shared_ptr<Graph> capture;
 };
