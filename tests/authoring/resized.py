@@ -7,6 +7,7 @@ from devicehub.plugin import Native, hookimpl
 
 sizes = {}  # by struct; the others are the library's own
 version = None
+UNKNOWN_BYTES = 16  # by which a struct of a later time is longer than today's
 _kept = []
 
 
@@ -22,7 +23,8 @@ def _resized(struct, address):
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), mmap.PAGESIZE, 0) == 0
     own = _words(address, 1)[0]
     size = sizes.get(struct, own)
-    ctypes.memmove(end - size, ctypes.string_at(address, own).ljust(size, b"\xff"), size)
+    known = ctypes.string_at(address, own).ljust(size - UNKNOWN_BYTES, b"\0")
+    ctypes.memmove(end - size, known.ljust(size, b"\xff"), size)
     _words(end - size, 1)[0] = size
     return end - size
 
