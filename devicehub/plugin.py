@@ -58,6 +58,10 @@ class Native:
 class Card:
     name: str
     total_memory: int
+    #: 16 bytes, which are the same in every process.
+    uuid: bytes = b""
+    #: Further attributes of ``get_device_properties()``, under CUDA's names where it has them.
+    properties: Mapping[str, int] = field(default_factory=dict, hash=False)
 
 
 class Event(Protocol):
@@ -82,7 +86,9 @@ class Device:
     """``new_stream(card)`` is left out by a device that finishes its work before returning."""
 
     cards: Sequence[Card]
-    new_stream: Callable[[int], Stream] | None = None
+    new_stream: Callable[..., Stream] | None = None
+    #: The least and the most urgent. Any but 0 comes as ``new_stream(card, priority)``.
+    priority_range: tuple[int, int] = (0, 0)
 
 
 class Allocator(ABC):
@@ -113,6 +119,14 @@ class Allocator(ABC):
         data = memoryview(bytearray(size))
         self.download(source, source_offset, data, stream)
         self.upload(to, to_offset, data, stream)
+
+    def share(self, card: int, buffer: Any) -> bytes:
+        """Return the key by which other processes open a buffer: the same one each time."""
+        raise Declined("the plugin has no way to")
+
+    def open_shared(self, card: int, key: bytes, size: int) -> Any:
+        """Return a buffer on another process's memory. It is closed when the core drops it."""
+        raise NotImplementedError("An allocator that has share needs open_shared too.")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import torch
 from devicehub import _bridge, decompositions, registry
 from devicehub._core import distributed, signatures
 from devicehub._torch import patches, private, vendor_operators
-from devicehub._torch.device_module import graphs
+from devicehub._torch.device_module import graphs, streams
 from devicehub.plugin import (
     ActivationError,
     Allocator,
@@ -114,6 +114,7 @@ def install(name: str, module: ModuleType) -> None:
     _bridge.install(decompositions.find)
     decompositions.install()
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    setattr(streams.Stream, f"{name}_stream", streams.Stream.native_handle)
     distributed.register_backends(name)
     # A seed from before activation holds for the cards too. torch's own is drawn from 64 bits.
     if torch.initial_seed() < 2**32:

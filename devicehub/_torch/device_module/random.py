@@ -7,7 +7,12 @@ from collections.abc import Iterable
 import torch
 
 from devicehub import _bridge
-from devicehub._torch.device_module.cards import DeviceLike, card_index, device_count
+from devicehub._torch.device_module.cards import (
+    DeviceLike,
+    card_index,
+    device_count,
+    run_queued_calls,
+)
 
 __all__ = [
     "get_rng_state",
@@ -33,6 +38,7 @@ class DefaultGenerators:
 
 
 def _generator(device: DeviceLike = None) -> torch.Generator:
+    run_queued_calls()  # they may set its state
     return _bridge.default_generator(card_index(device))
 
 
@@ -58,6 +64,7 @@ def manual_seed(seed: int) -> None:
 
 
 def manual_seed_all(seed: int) -> None:
+    run_queued_calls()
     _bridge.seed_all(int(seed) % 2**64)
 
 

@@ -1,10 +1,12 @@
-"""Tensors for other processes. Device memory is never shared, so a queue or a pipe carries a copy,
-and whatever promises an alias is refused.
+"""Tensors for other processes. Where the plugin can share memory, they arrive as aliases. Elsewhere
+a queue or a pipe carries a copy, and whatever promises an alias is refused.
 """
 
 from __future__ import annotations
 
+import atexit
 import functools
+import warnings
 import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -12,21 +14,71 @@ from typing import Any
 import torch
 from torch.multiprocessing import reductions
 
+from devicehub import _bridge
 from devicehub._torch import imports
+from devicehub._torch.device_module import cards
 
 #: Storages on which the program has called ``share_memory_``. That is harmless until one is sent.
 _meant_to_be_shared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
-def _refuse(what: str, device: torch.device) -> RuntimeError:
+def _refuse(what: str, device: torch.device, reason: Exception) -> RuntimeError:
     return RuntimeError(
-        f"The memory of {device} cannot be shared between processes, as {what} asks. Share a CPU "
-        "tensor, or send a copy through a queue."
+        f"The memory of {device} cannot be shared between processes, as {what} asks: {reason}. "
+        "Share a CPU tensor, or send a copy through a queue."
     )
 
 
 def _upload(host: torch.UntypedStorage, device: str) -> torch.UntypedStorage:
     return torch.UntypedStorage(host.nbytes(), device=device).copy_(host)
+
+
+def _share(storage: torch.UntypedStorage) -> bytes | None:
+    return _bridge.share_storage(storage) if storage.nbytes() else None
+
+
+def _open(card: cards.DeviceLike, handle: bytes | None) -> torch.UntypedStorage:
+    if handle is None:
+        return torch.UntypedStorage(0, device=cards.card_device(card))
+    return _bridge.open_storage(cards.card_index(card), handle)
+
+
+def rebuild_tensor(
+    tensor_cls: type[torch.Tensor],
+    tensor_size: torch.Size,
+    tensor_stride: tuple[int, ...],
+    tensor_offset: int,
+    storage_cls: type,
+    dtype: torch.dtype,
+    storage_device: cards.DeviceLike,
+    storage_handle: bytes | None,
+    storage_size_bytes: int,
+    storage_offset_bytes: int,
+    requires_grad: bool,
+    ref_counter_handle: None = None,
+    ref_counter_offset: int = 0,
+    event_handle: None = None,
+    event_sync_required: bool = False,
+) -> torch.Tensor:
+    """The arguments are those of CUDA's handles, since programs replace the card by its position.
+
+    ``storage_handle`` holds all that concerns the memory.
+    """
+    storage = _open(storage_device, storage_handle)
+    tensor = torch.empty(0, dtype=dtype, device=storage.device)
+    tensor.set_(storage, tensor_offset, tensor_size, tensor_stride)
+    if tensor_cls is torch.nn.Parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
+
+
+def _warn_of_loans() -> None:
+    if count := _bridge.storages_in_use_elsewhere():
+        warnings.warn(
+            f"This process is ending while others use {count} of its device storages, whose memory "
+            "may end with it. Keep the sender alive until they have dropped them.",
+            stacklevel=1,
+        )
 
 
 def install(device_type: str) -> None:
@@ -36,15 +88,29 @@ def install(device_type: str) -> None:
     def send_storage(storage: torch.UntypedStorage) -> Any:
         if storage.device.type != device_type:
             return reduce_storage(storage)
-        if storage in _meant_to_be_shared:
-            raise _refuse("share_memory_()", storage.device)
+        try:
+            return _open, (storage.device.index, _share(storage))
+        except NotImplementedError as reason:
+            if storage in _meant_to_be_shared:
+                raise _refuse("share_memory_()", storage.device, reason) from None
         return _upload, (storage.cpu(), str(storage.device))
 
     @functools.wraps(reduce_tensor)
     def make_handle(tensor: torch.Tensor) -> Any:
-        if tensor.device.type == device_type:
-            raise _refuse("a handle from reduce_tensor", tensor.device)
-        return reduce_tensor(tensor)
+        # It has torch's checks, and comes back here for the parts of a sparse or nested tensor.
+        reduced = reduce_tensor(tensor)
+        if tensor.device.type != device_type or reduced[0] is not reductions.rebuild_tensor:
+            return reduced
+        if tensor.is_conj() or tensor.is_neg():
+            raise RuntimeError("A handle has no conjugate or negative bit: resolve that first.")
+        storage = tensor.untyped_storage()
+        try:
+            handle = _share(storage)
+        except NotImplementedError as reason:
+            raise _refuse("a handle from reduce_tensor", tensor.device, reason) from None
+        view = type(tensor), tensor.shape, tensor.stride(), tensor.storage_offset()
+        memory = torch.TypedStorage, tensor.dtype, tensor.device.index, handle, storage.nbytes(), 0
+        return rebuild_tensor, (*view, *memory, tensor.requires_grad, None, 0, None, False)
 
     @functools.wraps(share)
     def note_sharing(storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
@@ -56,3 +122,4 @@ def install(device_type: str) -> None:
     # The pickler keeps torch's own function, which then asks for the storage.
     imports.replace_everywhere(reduce_tensor, make_handle, "reduce_tensor")
     torch.UntypedStorage.share_memory_ = note_sharing  # type: ignore[method-assign]
+    atexit.register(_warn_of_loans)

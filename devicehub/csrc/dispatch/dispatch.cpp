@@ -11,6 +11,7 @@
 #include "storage/copy.h"
 #include "storage/graph.h"
 #include "storage/kernels.h"
+#include "storage/lazy_clone.h"
 #include "storage/tensors.h"
 
 namespace devicehub {
@@ -182,8 +183,19 @@ void default_dtype_to_destination(Call& call) {
   if (dtype.isNone()) dtype = call.arguments()[call.op.destinations[0]].toTensor().scalar_type();
 }
 
+[[gnu::noinline]] void materialize_written(const Call& call) {
+  for (const Call::Item& item : call.tensors) {
+    if (call.op.writes(item.argument) && item.tensor->is_privateuseone() &&
+        item.tensor->has_storage())
+      materialize(item.tensor->storage());
+  }
+}
+
 void route(Call& call) {
   const Operator& op = call.op;
+  if (lazy_reference_count.load(std::memory_order_relaxed)) [[unlikely]] {
+    materialize_written(call);
+  }
   // torch.jit.trace leaves this operator out, and records the one that torch's composite calls.
   if (op.family == Family::kConvolution && at::tracer::impl::is_dispatch_enabled()) [[unlikely]] {
     return call_composite(op, call.stack);

@@ -180,8 +180,9 @@ class HostCall {
     }
     const c10::Storage& storage = host.storage();
     // A plugin's further kernels can reach only the memory that it allocated.
-    if (backend.cpu_kernels && !backend.has_kernels && host.use_count() == 1 &&
-        storage.use_count() == 1 && storage.allocator() == c10::GetCPUAllocator()) {
+    if (backend.cpu_kernels && !backend.has_kernels && !thread_state.pool[call_.card] &&
+        host.use_count() == 1 && storage.use_count() == 1 &&
+        storage.allocator() == c10::GetCPUAllocator()) {
       const size_t bytes = storage.nbytes();
       return rebased(
           host,
@@ -191,7 +192,7 @@ class HostCall {
     const size_t bytes = span_bytes(host);
     c10::DataPtr memory = allocate(call_.card, bytes);
     copy_bytes(memory.get(), host.const_data_ptr(), bytes, DH_TO_DEVICE,
-               Stream::current(call_.card), true);
+               Stream::current(call_.card), !alias_ || backend.asynchronous());
     return rebased(host, storage_over(std::move(memory), bytes), 0);
   }
 
@@ -204,11 +205,21 @@ class HostCall {
   Stack stack_;
 };
 
+// Whether a card would have to tell the host something. Indexing does so only for a mask.
+bool depends_on_values(const Call& call) {
+  const auto is_mask = [](const Call::Item& item) {
+    return item.argument == 1 && item.tensor->element_size() == 1;
+  };
+  return call.op.waits &&
+         (call.op.name != "aten::index.Tensor" || std::ranges::any_of(call.tensors, is_mask));
+}
+
 }  // namespace
 
 void run_cpu_kernel(Call& call) {
   call.check_devices();
   if (try_as_cuda_does(call)) return;
+  if (sync_debug_mode && depends_on_values(call)) note_sync(call.op.name.c_str());
   HostCall host(call, true);
   const Stream stream = Stream::current(call.card);
   SpanTimer timer(call.op.name.c_str(), stream);
@@ -227,6 +238,7 @@ void fall_back(Call& call, const std::string& reason) {
               " cannot be captured into a graph: it runs on the CPU, because ", reason, ".");
   TORCH_CHECK_NOT_IMPLEMENTED(call.op.runs_on_cpu, call.op.name, " cannot run on ", backend.name,
                               ": ", reason, ", and it has no CPU kernel either.");
+  if (backend.allocator.host_addressable) note_sync(call.op.name.c_str());
   const MissingKernelTimer timer(call, reason);
   // The CPU goes first, on copies if the fallback is forbidden, so that an invalid call is
   // reported as what it is and nothing has changed when either error is raised.

@@ -220,6 +220,7 @@ bool KernelCall::run(const Call& call, void* const* addresses, Tensors& made, c1
   const Stream stream = Stream::current(call.card);
   const bool waits = call.op.waits && kernel.takes(DH_MAKES_OUTPUTS) && !description_.captured;
   if (waits) [[unlikely]] {
+    note_sync(call.op.name.c_str());
     ++thread_state.observations;
     stream.has_waited_for_others() ? stream.synchronize() : stream.poll();
   }

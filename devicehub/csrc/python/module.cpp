@@ -9,6 +9,7 @@
 #include "plans/plan_cache.h"
 #include "python/bindings.h"
 #include "python/convert.h"
+#include "python/python_plugin.h"
 #include "runtime/copy_bytes.h"
 #include "runtime/generator.h"
 #include "storage/formats.h"
@@ -28,15 +29,22 @@ void bind_cards(py::module_& module) {
     const dh_card_info info = describe(card);
     return py::make_tuple(std::string(info.name), info.total_memory);
   });
+  module.def("properties", [](int card) {
+    check_card(card);
+    const auto& api = backend.device;
+    dh_card_properties found{.size = sizeof found};
+    if (api.properties)
+      check(api.properties(api.table.context, card, &found), api.table, "describing a card");
+    py::dict numbers;
+    for (int i = 0; i < std::min(found.count, DH_MAX_PROPERTIES); ++i)
+      numbers[found.names[i]] = found.values[i];
+    return py::make_tuple(py::bytes(reinterpret_cast<char*>(found.uuid), sizeof found.uuid),
+                          numbers);
+  });
   module.def("start", [] { resolve_card(-1); });
   module.def("started", any_card_started);
   module.def("forked", [] { return backend.forked.load(); });
-  module.def("memory_info", [](int card) {
-    const MemoryInfo memory = memory_info(card);
-    return std::pair(memory.free, memory.total);
-  });
   module.def("block_launches", [](bool blocking) { backend.blocking_launches = blocking; });
-  module.def("set_memory_limit", set_memory_limit);
   module.def("default_generator", [](int card) {
     check_card(card);
     return default_generator(card);
@@ -49,6 +57,24 @@ void bind_cards(py::module_& module) {
       generator.set_current_seed(seed);
     }
   });
+}
+
+void bind_streams(py::module_& module) {
+  module.def("stream_handle", [](c10::Stream stream) {
+    return reinterpret_cast<uintptr_t>(Stream::from(stream).handle());
+  });
+  module.def("stream_with_handle", [](int card, uintptr_t handle, bool external) {
+    const bool may_be_new = external && backend.asynchronous() && !is_python(backend.device.table);
+    return Stream::with_handle(card, reinterpret_cast<dh_stream>(handle), may_be_new).index;
+  });
+  module.def("stream_priority", [](c10::Stream stream) { return Stream::from(stream).priority(); });
+  module.def("priority_range", priority_range);
+  // `event` is the event_id of a recorded torch.Event.
+  module.def("share_event", [](uintptr_t event, std::optional<std::string> key) {
+    return py::bytes(reinterpret_cast<Event*>(event)->share(std::move(key)));
+  });
+  module.def("sync_debug_mode", [] { return sync_debug_mode.load(); });
+  module.def("set_sync_debug_mode", [](int mode) { sync_debug_mode = mode; });
 }
 
 void bind_routes(py::module_& module) {
@@ -131,6 +157,8 @@ void bind_formats(py::module_& module) {
 PYBIND11_MODULE(_bridge, module) {
   bind_activation(module);
   bind_cards(module);
+  bind_streams(module);
+  bind_memory(module);
   bind_routes(module);
   bind_graphs(module);
   bind_formats(module);

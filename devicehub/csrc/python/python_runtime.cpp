@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include <map>
+#include <set>
 
 #include "python/convert.h"
 #include "python/python_plugin.h"
@@ -37,6 +38,17 @@ void add_streams(dh_device_api& api) {
   api.stream_create = [](void* device, int32_t card, dh_stream* stream) {
     return in_python([&] { *stream = object_at(device).attr("new_stream")(card).release().ptr(); });
   };
+  api.priority_range = [](void* device, int32_t, int32_t* least, int32_t* greatest) {
+    return in_python([&] {
+      std::tie(*least, *greatest) =
+          object_at(device).attr("priority_range").cast<std::pair<int, int>>();
+    });
+  };
+  api.stream_create_with_priority = [](void* device, int32_t card, int32_t priority,
+                                       dh_stream* stream) {
+    return in_python(
+        [&] { *stream = object_at(device).attr("new_stream")(card, priority).release().ptr(); });
+  };
   api.stream_synchronize = [](void*, int32_t, dh_stream stream) {
     return in_python([&] { object_at(stream).attr("record")().attr("synchronize")(); });
   };
@@ -71,6 +83,59 @@ void add_streams(dh_device_api& api) {
   };
 }
 
+void* add_buffer(py::object buffer, size_t bytes) {
+  void* address = backend.allocator.host_addressable
+                      ? py::buffer(buffer).request(true).ptr
+                      : reinterpret_cast<void*>(invent_address(bytes));
+  buffers[reinterpret_cast<uintptr_t>(address)] = std::move(buffer);
+  return address;
+}
+
+void drop_buffer(void*, int32_t, void* address) {
+  in_python([&] { buffers.extract(reinterpret_cast<uintptr_t>(address)); });
+}
+
+// A key's first byte is the length of the plugin's own.
+void add_sharing(dh_allocator_api& api) {
+  api.share = [](void* allocator, int32_t card, void* address, size_t, void* key) {
+    return in_python([&] {
+      const std::string given =
+          py::bytes(object_at(allocator).attr("share")(card, find_buffer(address).first));
+      TORCH_CHECK(given.size() < DH_KEY_BYTES, "Allocator.share gave a key of ", given.size(),
+                  " bytes, and at most ", DH_KEY_BYTES - 1, " fit.");
+      (static_cast<char>(given.size()) + given).copy(static_cast<char*>(key), DH_KEY_BYTES);
+    });
+  };
+  api.open_shared = [](void* allocator, int32_t card, const void* key, size_t bytes,
+                       void** address) {
+    return in_python([&] {
+      const auto* counted = static_cast<const char*>(key);
+      *address = add_buffer(
+          object_at(allocator).attr("open_shared")(card, py::bytes(counted + 1, *counted), bytes),
+          bytes);
+    });
+  };
+  api.close_shared = [](void* allocator, int32_t card, const void*, void* address) {
+    drop_buffer(allocator, card, address);
+  };
+}
+
+dh_status describe_properties(void* device, int32_t index, dh_card_properties* found) {
+  return in_python([&] {
+    static auto& names = *new std::set<std::string>;
+    const py::object card = object_at(device).attr("cards")[py::int_(index)];
+    card.attr("uuid").cast<std::string>().copy(reinterpret_cast<char*>(found->uuid),
+                                               sizeof found->uuid);
+    const py::dict numbers(card.attr("properties"));
+    TORCH_CHECK(numbers.size() <= DH_MAX_PROPERTIES, "A card has at most ", DH_MAX_PROPERTIES,
+                " properties.");
+    for (const auto [name, value] : numbers) {
+      found->names[found->count] = names.insert(name.cast<std::string>()).first->c_str();
+      found->values[found->count++] = value.cast<int64_t>();
+    }
+  });
+}
+
 dh_status allocate_buffer(void* allocator, int32_t card, size_t bytes, void** address) {
   return in_python([&] {
     py::object buffer;
@@ -80,9 +145,7 @@ dh_status allocate_buffer(void* allocator, int32_t card, size_t bytes, void** ad
       if (!error.matches(PyExc_MemoryError)) throw;
       return DH_OUT_OF_MEMORY;
     }
-    *address = backend.allocator.host_addressable ? py::buffer(buffer).request(true).ptr
-                                                  : reinterpret_cast<void*>(invent_address(bytes));
-    buffers[reinterpret_cast<uintptr_t>(*address)] = std::move(buffer);
+    *address = add_buffer(std::move(buffer), bytes);
     return DH_OK;
   });
 }
@@ -149,6 +212,7 @@ uintptr_t device_table(py::object device) {
       info->total_memory = card.attr("total_memory").cast<uint64_t>();
     });
   };
+  api->properties = describe_properties;
   if (!device.attr("new_stream").is_none()) add_streams(*api);
   return reinterpret_cast<uintptr_t>(api);
 }
@@ -157,10 +221,9 @@ uintptr_t allocator_table(py::object allocator) {
   auto* api = new dh_allocator_api{python_table(sizeof(dh_allocator_api), allocator)};
   api->host_addressable = allocator.attr("host_addressable").cast<bool>();
   api->allocate = allocate_buffer;
-  api->free = [](void*, int32_t, void* address) {
-    in_python([&] { buffers.extract(reinterpret_cast<uintptr_t>(address)); });
-  };
+  api->free = drop_buffer;
   api->copy = copy_buffer;
+  add_sharing(*api);
   return reinterpret_cast<uintptr_t>(api);
 }
 

@@ -63,6 +63,11 @@ dh_device_api read_device_table(uintptr_t address) {
                                         device.graph_launch && device.graph_destroy),
               "devicehub_device must fill in all four graph functions, and have streams, to "
               "capture graphs");
+  TORCH_CHECK(!device.priority_range == !device.stream_create_with_priority &&
+                  !device.event_create_shared == !device.event_open_shared &&
+                  (device.stream_create || !(device.priority_range || device.event_create_shared)),
+              "devicehub_device must fill in both functions, and have streams, for priorities and "
+              "for shared events");
   return device;
 }
 
@@ -72,6 +77,9 @@ dh_allocator_api read_allocator_table(uintptr_t address) {
               "devicehub_allocator must fill in allocate, free and copy");
   TORCH_CHECK(!allocator.allocate_pinned == !allocator.free_pinned,
               "devicehub_allocator must fill in both allocate_pinned and free_pinned, or neither");
+  TORCH_CHECK(
+      !allocator.share == !allocator.open_shared && !allocator.share == !allocator.close_shared,
+      "devicehub_allocator must fill in all of share, open_shared and close_shared, or none");
   return allocator;
 }
 

@@ -10,18 +10,24 @@ Block* BlockPool::take_best_fit(size_t size) {
     if (found == free_.end()) return nullptr;
   }
   Block* block = *found;
+  const size_t largest_split = allocator_settings.largest_split;
+  if (block->size >= largest_split &&
+      (size < largest_split || block->size - size >= allocator_settings.most_unsplit_waste))
+    return nullptr;
   free_.erase(found);
   return split(block, size);
 }
 
 Block* BlockPool::take_from_new_segment(char* address, size_t segment_size, Stream stream,
                                         size_t size) {
-  ++segment_count_;
-  return split(new Block{address, segment_size, stream, this}, size);
+  auto* block = new Block{address, segment_size, stream, this};
+  segments_.insert(block);
+  return split(block, size);
 }
 
 Block* BlockPool::split(Block* block, size_t size) {
   block->free = false;
+  if (options.no_split || size >= allocator_settings.largest_split) return block;
   const size_t rest = block->size - size;
   // A large pool serves no small request, so a small remainder would be of no use there.
   if (rest > (size <= kLargestSmallBlock ? 0 : kLargestSmallBlock)) {
@@ -71,8 +77,7 @@ std::vector<std::unique_ptr<Block>> BlockPool::take_unused_segments(size_t enoug
     segments.emplace_back(*block);
     bytes += (*block)->size;
   }
-  for (const auto& segment : segments) free_.erase(segment.get());
-  segment_count_ -= segments.size();
+  for (const auto& segment : segments) free_.erase(segment.get()), segments_.erase(segment.get());
   return segments;
 }
 

@@ -14,13 +14,39 @@ namespace devicehub {
 constexpr size_t kBlockAlignment = 512;
 constexpr size_t kLargestSmallBlock = 1 << 20;
 
+// For all cards. The defaults are CUDA's, so that programs tuned to its footprint fit here too.
+struct AllocatorSettings {
+  std::atomic<bool> affect_each_request = false;  // as the next two can
+  std::atomic<bool> caching = true;
+  // For each power of two, into how many steps the sizes up to the next one are rounded.
+  std::array<std::atomic<uint32_t>, 64> divisions{};
+  std::atomic<size_t> largest_split = SIZE_MAX;  // a block this large serves one request, whole
+  std::atomic<size_t> most_unsplit_waste = 20 << 20;
+  std::atomic<size_t> large_segment = 20 << 20;
+  std::atomic<size_t> segment_step = 2 << 20;  // for requests too large for that
+  std::atomic<double> collect_above = 0;       // this share of the limit, unused segments are freed
+};
+inline constinit AllocatorSettings allocator_settings;
+
+using Traceback = std::shared_ptr<c10::GatheredContext>;
+
+// What the blocks of a graph, or of a MemPool, have in common.
+struct PoolOptions {
+  uint64_t number = 0;
+  bool no_split = false;
+  bool use_on_oom = false;
+};
+
 class BlockPool;
 
 struct Block {
+  enum class State : uint8_t { kInactive, kAllocated, kAwaitingStreams };
+  uint64_t pool_number() const;
+
   char* address;
   size_t size;
   Stream stream;
-  BlockPool* pool;  // null for adopted memory
+  BlockPool* pool;  // null for adopted memory, and for a block that is a segment of its own
   Block* previous = nullptr;
   Block* next = nullptr;
   bool free = false;
@@ -29,13 +55,21 @@ struct Block {
   bool from_file = false;
   bool exported = false;  // something outside its storage holds its address
   bool in_graph_pool = false;
+  bool used_by_graph = false;
+  bool lent = false;      // to other processes
+  bool borrowed = false;  // from one
+  State state = State::kInactive;
+  std::atomic<int> references = 1;
   std::vector<Stream> other_streams;
   std::unique_ptr<dh_packing> packing;
   c10::DataPtr adopted;
+  Traceback traceback;
 };
 
 class BlockPool {
  public:
+  explicit BlockPool(const PoolOptions& options) : options(options) {}
+
   // Null if no free block is large enough.
   Block* take(size_t size) {
     if (size <= kLargestRecent) {
@@ -61,7 +95,10 @@ class BlockPool {
 
   // Removes segments of which no part is in use, the largest first, until they hold `enough` bytes.
   std::vector<std::unique_ptr<Block>> take_unused_segments(size_t enough);
-  bool empty() const { return segment_count_ == 0; }
+  // The first block of each.
+  const std::set<const Block*>& segments() const { return segments_; }
+
+  const PoolOptions& options;
 
  private:
   // Small blocks wait unmerged for the next request of their size, which makes both steps O(1).
@@ -82,7 +119,9 @@ class BlockPool {
 
   std::array<std::vector<Block*>, kLargestRecent / kBlockAlignment + 1> recent_;
   std::set<Block*, BySize> free_;
-  size_t segment_count_ = 0;
+  std::set<const Block*> segments_;
 };
+
+inline uint64_t Block::pool_number() const { return pool ? pool->options.number : 0; }
 
 }  // namespace devicehub

@@ -10,10 +10,10 @@ namespace devicehub {
 
 // A graph reads a generator's state from device memory, which each replay first brings up to date.
 struct GraphGenerator {
-  at::Generator generator;
-  uint64_t id;             // in the states that are saved during the capture
-  uint64_t increment = 0;  // since the replay began
-  at::TensorBase seed;     // undefined until a kernel draws
+  at::Generator generator;  // a twin that keeps the state, whichever its original is given later
+  uint64_t id;              // in the states that are saved during the capture
+  uint64_t increment = 0;   // since the replay began
+  at::TensorBase seed;      // undefined until a kernel draws
   at::TensorBase offset;
 };
 
@@ -21,13 +21,6 @@ struct GraphGenerator {
 inline std::atomic<uint64_t> storage_moves = 0;
 
 struct Capture {
-  GraphGenerator& entry_for(const at::Generator& generator) {
-    static std::atomic<uint64_t> last_id = 0;
-    const auto known = std::ranges::find(generators, generator, &GraphGenerator::generator);
-    if (known != generators.end()) return *known;
-    return generators.emplace_back(GraphGenerator{generator, ++last_id});
-  }
-
   struct Use {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     c10::Storage kept;

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "runtime/blocking_launches.h"
+#include "runtime/host_wait.h"
 #include "runtime/timeline.h"
 
 namespace devicehub {
@@ -22,6 +23,7 @@ inline void copy_bytes(void* to, const void* from, size_t bytes, dh_direction di
   }
   const auto& api = backend.allocator;
   constexpr const char* kNames[] = {"copy to the card", "copy to the host", "copy on the card"};
+  if (blocking) note_sync(kNames[direction]);
   SpanTimer timer(kNames[direction], stream, true);
   if (api.host_addressable && !backend.asynchronous()) {
     std::memmove(to, from, bytes);

@@ -1,7 +1,7 @@
-// A counter-based generator: its whole state is a seed and an offset.
+// A counter-based generator: its whole state is a seed and an offset. Several can have one state.
 #pragma once
 
-#include <ATen/core/Generator.h>
+#include "runtime/capture.h"
 
 namespace devicehub {
 
@@ -14,6 +14,9 @@ at::Generator new_generator(int card);
 const at::Generator& default_generator(int card);
 
 at::Generator generator_or_default(const std::optional<at::Generator>& generator, int card);
+
+// That of the state which the generator has now.
+GraphGenerator& entry_for(Capture& capture, const at::Generator& generator);
 
 // Rounds an increment up, so that offsets stay multiples of 4.
 uint64_t whole_steps(uint64_t increment);

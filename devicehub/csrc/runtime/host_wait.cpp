@@ -27,6 +27,15 @@ void after_host_wait() {
   }
 }
 
+void report_sync(const char* what) {
+  const std::string text = c10::str("called a synchronizing ", backend.name, " operation: ", what);
+  if (sync_debug_mode == 2) {
+    ++failure_count();  // so that no other route is tried
+    TORCH_CHECK(false, text);
+  }
+  TORCH_WARN(text);
+}
+
 void poll_until(c10::function_ref<bool()> done) {
   using namespace std::chrono_literals;
   using Clock = std::chrono::steady_clock;

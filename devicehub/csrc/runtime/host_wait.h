@@ -26,4 +26,13 @@ void raise_at_next_wait(std::exception_ptr failure);
 
 void after_host_wait();
 
+// As CUDA's: 1 warns of each call that makes the host wait for a stream, and 2 refuses it.
+inline std::atomic<int> sync_debug_mode = 0;
+void report_sync(const char* what);
+inline void note_sync(const char* what) {
+  if (sync_debug_mode.load(std::memory_order_relaxed)) [[unlikely]] {
+    report_sync(what);
+  }
+}
+
 }  // namespace devicehub

@@ -20,6 +20,10 @@ struct PinnedBlock {
 
 void free_pinned(void* block);
 
+int64_t microseconds_since(std::chrono::steady_clock::time_point start) {
+  return (std::chrono::steady_clock::now() - start) / std::chrono::microseconds(1);
+}
+
 class PinnedAllocator final : public at::HostAllocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
@@ -30,6 +34,9 @@ class PinnedAllocator final : public at::HostAllocator {
     const size_t size = std::bit_ceil(std::max<size_t>(bytes, 512));
     PinnedBlock* block = take_cached(size);
     if (!block) block = reserve(card, size);
+    std::lock_guard lock(mutex_);
+    stats_.active_blocks.increase(1);
+    stats_.active_bytes.increase(size);
     return {block->address, block, free_pinned, c10::DeviceType::CPU};
   }
 
@@ -37,6 +44,8 @@ class PinnedAllocator final : public at::HostAllocator {
     std::unique_lock lock(mutex_);
     if (block->streams.empty()) {
       cached_.emplace(block->size, block);
+      stats_.active_blocks.decrease(1);
+      stats_.active_bytes.decrease(block->size);
     } else {
       const auto streams = std::exchange(block->streams, {});
       lock.unlock();
@@ -66,16 +75,19 @@ class PinnedAllocator final : public at::HostAllocator {
     {
       std::lock_guard lock(mutex_);
       for (const auto& [size, block] : std::exchange(cached_, {})) {
-        stats_.allocated_bytes.decrease(size);
-        ++stats_.num_host_free;
+        stats_.blocks.decrease(1);
+        stats_.bytes.decrease(size);
         unused.push_back(*block);
         blocks_.erase(unused.back().address);
       }
     }
     const auto& api = backend.allocator;
     for (const PinnedBlock& block : unused) {
+      const auto start = std::chrono::steady_clock::now();
       api.free_pinned ? api.free_pinned(api.table.context, block.card, block.address)
                       : c10::free_cpu(block.address);
+      std::lock_guard lock(mutex_);
+      stats_.freeing.increase(microseconds_since(start));
     }
   }
 
@@ -83,20 +95,31 @@ class PinnedAllocator final : public at::HostAllocator {
     default_copy_data(to, from, bytes);
   }
 
-  at::HostStats get_stats() override {
+  PinnedStats stats() {
     std::lock_guard lock(mutex_);
     return stats_;
   }
 
-  void reset_accumulated_stats() override {
-    std::lock_guard lock(mutex_);
-    stats_.allocated_bytes.reset_accumulated();
+  // The members that every release of torch has.
+  at::HostStats get_stats() override {
+    const PinnedStats ours = stats();
+    at::HostStats torchs;
+    torchs.allocated_bytes = ours.bytes;
+    torchs.num_host_alloc = ours.allocating.count;
+    torchs.num_host_free = ours.freeing.count;
+    return torchs;
   }
 
-  void reset_peak_stats() override {
+  void reset_stats(bool peaks) {
     std::lock_guard lock(mutex_);
-    stats_.allocated_bytes.reset_peak();
+    const auto reset = [&](auto&... each) {
+      ((peaks ? each.reset_peak() : each.reset_accumulated()), ...);
+    };
+    reset(stats_.blocks, stats_.bytes, stats_.active_blocks, stats_.active_bytes, stats_.allocating,
+          stats_.freeing);
   }
+  void reset_accumulated_stats() override { reset_stats(false); }
+  void reset_peak_stats() override { reset_stats(true); }
 
  private:
   PinnedBlock* find(const void* address) {
@@ -115,6 +138,7 @@ class PinnedAllocator final : public at::HostAllocator {
 
   PinnedBlock* reserve(int card, size_t size) {
     const auto& api = backend.allocator;
+    const auto began = std::chrono::steady_clock::now();
     void* address = api.allocate_pinned ? nullptr : c10::alloc_cpu(size);
     if (api.allocate_pinned) {
       dh_status status = api.allocate_pinned(api.table.context, card, size, &address);
@@ -125,8 +149,9 @@ class PinnedAllocator final : public at::HostAllocator {
       check(status, api.table, "allocating pinned memory");
     }
     std::lock_guard lock(mutex_);
-    stats_.allocated_bytes.increase(size);
-    ++stats_.num_host_alloc;
+    stats_.blocks.increase(1);
+    stats_.bytes.increase(size);
+    stats_.allocating.increase(microseconds_since(began));
     auto* start = static_cast<char*>(address);
     return &(blocks_[start] = {start, size, card});
   }
@@ -139,7 +164,7 @@ class PinnedAllocator final : public at::HostAllocator {
   std::map<const char*, PinnedBlock> blocks_;
   std::multimap<size_t, PinnedBlock*> cached_;
   Deferred<PinnedBlock> deferred_;
-  at::HostStats stats_;
+  PinnedStats stats_;
 };
 
 PinnedAllocator& pinned = *new PinnedAllocator;
@@ -153,6 +178,12 @@ void free_pinned(void* block) {
 c10::Allocator* pinned_allocator() { return &pinned; }
 
 void install_pinned_allocator() { at::setHostAllocator(kDeviceType, &pinned); }
+
+PinnedStats pinned_stats() { return pinned.stats(); }
+void reset_pinned_stats(bool peaks) { pinned.reset_stats(peaks); }
+void empty_pinned_cache() {
+  if (backend.may_release()) pinned.empty_cache();
+}
 
 bool is_pinned(const void* address) { return !backend.forked && pinned.contains(address); }
 

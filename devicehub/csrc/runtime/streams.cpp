@@ -1,5 +1,6 @@
 #include "runtime/streams.h"
 
+#include <map>
 #include <mutex>
 
 #include "runtime/capture.h"
@@ -11,6 +12,8 @@ namespace {
 struct Slot {
   std::atomic<bool> created;
   dh_stream handle;
+  int priority;
+  bool external;
   std::atomic<Capture*> capture;
   // A wait reports the failures of its own stream only. So each stream keeps the latest mark of
   // every other that it has waited for, directly or not, until the host has waited for it too.
@@ -23,6 +26,20 @@ auto* const slots = new Slot[kMaxCards][kStreamsPerCard]();
 std::mutex& awaited_mutex = *new std::mutex;
 
 thread_local std::weak_ptr<Capture> begun;
+
+struct Spares {
+  std::atomic<int> taken;
+  std::map<int, std::pair<std::array<int, 4>, unsigned>> pools;  // by priority, with its turn
+};
+auto* const spares = new Spares[kMaxCards]();
+std::mutex& spares_mutex = *new std::mutex;
+
+int take_spare(int card) {
+  TORCH_CHECK(kFirstSpareStream + spares[card].taken < kStreamsPerCard, device_of(card),
+              " has room for ", kStreamsPerCard - kFirstSpareStream,
+              " streams that are external or have a priority, and all are taken.");
+  return kFirstSpareStream + spares[card].taken++;
+}
 
 template <class Function, class... Arguments>
 void call(const char* action, Function function, int card, Arguments... arguments) {
@@ -45,6 +62,7 @@ struct Mark {
     if (backend.asynchronous())
       call("creating an event", backend.device.event_create, card, timing, &handle);
   }
+  Mark(int card, dh_event shared) : card(card), handle(shared), shared(true) {}
   ~Mark() {
     if (backend.asynchronous() && backend.may_release())
       backend.device.event_destroy(backend.device.table.context, card, handle);
@@ -56,6 +74,7 @@ struct Mark {
 
   const int card;
   dh_event handle = nullptr;
+  bool shared = false;  // then it stands for the latest recording of any process
   int stream = 0;
   uint64_t number = 0;  // among all recordings; 0 if it has none
 };
@@ -86,9 +105,53 @@ void add_awaited(Stream stream, Marks marks) {
 
 }  // namespace
 
-Stream Stream::next_in_pool(int card) {
+std::pair<int, int> priority_range(int card) {
+  int32_t least = 0, greatest = 0;
+  if (const auto ask = backend.device.priority_range)
+    call("asking for the streams' priorities", ask, card, &least, &greatest);
+  TORCH_CHECK(greatest <= 0 && 0 <= least, backend.name, " gave (", least, ", ", greatest,
+              ") as its least and greatest priority, and 0 must lie between them.");
+  return {least, greatest};
+}
+
+Stream Stream::next_in_pool(int card, int priority) {
   static std::atomic<unsigned> handed_out[kMaxCards];
-  return {card, static_cast<int>(1 + handed_out[card]++ % kPooledStreams)};
+  if (priority) {
+    const auto [least, greatest] = priority_range(card);
+    priority = std::clamp(priority, greatest, least);
+  }
+  if (!priority) return {card, static_cast<int>(1 + handed_out[card]++ % kPooledStreams)};
+  const std::lock_guard lock(spares_mutex);
+  auto& [pool, turn] = spares[card].pools[priority];
+  int& index = pool[turn++ % pool.size()];
+  if (!index) index = take_spare(card), slots[card][index].priority = priority;
+  return {card, index};
+}
+
+Stream Stream::with_handle(int card, dh_stream handle, bool may_be_new) {
+  ensure_started(card);
+  if (!handle) return {card, 0};
+  const std::lock_guard lock(spares_mutex);
+  for (int index = 0; index < kStreamsPerCard; ++index) {
+    if (slots[card][index].created && slots[card][index].handle == handle) return {card, index};
+  }
+  TORCH_CHECK_VALUE(may_be_new, handle, " is not the handle of a stream of ", device_of(card), ".");
+  const int index = take_spare(card);
+  Slot& slot = slots[card][index];
+  slot.handle = handle;
+  slot.external = true;
+  slot.created = true;
+  return {card, index};
+}
+
+int Stream::priority() const { return slots[card][index].priority; }
+
+void Stream::wait_for_all_others() const {
+  for (Stream other{card, 0}; other.index < kStreamsPerCard; ++other.index) {
+    if (other != *this && other.index != kHiddenCaptureStream && slots[card][other.index].created &&
+        !other.capture())
+      Event(other).block(*this);
+  }
 }
 
 Stream Stream::from(const c10::Stream& stream) {
@@ -105,7 +168,11 @@ dh_stream Stream::handle() const {
     static std::mutex mutex;
     WithoutGil unlocked;
     std::lock_guard lock(mutex);
-    if (!slot.created) call("creating a stream", backend.device.stream_create, card, &slot.handle);
+    if (slot.created) return slot.handle;
+    const auto& api = backend.device;
+    slot.priority ? call("creating a stream", api.stream_create_with_priority, card, slot.priority,
+                         &slot.handle)
+                  : call("creating a stream", api.stream_create, card, &slot.handle);
     slot.created = true;
   }
   return slot.handle;
@@ -196,7 +263,10 @@ Capture* capture_of_this_thread() {
 void set_begun_capture(std::weak_ptr<Capture> capture) { begun = std::move(capture); }
 
 void synchronize_card(int card) {
-  for (int index = 0; index < kStreamsPerCard; ++index) Stream{card, index}.synchronize();
+  for (int index = 0; index < kStreamsPerCard; ++index) {
+    // By then, its library may have destroyed it.
+    if (!(slots[card][index].external && backend.exiting)) Stream{card, index}.synchronize();
+  }
 }
 
 Event::Event(int card, bool timing)
@@ -205,15 +275,17 @@ Event::Event(int card, bool timing)
 void Event::record(Stream stream) {
   TORCH_CHECK(stream.card == card_, "An event of ", device_of(card_), " cannot be recorded on ",
               device_of(stream.card), ": make one event for each card.");
+  if (mark_->shared) stream.forbid_in_capture("An event that processes share");
   const bool was_captured = captured_on_.has_value();
   captured_on_ = stream.capture() ? std::optional(stream) : std::nullopt;
   if (backend.asynchronous()) {
     static std::atomic<uint64_t> recordings = 0;
     // Streams that have waited for the earlier recording still need it, and so may a capture.
-    if (mark_.use_count() > 1 || was_captured) mark_ = std::make_shared<Mark>(card_, timing_);
+    if (!mark_->shared && (mark_.use_count() > 1 || was_captured))
+      mark_ = std::make_shared<Mark>(card_, timing_);
     call("recording an event", backend.device.event_record, card_, mark_->handle, stream.handle());
     mark_->stream = stream.index;
-    mark_->number = ++recordings;
+    mark_->number = mark_->shared ? 0 : ++recordings;
     awaited_ = awaited_by(stream);
   } else {
     recorded_at_ = std::chrono::steady_clock::now();
@@ -221,6 +293,7 @@ void Event::record(Stream stream) {
 }
 
 void Event::block(Stream stream) const {
+  if (mark_->shared) stream.forbid_in_capture("An event that processes share");
   if (stream.card != card_) {
     synchronize();  // not every device can wait for another card's event
   } else if (backend.asynchronous()) {
@@ -248,6 +321,27 @@ void Event::synchronize() const {
 bool Event::done() const {
   return !backend.asynchronous() ||
          query("querying an event", backend.device.event_query, card_, mark_->handle);
+}
+
+std::string Event::share(std::optional<std::string> given) {
+  std::string key = given.value_or(std::string(DH_KEY_BYTES, 0));
+  TORCH_CHECK_VALUE(key.size() == DH_KEY_BYTES, "This is not the handle of an event of ",
+                    backend.name, ".");
+  if (!backend.asynchronous()) return key;  // every recording has happened when it returns
+  const auto& api = backend.device;
+  TORCH_CHECK_NOT_IMPLEMENTED(api.event_create_shared, "The events of ", backend.name,
+                              " cannot be shared between processes.");
+  dh_event handle = nullptr;
+  const dh_status status =
+      given ? api.event_open_shared(api.table.context, card_, key.data(), &handle)
+            : api.event_create_shared(api.table.context, card_, &handle, key.data());
+  TORCH_CHECK_NOT_IMPLEMENTED(status != DH_DECLINED, "The events of ", backend.name,
+                              " cannot be shared between processes: ", message_of(api.table));
+  check(status, api.table, "sharing an event between processes");
+  mark_ = std::make_shared<Mark>(card_, handle);
+  captured_on_.reset();
+  awaited_.clear();
+  return key;
 }
 
 double Event::milliseconds_since(const Event& start) const {

@@ -18,7 +18,9 @@ constexpr int kPooledStreams = 32;
 // is for those that the program knows nothing of, and never runs anything.
 constexpr int kCaptureStream = kPooledStreams + 1;
 constexpr int kHiddenCaptureStream = kPooledStreams + 2;
-constexpr int kStreamsPerCard = kPooledStreams + 3;
+// The rest are given out as needed: to pools of other priorities, and to other libraries' streams.
+constexpr int kFirstSpareStream = kPooledStreams + 3;
+constexpr int kStreamsPerCard = kFirstSpareStream + 64;
 
 struct Capture;
 
@@ -30,13 +32,18 @@ struct Stream {
   int index;
 
   static Stream current(int card) { return {card, thread_state.stream[card]}; }
-  static Stream next_in_pool(int card);
+  // A priority out of the card's range becomes the nearest in it.
+  static Stream next_in_pool(int card, int priority = 0);
+  static Stream with_handle(int card, dh_stream handle, bool may_be_new);
   static Stream from(const c10::Stream& stream);
   c10::Stream unwrap() const { return c10::Stream(c10::Stream::UNSAFE, device_of(card), index); }
 
   // Starts the card and creates the stream if need be.
   dh_stream handle() const;
+  int priority() const;
   void synchronize() const;
+  // Orders it after the work so far of the card's other streams, but for captured ones.
+  void wait_for_all_others() const;
   // For when the plugin is about to wait for the stream: see poll_until.
   void poll() const;
   // For when it has: raises the failures of the work that the stream waited for on others.
@@ -88,6 +95,9 @@ class OnCard {
   int before_;
 };
 
+// The least and the greatest.
+std::pair<int, int> priority_range(int card);
+
 void synchronize_card(int card);
 
 // One recording of an event.
@@ -105,6 +115,8 @@ class Event {
   void synchronize() const;
   bool done() const;
   double milliseconds_since(const Event& start) const;
+  // Makes it an event of several processes: the one that `key` names, or a new one. Gives the key.
+  std::string share(std::optional<std::string> key);
 
  private:
   int card_;

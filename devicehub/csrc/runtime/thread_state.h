@@ -16,6 +16,7 @@ struct ThreadState {
   int worst_route = -1;
   // Rises whenever the host learns of a tensor's values, or a generator advances.
   uint64_t observations = 0;
+  std::array<uint64_t, kMaxCards> pool{};  // the MemPool that is in use on each card, or 0
 };
 
 inline constinit thread_local ThreadState thread_state;

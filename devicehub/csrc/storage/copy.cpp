@@ -8,6 +8,7 @@
 #include "runtime/pinned.h"
 #include "storage/graph.h"
 #include "storage/kernels.h"
+#include "storage/lazy_clone.h"
 #include "storage/tensors.h"
 
 namespace devicehub {
@@ -208,6 +209,7 @@ void copy(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
     return;
   }
   if (to.numel() == 0) return;
+  if (lazy_reference_count && to.is_privateuseone()) materialize(to.storage());
   if (Capture* capture = capture_count ? capture_of_this_thread() : nullptr) {
     note_use(*capture, to);
     note_use(*capture, from);

@@ -5,6 +5,7 @@
 #include "runtime/copy_bytes.h"
 #include "storage/copy.h"
 #include "storage/graph.h"
+#include "storage/lazy_clone.h"
 #include "storage/tensors.h"
 
 namespace devicehub {
@@ -105,13 +106,19 @@ std::string convert_storage(const at::Tensor& tensor, std::optional<int> format)
   }
   if (!before && !layout.packing) return layout.refusal;
   if (is_shared_by_address(storage.data_ptr()))
-    return "its address is shared, through DLPack or a slice of its storage";
+    return "its address is shared, through DLPack, a slice of its storage or a handle";
   move_to_layout(storage, layout.packing);
   return layout.refusal;
 }
 
 void export_address(const c10::Storage& storage) {
-  if (packed_layout(storage)) move_to_layout(storage, std::nullopt);
+  if (packed_layout(storage)) {
+    TORCH_CHECK(!is_shared_by_address(storage.data_ptr()),
+                "Other processes share this tensor in its format, so its bytes cannot be put in "
+                "order for DLPack or a slice of its storage: use a clone.");
+    move_to_layout(storage, std::nullopt);
+  }
+  materialize(storage);
   mark_exported(storage.data_ptr());
 }
 

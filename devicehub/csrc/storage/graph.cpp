@@ -8,6 +8,7 @@
 #include "runtime/generator.h"
 #include "runtime/host_wait.h"
 #include "runtime/timeline.h"
+#include "storage/lazy_clone.h"
 #include "storage/tensors.h"
 
 namespace devicehub {
@@ -49,7 +50,7 @@ bool is_stale(Capture& capture) {
 
 std::pair<const GraphGenerator&, uint64_t> draw_in_graph(
     Capture& capture, const std::optional<at::Generator>& generator, int card, uint64_t increment) {
-  GraphGenerator& entry = capture.entry_for(generator_or_default(generator, card));
+  GraphGenerator& entry = entry_for(capture, generator_or_default(generator, card));
   if (!entry.offset.defined()) {
     // Not from the graph's pool, whose memory its earlier kernels may overwrite on each replay.
     const uint8_t stream = std::exchange(thread_state.stream[card], 0);
@@ -62,9 +63,11 @@ std::pair<const GraphGenerator&, uint64_t> draw_in_graph(
 }
 
 void note_use(Capture& capture, const at::TensorBase& tensor) {
-  if (capture.hidden || !tensor.defined() || !tensor.is_privateuseone() || !tensor.has_storage())
-    return;
+  if (!tensor.defined() || !tensor.is_privateuseone() || !tensor.has_storage()) return;
   const c10::Storage& storage = tensor.storage();
+  materialize(storage);  // a later write would move it
+  if (capture.hidden) return;
+  if (Block* block = block_of(storage.data_ptr())) block->used_by_graph = true;
   const bool from_outside = storage.data() && !is_in_graph_pool(storage.data_ptr());
   capture.uses.try_emplace(
       storage.unsafeGetStorageImpl(),
@@ -105,6 +108,8 @@ void Graph::begin(uint64_t pool) {
               backend.name, ".graph(), or capture inside `with torch.", backend.name,
               ".Stream():`.");
   TORCH_CHECK(!origin_.capture(), "The stream is already being captured into another graph.");
+  // Lazy clones that the capture uses are copied on the default stream.
+  if (lazy_reference_count) Stream{origin_.card, 0}.wait_for_all_others();
   check(api.capture_begin(api.table.context, origin_.card, origin_.handle()), api.table,
         "beginning a capture");
   capture_ = std::make_shared<Capture>(

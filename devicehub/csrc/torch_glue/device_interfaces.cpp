@@ -10,6 +10,7 @@
 
 #include "runtime/allocator.h"
 #include "runtime/generator.h"
+#include "runtime/host_wait.h"
 #include "runtime/pinned.h"
 #include "storage/graph.h"
 #include "storage/tensors.h"
@@ -58,12 +59,12 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return Stream{checked_index(device.index()), 0}.unwrap();
   }
 
-  c10::Stream getNewStream(c10::Device device, int) const override {
-    return Stream::next_in_pool(checked_index(device.index())).unwrap();
+  c10::Stream getNewStream(c10::Device device, int priority) const override {
+    return Stream::next_in_pool(checked_index(device.index()), priority).unwrap();
   }
 
-  c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override {
-    return getNewStream(device, 0);
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool urgent) const override {
+    return getNewStream(device, urgent ? -1 : 0);
   }
 
   c10::Stream exchangeStream(c10::Stream stream) const override {
@@ -76,10 +77,11 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   bool queryStream(const c10::Stream& stream) const override {
     const bool idle = Stream::from(stream).idle();
     // The program may now read what the work wrote, and only a wait reports its failures.
-    if (idle) synchronizeStream(stream);
+    if (idle) Stream::from(stream).synchronize();
     return idle;
   }
   void synchronizeStream(const c10::Stream& stream) const override {
+    note_sync("waiting for a stream");
     Stream::from(stream).synchronize();
   }
   void synchronizeDevice(c10::DeviceIndex card) const override {

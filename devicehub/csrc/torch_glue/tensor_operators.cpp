@@ -17,6 +17,7 @@
 #include "dispatch/dispatch.h"
 #include "storage/copy.h"
 #include "storage/graph.h"
+#include "storage/lazy_clone.h"
 #include "storage/tensors.h"
 #include "torch_glue/install.h"
 
@@ -123,11 +124,9 @@ at::Tensor& set_empty(at::Tensor& self) {
   return set_storage(self, new_storage(self.get_device(), 0), 0, {0}, {1});
 }
 
-// torch can copy on write only memory without a context, and ours has its block.
-at::Tensor clone_at_once(const at::Tensor& self) {
+at::Tensor clone_lazily(const at::Tensor& self) {
   if (Capture* capture = Stream::current(self.get_device()).capture()) note_use(*capture, self);
-  const size_t bytes = self.storage().nbytes();
-  return rebased(self, storage_over(copy_of(self.storage(), bytes), bytes), self.storage_offset());
+  return rebased(self, lazy_clone(self.storage()), self.storage_offset());
 }
 
 void record_tensor_stream(at::Tensor& self, c10::Stream stream) {
@@ -169,7 +168,7 @@ void install_tensor_operators() {
   library.impl("resize_", TORCH_FN(resize));
   library.impl("set_", TORCH_FN(set_empty));
   library.impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage));
-  library.impl("_lazy_clone", TORCH_FN(clone_at_once));
+  library.impl("_lazy_clone", TORCH_FN(clone_lazily));
   library.impl("copy_", TORCH_FN(copy_in_place));
   library.impl("_local_scalar_dense", TORCH_FN(read_scalar));
   library.impl("record_stream", TORCH_FN(record_tensor_stream));

@@ -29,9 +29,11 @@ extern "C" {
  * own minor version. To run on older cores too, state an older minor version, and use a later
  * member only where the `size` of the core's struct covers it.
  *
- * Minor version 1 added dh_call.modes and, with it, dh_tensor.storage_size. */
+ * Minor version 1 added dh_call.modes and, with it, dh_tensor.storage_size. Version 2 added
+ * properties, priorities, sharing between processes, dh_membership.settings and
+ * dh_collectives_api.name. */
 #define DH_ABI_MAJOR 1
-#define DH_ABI_MINOR 1
+#define DH_ABI_MINOR 2
 #define DH_ABI_VERSION (DH_ABI_MAJOR | DH_ABI_MINOR << 16)
 
 typedef enum dh_status {
@@ -62,6 +64,21 @@ typedef struct dh_card_info {
   char name[128];
   uint64_t total_memory;
 } dh_card_info;
+
+#define DH_MAX_PROPERTIES 32
+
+/* The core zeroes it. The numbers become attributes of get_device_properties(): where CUDA has one,
+ * use its name, such as "multi_processor_count", "L2_cache_size", "major" or "minor". */
+typedef struct dh_card_properties {
+  size_t size;
+  uint8_t uuid[16]; /* the same in every process */
+  int32_t count;
+  const char* names[DH_MAX_PROPERTIES]; /* they live as long as the process */
+  int64_t values[DH_MAX_PROPERTIES];
+} dh_card_properties;
+
+/* A key names memory or an event to other processes. The core zeroes it before it is filled in. */
+#define DH_KEY_BYTES 128
 
 typedef struct dh_device_api {
   dh_table table;
@@ -94,6 +111,17 @@ typedef struct dh_device_api {
   dh_status (*capture_end)(void* context, int32_t card, dh_stream stream, dh_graph* graph);
   dh_status (*graph_launch)(void* context, int32_t card, dh_graph graph, dh_stream stream);
   void (*graph_destroy)(void* context, int32_t card, dh_graph graph); /* no launch is pending */
+  /* Optional. As `describe`, it may come before `start`. */
+  dh_status (*properties)(void* context, int32_t card, dh_card_properties* properties);
+  /* Optional pair. A lower number is more urgent, and `stream_create` gives 0, which is in range.
+   */
+  dh_status (*priority_range)(void* context, int32_t card, int32_t* least, int32_t* greatest);
+  dh_status (*stream_create_with_priority)(void* context, int32_t card, int32_t priority,
+                                           dh_stream* stream);
+  /* Optional pair, which may decline: one event for several processes, any of which may record it
+   * and wait for it. It is never timed or captured. */
+  dh_status (*event_create_shared)(void* context, int32_t card, dh_event* event, void* key);
+  dh_status (*event_open_shared)(void* context, int32_t card, const void* key, dh_event* event);
 } dh_device_api;
 
 /* ---- Allocator ---- */
@@ -120,6 +148,14 @@ typedef struct dh_allocator_api {
   void (*free_pinned)(void* context, int32_t card, void* address);
   /* Optional: without it, free memory is the card's total less what the core has reserved. */
   dh_status (*free_memory)(void* context, int32_t card, uint64_t* bytes);
+  /* Optional, all three or none. `share` lets other processes open a whole segment, which keeps its
+   * address and contents, until it is freed. Asked again, it gives the same key. It may decline. */
+  dh_status (*share)(void* context, int32_t card, void* address, size_t bytes, void* key);
+  /* A process has a key open once at most, and never its own. Its cards may be numbered otherwise
+   * than the owner's. */
+  dh_status (*open_shared)(void* context, int32_t card, const void* key, size_t bytes,
+                           void** address);
+  void (*close_shared)(void* context, int32_t card, const void* key, void* address); /* as `free` */
 } dh_allocator_api;
 
 /* ---- Tensors and other arguments ---- */

@@ -13,12 +13,13 @@ from devicehub.suite.contract import (
     generator,
     process,
     saving,
+    sharing,
     sparse,
     streams,
 )
 from devicehub.suite.contract.asserts import CLAUSES
 
-PARTS = (allocator, cards, copies, formats, generator, process, saving, sparse, streams)
+PARTS = (allocator, cards, copies, formats, generator, process, saving, sharing, sparse, streams)
 
 
 #: By subject, then by name.

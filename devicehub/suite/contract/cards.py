@@ -24,6 +24,14 @@ def _two_cards(device: torch.device) -> tuple[torch.device, torch.device]:
 
 
 @clause
+def no_two_cards_have_one_uuid(device: torch.device) -> None:
+    module = torch.get_device_module(device)
+    cards = map(module.get_device_properties, range(module.device_count()))
+    uuids = [card.uuid for card in cards if hasattr(card, "uuid")]
+    require(len(set(uuids)) == len(uuids), f"the cards' uuids are {uuids}")
+
+
+@clause
 def every_card_computes(device: torch.device) -> None:
     module, values = torch.get_device_module(device), numbers(8, 8)
     for card in range(module.device_count()):

@@ -39,6 +39,18 @@ def waiting_orders_two_streams(device: torch.device) -> None:
 
 
 @clause
+def streams_of_each_priority_work(device: torch.device) -> None:
+    module, values = torch.get_device_module(device), numbers(1000)
+    least, greatest = module.Stream.priority_range()
+    for asked, due in ((least + 1, least), (greatest - 1, greatest)):
+        stream = module.Stream(priority=asked)
+        require(stream.priority == due, f"priority {asked} became {stream.priority}, not {due}")
+        with module.stream(stream):
+            tensor = values.to(device)
+            require_equal(tensor + tensor, 2 * values, f"a sum at priority {due}")
+
+
+@clause
 def synchronizing_finishes_the_work(device: torch.device) -> None:
     module = torch.get_device_module(device)
     for how in ("stream", "event", "device"):

@@ -5,25 +5,15 @@ PYTEST_DONT_REWRITE: `devicehub run` imports this before pytest starts, and pyte
 
 from __future__ import annotations
 
-import mmap
 import os
 from collections.abc import Callable
 from typing import Any
 
 from devicehub.plugin import Allocator, Card, Device, Status, TorchCpuKernels, hookimpl
+from devicehub_cpu_ref.memory import HostMemory
 
 CARDS = 2
 HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-class HostMemory(Allocator):
-    host_addressable = True
-
-    def allocate(self, card: int, size: int) -> mmap.mmap:
-        try:
-            return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        except OSError as error:
-            raise MemoryError(error.strerror) from error
 
 
 @hookimpl
@@ -33,7 +23,9 @@ def devicehub_status() -> Status:
 
 @hookimpl
 def devicehub_device() -> Device:
-    return Device(cards=[Card("Reference CPU", HOST_MEMORY)] * CARDS)
+    properties = {"multi_processor_count": os.cpu_count() or 1}
+    uuids = (b"cpu_ref card %3d" % card for card in range(CARDS))
+    return Device(cards=[Card("Reference CPU", HOST_MEMORY, uuid, properties) for uuid in uuids])
 
 
 @hookimpl

@@ -9,6 +9,7 @@ namespace npu::acl {
 using Status = int32_t;
 constexpr Status kSuccess = 0;
 constexpr Status kRepeatedInit = 100002;
+constexpr Status kNotSupported = 207000;
 constexpr Status kAllocationFailed = 207001;
 
 // How phase one says that it does not take a call. Its own checks give 161002, and shape inference
@@ -55,7 +56,12 @@ enum class Format : int32_t {
 enum class CopyKind : int32_t { kHostToDevice = 1, kDeviceToHost = 2, kDeviceToDevice = 3 };
 enum class AllocationPolicy : int32_t { kHugeFirst = 0 };
 enum class MemoryKind : int32_t { kHbm = 1 };
-enum class DeviceAttribute : int32_t { kTotalMemory = 301 };
+enum class DeviceAttribute : int32_t {
+  kCubeCores = 102,
+  kVectorCores = 201,
+  kTotalMemory = 301,
+  kL2Bytes = 302
+};
 enum class StreamStatus : int32_t { kComplete = 0 };
 enum class EventStatus : int32_t { kComplete = 1 };
 enum class CaptureMode : int32_t { kRelaxed = 2 };
@@ -64,6 +70,18 @@ enum class Package : int32_t { kCann = 0 };
 
 constexpr uint32_t kEventSync = 1;
 constexpr uint32_t kEventTimeLine = 8;
+constexpr uint32_t kEventIpc = 0x40;
+constexpr uint64_t kExportToAnyProcess = 1;
+constexpr uint64_t kImportWithPeerAccess = 1;
+constexpr size_t kMemoryKeyBytes = 65;
+
+struct EventKey {
+  char bytes[64];
+};
+
+struct Uuid {
+  char bytes[16];
+};
 
 struct PackageVersion {
   char text[128];
@@ -110,6 +128,7 @@ struct Runtime : Library {
   Status (*aclrtGetDeviceCount)(uint32_t*) = need("aclrtGetDeviceCount");
   const char* (*aclrtGetSocName)() = need("aclrtGetSocName");
   Status (*aclrtGetDeviceInfo)(uint32_t, DeviceAttribute, int64_t*) = need("aclrtGetDeviceInfo");
+  Status (*aclrtDeviceGetUuid)(int32_t, Uuid*) = find("aclrtDeviceGetUuid");
   Status (*aclrtSetDevice)(int32_t) = need("aclrtSetDevice");
   Status (*aclrtResetDevice)(int32_t) = need("aclrtResetDevice");
   Status (*aclrtGetCurrentContext)(Context*) = need("aclrtGetCurrentContext");
@@ -120,6 +139,10 @@ struct Runtime : Library {
   Status (*aclrtCtxSetSysParamOpt)(SystemOption, int64_t) = need("aclrtCtxSetSysParamOpt");
 
   Status (*aclrtCreateStream)(Stream*) = need("aclrtCreateStream");
+  Status (*aclrtCreateStreamWithConfig)(Stream*, uint32_t,
+                                        uint32_t) = need("aclrtCreateStreamWithConfig");
+  Status (*aclrtDeviceGetStreamPriorityRange)(int32_t*,
+                                              int32_t*) = find("aclrtDeviceGetStreamPriorityRange");
   Status (*aclrtDestroyStream)(Stream) = need("aclrtDestroyStream");
   Status (*aclrtSynchronizeStream)(Stream) = need("aclrtSynchronizeStream");
   Status (*aclrtStreamQuery)(Stream, StreamStatus*) = need("aclrtStreamQuery");
@@ -131,6 +154,8 @@ struct Runtime : Library {
   Status (*aclrtSynchronizeEvent)(Event) = need("aclrtSynchronizeEvent");
   Status (*aclrtQueryEventStatus)(Event, EventStatus*) = need("aclrtQueryEventStatus");
   Status (*aclrtEventElapsedTime)(float*, Event, Event) = need("aclrtEventElapsedTime");
+  Status (*aclrtIpcGetEventHandle)(Event, EventKey*) = find("aclrtIpcGetEventHandle");
+  Status (*aclrtIpcOpenEventHandle)(EventKey, Event*) = find("aclrtIpcOpenEventHandle");
 
   Status (*aclmdlRICaptureBegin)(Stream, CaptureMode) = need("aclmdlRICaptureBegin");
   Status (*aclmdlRICaptureEnd)(Stream, Model*) = need("aclmdlRICaptureEnd");
@@ -145,6 +170,10 @@ struct Runtime : Library {
   Status (*aclrtMemcpy)(void*, size_t, const void*, size_t, CopyKind) = need("aclrtMemcpy");
   Status (*aclrtMemcpyAsync)(void*, size_t, const void*, size_t, CopyKind,
                              Stream) = need("aclrtMemcpyAsync");
+  Status (*aclrtIpcMemGetExportKey)(void*, size_t, char*, size_t,
+                                    uint64_t) = find("aclrtIpcMemGetExportKey");
+  Status (*aclrtIpcMemImportByKey)(void**, const char*, uint64_t) = find("aclrtIpcMemImportByKey");
+  Status (*aclrtIpcMemClose)(const char*) = find("aclrtIpcMemClose");
 };
 
 // Descriptors and executors, which all operators share.

@@ -1,6 +1,8 @@
-// Device memory, pinned memory and copies.
+// Device memory, its sharing between processes, pinned memory and copies.
+#include <map>
 #include <mutex>
 #include <set>
+#include <string>
 #include <utility>
 
 #include "cann.h"
@@ -13,6 +15,9 @@ namespace {
 // Kernels move whole 32-byte blocks, and may touch one more than a tensor holds.
 constexpr uint32_t kPadding = 32;
 
+std::mutex exports_mutex;
+auto& exports = *new std::map<void*, std::string>;  // each segment's key
+
 dh_status allocate(void*, int32_t card, size_t bytes, void** address) {
   return on_card(card, [&] {
     check(runtime->aclrtMallocAlign32(address, bytes, acl::AllocationPolicy::kHugeFirst),
@@ -21,7 +26,42 @@ dh_status allocate(void*, int32_t card, size_t bytes, void** address) {
 }
 
 void free(void*, int32_t card, void* address) {
-  on_card(card, [&] { check(runtime->aclrtFree(address), "aclrtFree"); });
+  on_card(card, [&] {
+    if (std::lock_guard lock(exports_mutex); const auto exported = exports.extract(address))
+      check(runtime->aclrtIpcMemClose(exported.mapped().c_str()), "aclrtIpcMemClose");
+    check(runtime->aclrtFree(address), "aclrtFree");
+  });
+}
+
+// For any process that has the key, as in torch_npu: a handle does not know who will get it.
+dh_status share(void*, int32_t card, void* address, size_t bytes, void* key) {
+  return on_card(card, [&] {
+    decline_if(!runtime->aclrtIpcMemGetExportKey, "this CANN cannot export memory");
+    std::lock_guard lock(exports_mutex);
+    if (!exports.contains(address)) {
+      char made[acl::kMemoryKeyBytes + 1]{};
+      check_supported(runtime->aclrtIpcMemGetExportKey(address, bytes, made, acl::kMemoryKeyBytes,
+                                                       acl::kExportToAnyProcess),
+                      "aclrtIpcMemGetExportKey");
+      exports[address] = made;
+    }
+    exports[address].copy(static_cast<char*>(key), DH_KEY_BYTES);
+  });
+}
+
+dh_status open_shared(void*, int32_t card, const void* key, size_t, void** address) {
+  return on_card(card, [&] {
+    decline_if(!runtime->aclrtIpcMemImportByKey, "this CANN cannot import memory");
+    check(runtime->aclrtIpcMemImportByKey(address, static_cast<const char*>(key),
+                                          acl::kImportWithPeerAccess),
+          "aclrtIpcMemImportByKey");
+  });
+}
+
+void close_shared(void*, int32_t card, const void* key, void*) {
+  on_card(card, [&] {
+    check(runtime->aclrtIpcMemClose(static_cast<const char*>(key)), "aclrtIpcMemClose");
+  });
 }
 
 acl::CopyKind copy_kind(dh_direction direction) {
@@ -97,6 +137,9 @@ NPU_EXPORT const dh_allocator_api devicehub_npu_allocator = {
     .allocate_pinned = allocate_pinned,
     .free_pinned = free_pinned,
     .free_memory = free_memory,
+    .share = share,
+    .open_shared = open_shared,
+    .close_shared = close_shared,
 };
 
 }  // namespace npu

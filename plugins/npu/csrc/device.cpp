@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <mutex>
 #include <string_view>
 #include <vector>
@@ -80,6 +81,25 @@ dh_status describe(void*, int32_t card, dh_card_info* info) {
   });
 }
 
+// What an older driver does not tell is left out.
+dh_status properties(void*, int32_t card, dh_card_properties* found) {
+  using enum acl::DeviceAttribute;
+  constexpr std::pair<const char*, acl::DeviceAttribute> kNames[] = {
+      {"cube_core_num", kCubeCores},
+      {"vector_core_num", kVectorCores},
+      {"multi_processor_count", kVectorCores},
+      {"L2_cache_size", kL2Bytes}};
+  for (const auto& [name, attribute] : kNames) {
+    if (runtime->aclrtGetDeviceInfo(card, attribute, &found->values[found->count]) == acl::kSuccess)
+      found->names[found->count++] = name;
+  }
+  acl::Uuid uuid;
+  if (runtime->aclrtDeviceGetUuid && runtime->aclrtDeviceGetUuid(card, &uuid) == acl::kSuccess)
+    std::memcpy(found->uuid, &uuid, sizeof uuid);
+  forget_cann_message();
+  return DH_OK;
+}
+
 dh_status start(void*, int32_t card) {
   return guarded([&] {
     std::lock_guard lock(cards_mutex);
@@ -102,12 +122,29 @@ void shutdown(void*) {
   if (initialized) runtime->aclFinalize();
 }
 
-dh_status stream_create(void*, int32_t card, dh_stream* stream) {
+// CANN's default, 0, is its greatest priority, so a stream can only be made less urgent.
+dh_status priority_range(void*, int32_t card, int32_t* least, int32_t* greatest) {
   return on_card(card, [&] {
-    check(runtime->aclrtCreateStream(stream), "aclrtCreateStream");
+    if (const auto ask = runtime->aclrtDeviceGetStreamPriorityRange)
+      check(ask(least, greatest), "aclrtDeviceGetStreamPriorityRange");
+  });
+}
+
+dh_status stream_create_with_priority(void*, int32_t card, int32_t priority, dh_stream* stream) {
+  return on_card(card, [&] {
+    if (priority) {
+      check(runtime->aclrtCreateStreamWithConfig(stream, priority, 0),
+            "aclrtCreateStreamWithConfig");
+    } else {
+      check(runtime->aclrtCreateStream(stream), "aclrtCreateStream");
+    }
     std::lock_guard lock(cards_mutex);
     cards[card].streams.push_back(*stream);
   });
+}
+
+dh_status stream_create(void* context, int32_t card, dh_stream* stream) {
+  return stream_create_with_priority(context, card, 0, stream);
 }
 
 dh_status stream_synchronize(void*, int32_t card, dh_stream stream) {
@@ -131,6 +168,27 @@ dh_status event_create(void*, int32_t card, int32_t timing, dh_event* event) {
   uint32_t flags = acl::kEventSync | (timing ? acl::kEventTimeLine : 0);
   return on_card(card, [&] {
     check(runtime->aclrtCreateEventExWithFlag(event, flags), "aclrtCreateEventExWithFlag");
+  });
+}
+
+dh_status event_create_shared(void*, int32_t card, dh_event* event, void* key) {
+  return on_card(card, [&] {
+    decline_if(!runtime->aclrtIpcGetEventHandle, "this CANN has no such events");
+    check_supported(runtime->aclrtCreateEventExWithFlag(event, acl::kEventIpc),
+                    "aclrtCreateEventExWithFlag");
+    const acl::Status code =
+        runtime->aclrtIpcGetEventHandle(*event, static_cast<acl::EventKey*>(key));
+    if (code != acl::kSuccess) runtime->aclrtDestroyEvent(*event);
+    check_supported(code, "aclrtIpcGetEventHandle");
+  });
+}
+
+dh_status event_open_shared(void*, int32_t card, const void* key, dh_event* event) {
+  return on_card(card, [&] {
+    decline_if(!runtime->aclrtIpcOpenEventHandle, "this CANN has no such events");
+    check_supported(
+        runtime->aclrtIpcOpenEventHandle(*static_cast<const acl::EventKey*>(key), event),
+        "aclrtIpcOpenEventHandle");
   });
 }
 
@@ -231,6 +289,11 @@ NPU_EXPORT const dh_device_api devicehub_npu_device = {
     .capture_end = capture_end,
     .graph_launch = graph_launch,
     .graph_destroy = graph_destroy,
+    .properties = properties,
+    .priority_range = priority_range,
+    .stream_create_with_priority = stream_create_with_priority,
+    .event_create_shared = event_create_shared,
+    .event_open_shared = event_open_shared,
 };
 
 // Returns null, or why the driver shows no card.

@@ -24,6 +24,12 @@ dh_status on_card(int32_t card, Body&& body) noexcept {
   });
 }
 
+// As `check`, but declines where the chip or its driver lacks the feature.
+inline void check_supported(acl::Status code, const char* call) {
+  if (code == acl::kNotSupported) stop_for_cann(DH_DECLINED, code, call);
+  check(code, call);
+}
+
 // Whether the chip is an Atlas A2 or A3, whose limits the operator tables state. Known once a card
 // has started.
 bool is_target_chip();
