@@ -36,6 +36,7 @@ ALIASES = {
     "slice": lambda x: on(x.untyped_storage()[:], x),
     "typed slice": lambda x: on(x._typed_storage()._untyped_storage[0 : x.nbytes], x),
     "set_": lambda x: on(x.untyped_storage(), x),
+    "queue": lambda x: pickle.loads(ForkingPickler.dumps(x)),
 }
 COPIES = {
     "clone": lambda x: on(x.untyped_storage().clone(), x),
@@ -46,7 +47,6 @@ COPIES = {
     "deepcopy": copy.deepcopy,
     "pickle": lambda x: pickle.loads(pickle.dumps(x)),
     "older format": lambda x: torch.load(saved(x, _use_new_zipfile_serialization=False)),
-    "queue": lambda x: pickle.loads(ForkingPickler.dumps(x)),
     "dlpack copy": lambda x: torch.from_dlpack(x, copy=True),
     "lazy clone": torch._lazy_clone,
 }
@@ -117,15 +117,19 @@ def test_no_storage_method_is_unaccounted_for():
     assert not methods - set(STORAGE_METHODS.split())
 
 
+@pytest.mark.devices("opaque")
 def test_what_promises_another_process_an_alias_is_refused(device):
     from torch.multiprocessing.reductions import reduce_tensor
 
     with pytest.raises(RuntimeError, match="cannot be shared between processes"):
-        reduce_tensor(torch.ones(2, device=device))
+        reduce_tensor(torch.ones(2).to(device))
     model = torch.nn.Linear(2, 2).to(device).share_memory()
     with pytest.raises(RuntimeError, match=r"as share_memory_\(\) asks"):
         ForkingPickler.dumps(model)
     assert reduce_tensor(torch.ones(2))
+    x = torch.ones(2).to(device)
+    pickle.loads(ForkingPickler.dumps(x)).copy_(torch.zeros(2))
+    assert x.tolist() == [1, 1]
 
 
 def test_names_imported_before_activation_are_covered():
@@ -136,8 +140,8 @@ def test_names_imported_before_activation_are_covered():
 
         x = devicehub.formats.cast(torch.eye(17, device=devicehub.use("npu")), 29)
         assert torch.from_dlpack(to_dlpack(x)).cpu().equal(torch.eye(17))
-        with pytest.raises(RuntimeError, match="cannot be shared"):
-            reduce_tensor(x)
+        rebuild, arguments = reduce_tensor(x)
+        assert arguments[6] == 0 and rebuild(*arguments).is_set_to(x)
     """
     run_code(code)
 
