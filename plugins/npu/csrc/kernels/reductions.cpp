@@ -149,6 +149,8 @@ void spread(Plan& plan, const Tensor& self, Value dims, Value given_correction, 
   double correction = given_correction.real(1);
   double count = static_cast<double>(self.numel()) / out.numel();
   bool rescale = correction != std::floor(correction) || correction < 0 || correction >= count;
+  decline_if(rescale && out.is(kF16 | kBf16),
+             "a second rounding to half precision would lose the correction");
   int64_t whole = rescale ? 0 : correction;
   if (kWithMean) {
     plan.call(kRoot ? StdMean : VarMean, {self, dims, whole, keepdim, out, plan.out(1)});
