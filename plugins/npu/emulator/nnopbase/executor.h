@@ -43,7 +43,7 @@ using OwnedExecutor = std::unique_ptr<Executor, ReleaseExecutor>;
 // Thrown by a rule where CANN's phase one succeeds without making an executor.
 struct NoExecutor {};
 
-void checkAddress(const void* address);
+void checkAddress(const void* address, uintptr_t alignment = 32);
 
 // A JSON array of the call's arguments.
 std::string describe(const Call& call);

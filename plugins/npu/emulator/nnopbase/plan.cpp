@@ -46,7 +46,10 @@ void checkTensor(const TensorHandle& tensor, const Operator& op, int position, s
   if (layout.extent() > product(layout.storage_shape)) {
     refuse("reaches beyond its storage of ", layout.storage_shape);
   }
-  if (layout.numel() > 0) checkAddress(tensor.address);
+  // CANN's documents ask for 32 bytes, but it does not check, and torch_npu's fused optimisers pass
+  // addresses that are aligned only to an element.
+  const int64_t alignment = settings.late ? 32 : itemSize(layout.dtype);
+  if (layout.numel() > 0) checkAddress(tensor.address, alignment);
 }
 
 void bindTensors(Executor& executor, const Word* words) {
@@ -133,10 +136,10 @@ bool runsOnce(const Executor& executor) {
 
 }  // namespace
 
-void checkAddress(const void* address) {
+void checkAddress(const void* address, uintptr_t alignment) {
   require(onDevice(address), kRefused, address, " is not a device address");
-  require(reinterpret_cast<uintptr_t>(address) % 32 == 0, kRefused, address,
-          " is not a multiple of 32: a view's position belongs in its offset");
+  require(reinterpret_cast<uintptr_t>(address) % alignment == 0, kRefused, address,
+          " is not a multiple of ", alignment, ": a view's position belongs in its offset");
 }
 
 int plan(const Operator& op, const Word* words, uint64_t* workspace, Executor** result) noexcept {
