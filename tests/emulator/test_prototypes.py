@@ -39,7 +39,10 @@ def disagreements(op):
 @evidence.needs_shared
 def test_operators_take_no_more_than_the_documents_allow():
     assert len(client.operators()) > 600
-    found = {name: list(disagreements(op)) for name, op in client.operators().items()}
+    # The summary of the documents has only the operators that are named aclnn.
+    summarised = {name: op for name, op in client.operators().items() if name.startswith("aclnn")}
+    assert set(client.operators()) - set(summarised) == {"aclStft"}
+    found = {name: list(disagreements(op)) for name, op in summarised.items()}
     assert {name: faults for name, faults in found.items() if faults} == {}
 
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <map>
-#include <set>
+#include <sstream>
 
 #include "opapi/legacy_operators.h"
 #include "runtime/stream.h"
@@ -23,10 +23,13 @@ extern "C" int aclrtSynchronizeStream(Stream*);
 extern "C" int aclrtFree(void*);
 extern "C" const char* aclGetRecentErrMsg();
 
-// The names of the flags that are true. No emulated operator has attributes of another type.
-struct Attributes {
-  std::set<std::string> set;
+struct Attribute {
+  double number = 0;
+  std::string text;
+  bool operator==(const Attribute&) const = default;
 };
+
+struct Attributes : std::map<std::string, Attribute> {};
 
 struct DataBuffer {
   void* address;
@@ -44,6 +47,17 @@ std::string option(int name) {
   return options[name];
 }
 
+// This interface has no offsets, so a view's position is in its address.
+void place(TensorHandle& tensor, void* address) {
+  Layout& layout = tensor.layout;
+  const int64_t past_boundary =
+      isPrivate(layout.format) ? 0 : reinterpret_cast<uintptr_t>(address) % 32;
+  const int64_t skipped = past_boundary / itemSize(layout.dtype);
+  tensor.address = static_cast<char*>(address) - skipped * itemSize(layout.dtype);
+  layout.offset += skipped;
+  if (skipped) layout.storage_shape = {product(layout.storage_shape) + skipped};
+}
+
 // An input on the host is uploaded, and its copy noted so that it can be freed.
 TensorHandle* describe(const TensorDesc* desc, const DataBuffer* buffer,
                        std::vector<void*>& uploads) {
@@ -57,7 +71,7 @@ TensorHandle* describe(const TensorDesc* desc, const DataBuffer* buffer,
   }
   // Base formats are only labels here.
   if (!isPrivate(layout.format)) layout.format = kND;
-  tensor->address = pointee(buffer).address;
+  if (pointee(buffer).address && !desc->on_host) place(*tensor, buffer->address);
   if (const size_t bytes = layout.numel() * itemSize(layout.dtype); desc->on_host && bytes > 0) {
     require(aclrtMalloc(&tensor->address, bytes, 0) == kSuccess, kOutOfMemory,
             "no room for an input");
@@ -74,29 +88,84 @@ struct Operands {
   const DataBuffer* const* buffers;
 };
 
-void run(std::string_view name, Operands inputs, Operands outputs, const Attributes* attributes,
+// ViewCopy takes two storages, each followed on the host by a view's sizes, strides and offset.
+TensorHandle* describeView(Operands inputs, int storage) {
+  const auto numbers = [&](int i) {
+    const TensorDesc& desc = pointee(inputs.descs[storage + i]);
+    require(desc.on_host && desc.layout.dtype == kInt64, kNoLegacyOperator,
+            "a view must be given as int64 on the host");
+    const auto* first = static_cast<const int64_t*>(pointee(inputs.buffers[storage + i]).address);
+    return Shape(first, first + desc.layout.numel());
+  };
+  Layout layout{.shape = numbers(1),
+                .strides = numbers(2),
+                .dtype = pointee(inputs.descs[storage]).layout.dtype};
+  require(itemSize(layout.dtype), kRefused, "the data type is not emulated");
+  layout.offset = numbers(3).at(0);
+  layout.storage_shape = {layout.extent()};
+  TensorHandle* tensor = TensorHandle::create();
+  tensor->layout = layout;
+  place(*tensor, pointee(inputs.buffers[storage]).address);
+  return tensor;
+}
+
+void addAttributes(std::vector<Word>& words, const LegacyOperator& legacy, Attributes& attributes) {
+  // Of these, only the value that torch_npu gives is emulated.
+  static const std::pair<const char*, Attribute> kUsual[] = {{"activation", {.text = "tanh"}},
+                                                             {"cell_clip", {-1}},
+                                                             {"forget_bias", {0}},
+                                                             {"num_proj", {0}},
+                                                             {"reset_after", {1}},
+                                                             {"time_major", {1}},
+                                                             {"use_peephole", {0}}};
+  for (const auto& [name, usual] : kUsual) {
+    require(!attributes.contains(name) || attributes[name] == usual, kNoLegacyOperator, "this ",
+            name, " is not emulated");
+  }
+  std::istringstream names(legacy.attributes);
+  for (std::string name; names >> name && words.size() < legacy.op.parameters.size();) {
+    const Attribute& given = attributes[name];
+    const Kind kind = legacy.op.parameters[words.size()].kind;
+    words.push_back(kind == Kind::kString  ? Word{given.text.c_str()}
+                    : kind == Kind::kFloat ? Word{.real = given.number}
+                                           : Word{.integer = int64_t(given.number)});
+  }
+}
+
+void run(std::string_view name, Operands inputs, Operands outputs, Attributes attributes,
          Stream* stream) {
-  require(name == "Identity" || name == "ApplyAdamW", kNoLegacyOperator, "the legacy operator ",
-          name, " is not emulated");
-  const Operator& op = name == "Identity" ? identity() : applyAdamW();
+  const LegacyOperator* legacy = findLegacy(name);
+  require(legacy, kNoLegacyOperator, "the legacy operator ", name, " is not emulated");
+  const Operator& op = legacy->op;
   std::vector<TensorHandle*> tensors;
-  std::vector<void*> uploads;
-  for (const auto& [count, descs, buffers] : {inputs, outputs}) {
-    for (int i = 0; i < count; ++i) tensors.push_back(describe(descs[i], buffers[i], uploads));
+  std::vector<void*> temporaries;
+  if (name == "ViewCopy" && inputs.count == 8) {
+    tensors = {describeView(inputs, 4), describeView(inputs, 0)};
+  } else {
+    for (const auto& [count, descs, buffers] : {inputs, outputs}) {
+      for (int i = 0; i < count; ++i)
+        tensors.push_back(describe(descs[i], buffers[i], temporaries));
+      // Optional inputs at the end may be left out.
+      while (tensors.size() < op.parameters.size() && op.parameters[tensors.size()].optional &&
+             op.parameters[tensors.size()].kind == Kind::kTensor) {
+        tensors.push_back(nullptr);
+      }
+    }
   }
   std::vector<Word> words;
   for (const TensorHandle* tensor : tensors) words.push_back({tensor});
-  if (name == "ApplyAdamW") {
-    for (const char* flag : {"amsgrad", "maximize"})
-      words.push_back({.integer = attributes && attributes->set.contains(flag)});
-  }
-  require(words.size() == op.parameters.size(), kBadArgument, name, " takes other arguments");
-  uint64_t workspace;
+  require(std::ssize(words) == std::ranges::count_if(op.parameters, &Parameter::holdsTensors),
+          kBadArgument, name, " takes other arguments");
+  addAttributes(words, *legacy, attributes);
+  uint64_t bytes;
+  void* workspace = nullptr;
   Executor* executor;
-  int status = plan(op, words.data(), &workspace, &executor);
-  if (status == kSuccess) status = launch(op, nullptr, 0, executor, stream);
-  if (status == kSuccess && !uploads.empty()) status = aclrtSynchronizeStream(stream);
-  std::ranges::for_each(uploads, aclrtFree);
+  int status = plan(op, words.data(), &bytes, &executor);
+  if (status == kSuccess && bytes > 0) status = aclrtMalloc(&workspace, bytes, 0);
+  if (workspace) temporaries.push_back(workspace);
+  if (status == kSuccess) status = launch(op, workspace, bytes, executor, stream);
+  if (status == kSuccess && !temporaries.empty()) status = aclrtSynchronizeStream(stream);
+  std::ranges::for_each(temporaries, aclrtFree);
   for (TensorHandle* tensor : tensors) {
     if (tensor) tensor->destroy();
   }
@@ -111,7 +180,7 @@ int execute(const char* call, const char* type, Operands inputs, Operands output
     const std::string_view name = &pointee(type);
     if (tracing()) traceMembers("\"legacy\":" + jsonString(name));
     try {
-      run(name, inputs, outputs, attributes, stream);
+      run(name, inputs, outputs, attributes ? *attributes : Attributes(), stream);
     } catch (const Error& error) {
       if (gettid() == getpid()) throw;
       const auto lock = lockRuntime();
@@ -204,9 +273,19 @@ ACL_API Attributes* aclopCreateAttr() { return new Attributes; }
 ACL_API void aclopDestroyAttr(const Attributes* attributes) { delete attributes; }
 
 ACL_API int aclopSetAttrBool(Attributes* attributes, const char* name, uint8_t value) {
-  return api(__func__, [&] {
-    if (value) pointee(attributes).set.insert(&pointee(name));
-  });
+  return api(__func__, [&] { pointee(attributes)[&pointee(name)].number = value != 0; });
+}
+
+ACL_API int aclopSetAttrInt(Attributes* attributes, const char* name, int64_t value) {
+  return api(__func__, [&] { pointee(attributes)[&pointee(name)].number = value; });
+}
+
+ACL_API int aclopSetAttrFloat(Attributes* attributes, const char* name, float value) {
+  return api(__func__, [&] { pointee(attributes)[&pointee(name)].number = value; });
+}
+
+ACL_API int aclopSetAttrString(Attributes* attributes, const char* name, const char* value) {
+  return api(__func__, [&] { pointee(attributes)[&pointee(name)].text = &pointee(value); });
 }
 
 // No emulated operator has a use for these. They are accepted so that the error comes from the call
@@ -215,13 +294,10 @@ ACL_API int aclopSetAttrBool(Attributes* attributes, const char* name, uint8_t v
   ACL_API int name() { return kSuccess; }
 
 UNUSED(aclopSetAttrDataType)
-UNUSED(aclopSetAttrFloat)
-UNUSED(aclopSetAttrInt)
 UNUSED(aclopSetAttrListBool)
 UNUSED(aclopSetAttrListFloat)
 UNUSED(aclopSetAttrListInt)
 UNUSED(aclopSetAttrListListInt)
-UNUSED(aclopSetAttrString)
 UNUSED(aclSetTensorDescName)
 
 }  // namespace emulator

@@ -49,6 +49,9 @@ struct Limits {
   constexpr Limits packed(std::initializer_list<int> positions) const {
     return with([=](Limits& l) { l.private_positions = mask(positions); });
   }
+  constexpr Limits allPacked() const {
+    return with([](Limits& l) { l.private_positions = ~0u; });
+  }
   constexpr Limits inPlace(Dtypes updated, Dtypes second = 0) const {
     return with([=](Limits& l) { l.in_place_dtypes = {updated, second}; });
   }

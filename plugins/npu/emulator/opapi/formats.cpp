@@ -5,7 +5,6 @@
 
 #include "nnopbase/executor.h"
 #include "opapi/kernel.h"
-#include "opapi/legacy_operators.h"
 #include "opapi/transpose.h"
 
 namespace emulator {
@@ -198,12 +197,9 @@ ACL_API int aclnnNpuFormatCastCalculateSizeAndFormat(const TensorHandle* tensor,
   });
 }
 
-const Operator& identity() {
-  static constexpr Limits kLimits = moves({ANY}).packed({0, 1});
-  static constexpr Operator kIdentity{
-      "Identity", "IdentityCompile",     kNpuFormatCast.parameters, kLimits,
-      runKernel,  kNpuFormatCast.invoke, kNpuFormatCast.kernel};
-  return kIdentity;
-}
+// A copy between any two formats.
+LEGACY(Identity, "", moves({ANY}).packed({0, 1}), kNpuFormatCastKernel);
+
+void pack(const Tensor& logical, Stored stored) { transfer(Direction::kPack, logical, stored); }
 
 }  // namespace emulator

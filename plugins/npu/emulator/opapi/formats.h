@@ -7,5 +7,6 @@ namespace emulator {
 
 // The logical tensor behind one in a private format, as a copy.
 Tensor unpack(Stored stored);
+void pack(const Tensor& logical, Stored stored);
 
 }  // namespace emulator

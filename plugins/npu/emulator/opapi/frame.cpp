@@ -202,6 +202,7 @@ std::vector<Shape> runKernel(const Call& call, std::span<char* const> memory) tr
     // ATen's out= functions resize what a card would refuse.
     checkShape(call.tensors[i].shape, slot.working.sizes());
     if (!slot.working.is_same(slot.target)) slot.target.copy_(slot.working);
+    if (isPrivate(call.tensors[i].format)) pack(slot.target, {call.tensors[i], memory[i]});
   }
   return std::move(frame.sized_);
 } catch (const c10::Error& error) {

@@ -2,7 +2,23 @@
 
 #include <ATen/ops/scalar_tensor.h>
 
+#include <map>
+
 namespace emulator {
+
+static auto& legacyOperators() {
+  static auto& by_name = *new std::map<std::string_view, LegacyOperator>;
+  return by_name;
+}
+
+bool enrol(const LegacyOperator& legacy) {
+  return legacyOperators().emplace(legacy.op.name, legacy).second;
+}
+
+const LegacyOperator* findLegacy(std::string_view name) {
+  const auto found = legacyOperators().find(name);
+  return found == legacyOperators().end() ? nullptr : &found->second;
+}
 
 Entry symbol(const Operator& op, Entry function) {
   // A program that links to the operators resolves them before `settings` exists.

@@ -8,6 +8,7 @@
 
 #include "nnopbase/agreement.h"
 #include "opapi/frame.h"
+#include "opapi/legacy_operators.h"
 #include "runtime/api.h"
 
 namespace emulator {
@@ -251,27 +252,35 @@ void assign(In to, In value);
   extern "C" Entry resolve_##symbol_name() { return symbol(op, Entry(function)); } \
   ACL_API void symbol_name() __attribute__((ifunc("resolve_" #symbol_name)))
 
-#define ACLNN_EXPORT(name, Proto, limits, kernel, output_position)                \
-  constexpr Limits k##name##Limits = limits;                                      \
-  constexpr Operator k##name{"aclnn" #name,                                       \
-                             "aclnn" #name "GetWorkspaceSize",                    \
-                             Proto::kParameters,                                  \
-                             k##name##Limits,                                     \
-                             runKernel,                                           \
-                             Signature<decltype(kernel)>::invoke,                 \
-                             &kernel,                                             \
-                             output_position};                                    \
-  [[maybe_unused]] const bool k##name##Enrolled = enrol(k##name);                 \
-  ACLNN_SYMBOL(aclnn##name##GetWorkspaceSize, k##name, Proto::phaseOne<k##name>); \
-  ACLNN_SYMBOL(aclnn##name, k##name, phaseTwo<k##name>)
+#define ACL_OPERATOR(name, c_name, Proto, limits, kernel, output_position)               \
+  constexpr Limits k##name##Limits = limits;                                             \
+  constexpr Operator k##name {                                                           \
+    #c_name, #c_name "GetWorkspaceSize", Proto::kParameters, k##name##Limits, runKernel, \
+        Signature<decltype(kernel)>::invoke, &kernel, output_position                    \
+  }
 
-#define ACLNN(name, limits, ...)                 \
+#define ACL_EXPORT(name, c_name, Proto, limits, kernel, output_position)     \
+  ACL_OPERATOR(name, c_name, Proto, limits, kernel, output_position);        \
+  [[maybe_unused]] const bool k##name##Enrolled = enrol(k##name);            \
+  ACLNN_SYMBOL(c_name##GetWorkspaceSize, k##name, Proto::phaseOne<k##name>); \
+  ACLNN_SYMBOL(c_name, k##name, phaseTwo<k##name>)
+
+// A few operators have another prefix than aclnn.
+#define ACL_PREFIXED(prefix, name, limits, ...)  \
   constexpr auto k##name##Kernel = +__VA_ARGS__; \
-  ACLNN_EXPORT(name, Signature<decltype(k##name##Kernel)>, limits, k##name##Kernel, -1)
+  ACL_EXPORT(name, prefix##name, Signature<decltype(k##name##Kernel)>, limits, k##name##Kernel, -1)
+
+#define ACLNN(name, limits, ...) ACL_PREFIXED(aclnn, name, limits, __VA_ARGS__)
 
 // Also defines aclnnInplace<name>.
-#define ACLNN_TWINS(name, limits, ...)                                                        \
-  ACLNN(name, limits, __VA_ARGS__);                                                           \
-  using name##InPlace = Signature<decltype(k##name##Kernel)>::InPlace;                        \
-  ACLNN_EXPORT(Inplace##name, name##InPlace, inPlaceLimits(k##name##Limits), k##name##Kernel, \
-               name##InPlace::kOutputPosition)
+#define ACLNN_TWINS(name, limits, ...)                                                         \
+  ACLNN(name, limits, __VA_ARGS__);                                                            \
+  using name##InPlace = Signature<decltype(k##name##Kernel)>::InPlace;                         \
+  ACL_EXPORT(Inplace##name, aclnnInplace##name, name##InPlace, inPlaceLimits(k##name##Limits), \
+             k##name##Kernel, name##InPlace::kOutputPosition)
+
+#define LEGACY(name, attributes, limits, ...)                                          \
+  constexpr auto kLegacy##name##Kernel = +__VA_ARGS__;                                 \
+  ACL_OPERATOR(Legacy##name, name, Signature<decltype(kLegacy##name##Kernel)>, limits, \
+               kLegacy##name##Kernel, -1);                                             \
+  [[maybe_unused]] const bool kLegacy##name##Enrolled = enrol({kLegacy##name, attributes})

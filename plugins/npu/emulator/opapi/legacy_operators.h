@@ -1,4 +1,4 @@
-// The two operators that torch_npu can reach on an A2 only through the legacy interface. Their
+// The operators that torch_npu can reach on an A2 only through the legacy interface. Their
 // parameters are the inputs, the outputs, and then the attributes.
 #pragma once
 
@@ -6,9 +6,14 @@
 
 namespace emulator {
 
-// A copy between any two formats.
-__attribute__((visibility("default"))) const Operator& identity();
-// What npu_apply_adam_w runs. Its attributes are amsgrad and maximize.
-__attribute__((visibility("default"))) const Operator& applyAdamW();
+struct LegacyOperator {
+  const Operator& op;
+  // The names of the attributes among its parameters, parted by spaces.
+  const char* attributes;
+};
+
+bool enrol(const LegacyOperator& legacy);
+// Null if it is not emulated.
+__attribute__((visibility("default"))) const LegacyOperator* findLegacy(std::string_view name);
 
 }  // namespace emulator

@@ -9,6 +9,7 @@
 
 #include "opapi/operators/common.h"
 #include "opapi/operators/fused_rules.h"
+#include "opapi/operators/quantisation.h"
 
 namespace emulator {
 namespace {
@@ -30,6 +31,16 @@ Tensor rotated(In x, int64_t mode) {
 Tensor rowsAt(In permuted, In places) {
   return at::constant_pad_nd(permuted, {0, 0, 0, places.numel() - permuted.size(0)})
       .index_select(0, places);
+}
+
+// Type 0 gives running totals, and type 1 counts. Type 2 gives pairs of an expert and its count,
+// for those that have tokens, and a pair of zeros after them.
+void writeCounts(In out, In counts, int64_t type, int64_t first_expert) {
+  if (type != 2) return assign(out, type ? counts : counts.cumsum(0));
+  const Tensor used = counts.nonzero().squeeze(1);
+  out.slice(0, 0, used.numel() + 1).zero_();
+  assign(out.slice(0, 0, used.numel()),
+         at::stack({used + first_expert, counts.index_select(0, used)}, 1));
 }
 
 // The results are one tensor if the split item is 2 or 3, and otherwise one for each group.
@@ -137,6 +148,39 @@ ACLNN(MoeTokenUnpermuteGrad, takes({FLOATS, FLOATS, I32, FLOATS}).generated().ch
             of_rows,
             (rowsAt(permuted.value(), places).unflatten(0, weights->sizes()) * grad.unsqueeze(1))
                 .sum(-1));
+      });
+
+// It writes only the rows of the experts in the range, and no scales unless it is given or makes
+// some.
+ACLNN(MoeInitRoutingV3,
+      moves({FLOATS | I8, I32, F32, F32, FLOATS | I8, I32, I64, F32})
+          .rank(2, 2)
+          .check(suitsInitRouting),
+      [](In x, In experts, Opt scale, Opt, int64_t, int64_t, int64_t expert_count, int64_t,
+         int64_t count_type, bool counted, int64_t quantisation, Ints range, int64_t index_type,
+         Out rows, Out indices, Out counts, Out scales) {
+        const int64_t first = range.empty() ? 0 : range[0],
+                      end = range.empty() ? expert_count : range[1];
+        const Tensor flat = wide(experts.flatten());
+        const auto [sorted, order] = flat.masked_fill(flat < first, INT32_MAX).sort(true, 0, false);
+        const int64_t routed = (sorted < end).sum().item<int64_t>(),
+                      kept = std::min(routed, rows.size(0));
+        const Tensor own = sorted.slice(0, 0, routed) - first, places = order.argsort();
+        assign(indices, index_type ? order : places.masked_fill(places >= routed, -1));
+        if (counted) writeCounts(counts, own.bincount({}, end - first), count_type, first);
+
+        const Tensor sources = order.slice(0, 0, kept).floor_divide(experts.size(1));
+        Tensor tokens = x.index_select(0, sources), factors;
+        if (quantisation == 1) {
+          tokens = tokens.to(at::kFloat);
+          if (scale)
+            tokens *= scale->expand({end - first, -1}).index_select(0, own.slice(0, 0, kept));
+          std::tie(tokens, factors) = quantiseRows(tokens);
+        } else if (scale) {
+          factors = scale->index_select(0, sources);
+        }
+        assign(rows.slice(0, 0, kept), tokens);
+        if (factors.defined()) assign(scales.slice(0, 0, kept), factors);
       });
 
 ACLNN(GroupedMatmul, takes({FLOATS, FLOATS, FLOATS, 0, 0, 0, 0, FLOATS}),

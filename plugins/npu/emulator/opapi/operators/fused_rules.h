@@ -12,6 +12,7 @@ void halvesForGate(const Call& call);
 void suitsRotary(const Call& call);
 void suitsRouting(const Call& call);
 
+void suitsInitRouting(const Call& call);
 // For the versions whose group list is a tensor.
 void suitsGroupedMatmul(const Call& call);
 

@@ -219,4 +219,11 @@ ACLNN(CdistBackward, takes({FLOATS}).rank(0, 7).since(kCann90),
 ACLNN(Pdist, takes({F32 | F16}).rank(2, 2).check(matricesShareDtype),
       [](In x, float p, Out) { return at::pdist(x, p); });
 
+// Its inputs come broadcast to [..., rows of a, rows of b, features]. Infinity is -1.
+LEGACY(CdistGrad, "p", takes({FLOATS}), [](In grad, In a, In b, In distances, Out, float p) {
+  const Tensor apart = a - b, share = apart.abs() / distances;
+  const Tensor slope = apart.sign() * (p < 0 ? share == 1 : share.pow(p - 1));
+  return (grad * slope.masked_fill((apart == 0) | (distances == 0) | (p == 0), 0)).sum(-2);
+});
+
 }  // namespace emulator

@@ -82,6 +82,34 @@ void ctcAlphaIsPadded(const Call& call) {
           "alpha is not padded to a multiple of 8");
 }
 
+// The logits are the first tensor with two axes, and the target and the weights follow them.
+template <size_t logits, size_t reduction>
+void suitsCrossEntropy(const Call& call) {
+  const Shape& shape = call.tensor(logits).shape;
+  const auto holds = [&](size_t argument, int64_t count) {
+    return !call.arguments[argument].present || call.tensor(argument).shape == Shape{count};
+  };
+  require(shape.size() == 2 && holds(logits + 1, shape[0]) && holds(logits + 2, shape[1]),
+          byTiling(call), "it takes a matrix, a target for each row and a weight for each column");
+  const std::string& name = call.arguments[reduction].string;
+  require(name == "none" || name == "mean" || name == "sum", byTiling(call),
+          "there is no reduction ", name);
+  const double smoothing = call.arguments[reduction + 2].word.real;
+  require(smoothing >= 0 && smoothing <= 1, byTiling(call), "the smoothing must be from 0 to 1");
+}
+
+// What each log-probability counts for in the loss of its row.
+Tensor lossWeights(In log_prob, In target, Opt weight, Text reduction, int64_t ignored,
+                   double smoothing) {
+  const int64_t classes = log_prob.size(1);
+  const Tensor counted = (target != ignored).unsqueeze(1);
+  const Tensor weights = weight ? *weight * counted : counted.to(at::kFloat);
+  const Tensor own =
+      log_prob.new_zeros(log_prob.sizes()).scatter_(1, target.unsqueeze(1) * counted, 1) * weights;
+  const Tensor shares = own * (1 - smoothing) + weights * (smoothing / classes);
+  return reduction == "mean" ? shares / own.sum() : shares;
+}
+
 }  // namespace
 
 ACLNN(MseLoss, takes({FLOATS}).check(reducedLossHasNoAxis),
@@ -215,6 +243,32 @@ ACLNN(CtcLossBackward,
         return at::_ctc_loss_backward(grad, log_probs, targets, input_lengths, target_lengths, loss,
                                       padded.narrow(-1, 0, width).contiguous(), blank,
                                       zero_infinity);
+      });
+
+// An A2 has no z-loss: it takes the arguments, and leaves the last two outputs unwritten.
+ACLNN(CrossEntropyLoss,
+      takes({FLOATS, I64, F32, FLOATS})
+          .generated()
+          .check(suitsCrossEntropy<0, 3>)
+          .check(agree::inDtype<0, 8, 9, 10, 11>),
+      [](In x, In target, Opt weight, Text reduction, int64_t ignored, double smoothing, double,
+         bool, Out, Out, Out, Out) {
+        const Tensor log_prob = x.log_softmax(1);
+        const Tensor shares = lossWeights(log_prob, target, weight, reduction, ignored, smoothing);
+        // A class that counts for nothing may have a logit of minus infinity.
+        const Tensor losses = -(log_prob.masked_fill(shares == 0, 0) * shares).sum(1);
+        return std::tuple(reduction == "none" ? losses : losses.sum(0, true), log_prob, Tensor(),
+                          Tensor());
+      });
+ACLNN(CrossEntropyLossGrad,
+      takes({FLOATS, FLOATS, I64, F32, FLOATS})
+          .generated()
+          .check(suitsCrossEntropy<1, 6>)
+          .check(agree::inDtype<0, 1, 4, 5, 10>),
+      [](In grad, In log_prob, In target, Opt weight, Opt, Opt, Text reduction, int64_t ignored,
+         double smoothing, double, Out) {
+        const Tensor shares = lossWeights(log_prob, target, weight, reduction, ignored, smoothing);
+        return (log_prob.exp() * shares.sum(1, true) - shares) * grad.reshape({-1, 1});
       });
 
 }  // namespace emulator

@@ -237,4 +237,7 @@ ACLNN(ReplicationPad3d, padsImages(REALS | COMPLEX, 3).aiCpu(~FLOATS),
 ACLNN(ReplicationPad3dBackward, padsImages(FLOATS | COMPLEX | F64, 3),
       padGradient<at::replication_pad3d_backward>);
 
+// The legacy interface has put the sizes and strides among its inputs into these two views.
+LEGACY(ViewCopy, "", moves({ANY}).check(sameShape), [](In from, Out) { return from; });
+
 }  // namespace emulator

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "opapi/kernel.h"
-#include "opapi/legacy_operators.h"
 
 namespace emulator {
 namespace {
@@ -136,23 +135,30 @@ ACLNN(FusedSgd,
       });
 
 // The powers are those of the step before.
-const Operator& applyAdamW() {
-  static constexpr auto kKernel = +[](In weight, In mean, In square, In power1, In power2, In rate,
-                                      In decay, In beta1, In beta2, In eps, In given, Opt, Out, Out,
-                                      Out, bool amsgrad, bool maximize) {
-    require(!amsgrad, kUnsupported, "an A2 has no amsgrad here");
-    const Tensor grad = maximize ? -given : given;
-    const Tensor new_mean = grad.lerp(mean, beta1), new_square = grad.square().lerp(square, beta2);
-    const Tensor spread = (new_square / (1 - power2 * beta2)).sqrt() + eps;
-    return std::tuple(weight * (1 - rate * decay) - rate / (1 - power1 * beta1) * new_mean / spread,
-                      new_mean, new_square);
-  };
-  using Kernel = Signature<decltype(kKernel)>;
-  static constexpr Limits kLimits = takes({FLOATS});
-  static constexpr Operator kOperator{"ApplyAdamW", "ApplyAdamWCompile", Kernel::kParameters,
-                                      kLimits,      runKernel,           Kernel::invoke,
-                                      &kKernel};
-  return kOperator;
-}
+LEGACY(ApplyAdamW, "amsgrad maximize", takes({FLOATS}),
+       [](In weight, In mean, In square, In power1, In power2, In rate, In decay, In beta1,
+          In beta2, In eps, In given, Opt, Out, Out, Out, bool amsgrad, bool maximize) {
+         require(!amsgrad, kUnsupported, "an A2 has no amsgrad here");
+         const Tensor grad = maximize ? -given : given;
+         const Tensor new_mean = grad.lerp(mean, beta1),
+                      new_square = grad.square().lerp(square, beta2);
+         const Tensor spread = (new_square / (1 - power2 * beta2)).sqrt() + eps;
+         return std::tuple(
+             weight * (1 - rate * decay) - rate / (1 - power1 * beta1) * new_mean / spread,
+             new_mean, new_square);
+       });
+// BERT's Adam, which corrects no bias. The largest norm only switches the clipping to norm 1 on.
+LEGACY(ApplyAdamV2, "adam_mode", takes({F16 | F32}),
+       [](In weight, In mean, In square, In rate, In beta1, In beta2, In eps, In given,
+          In largest_norm, In norm, In decay, Opt step_size, Out, Out, Out, Text mode) {
+         const bool mbart = mode == "mbart_adam";
+         const bool clips = !mbart && largest_norm.item<double>() > 0 && norm.item<double>() > 1;
+         const Tensor grad = clips ? given / norm : given;
+         const Tensor new_mean = grad.lerp(mean, beta1),
+                      new_square = grad.square().lerp(square, beta2);
+         const Tensor step =
+             (mbart ? step_size.value_or(rate) : rate) * new_mean / (new_square.sqrt() + eps);
+         return std::tuple(weight * (1 - rate * decay) - step, new_mean, new_square);
+       });
 
 }  // namespace emulator

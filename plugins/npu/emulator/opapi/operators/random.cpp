@@ -219,4 +219,10 @@ ACLNN(Dropout, takes({FLOATS, FLOATS, U8}).once(),
         return std::tuple(applyMask(x, mask, dropped), mask);
       });
 
+LEGACY(StatelessRandomNormalV2, "", takes({I64, U64, U64, I32, FLOATS | F64}),
+       [](In, In key, In counter, In, Out out) {
+         return normalLike(out, 0, 1,
+                           generator(key.view(at::kLong), counter.view(at::kLong)[1], 0));
+       });
+
 }  // namespace emulator

@@ -1,8 +1,10 @@
-// Long short-term memory: one cell, and whole sequences.
+// Long short-term memory and gated recurrent units: one cell, and whole sequences.
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/sigmoid_backward.h>
 #include <ATen/ops/tanh_backward.h>
+#include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "opapi/operators/common.h"
@@ -36,27 +38,132 @@ struct Gates {
   }
 };
 
-// A run is one direction of one layer. Each has its own parameters and saved tensors.
-struct Runs {
-  int64_t directions, parameters, steps;
+// What a run saves of each step, in CANN's order. Each has the axes time, batch and feature.
+struct Saved {
+  Tensor input, candidate, forget, output, hidden, cell, tanh_cell;
 
-  Runs(In sequence, List all, bool biased, int64_t layers, bool bidirectional, Opt packing,
-       double dropout)
-      : directions(bidirectional ? 2 : 1), parameters(biased ? 4 : 2), steps(sequence.size(0)) {
-    require(!packing && (dropout == 0 || layers == 1), kUnsupported,
-            "packed sequences and dropout are not emulated");
-    require(int64_t(all.size()) == layers * directions * parameters, kRefused,
-            "the number of parameters is wrong");
+  Tensors all() const { return {input, candidate, forget, output, hidden, cell, tanh_cell}; }
+};
+
+// One direction of one layer of an LSTM. Its weights lie as torch's do.
+struct Run {
+  Tensor x, of_input, of_hidden, first_hidden, first_cell;
+  bool reversed = false;
+  // Where a sequence has a step, if some are shorter. Elsewhere the state stays, and the output is
+  // 0.
+  Tensor live;
+
+  int64_t steps() const { return x.size(0); }
+  int64_t time(int64_t step) const { return reversed ? steps() - 1 - step : step; }
+  Tensor ifLive(int64_t t, In value, In otherwise) const {
+    return live.defined() ? at::where(live[t], value, otherwise) : value;
   }
-  int64_t time(int64_t run, int64_t step) const {
-    return run % directions ? steps - 1 - step : step;
+  Tensor outputs(In hidden) const { return live.defined() ? hidden.masked_fill(~live, 0) : hidden; }
+
+  Saved forward(Opt bias) const {
+    const auto room = [&] { return x.new_empty({steps(), x.size(1), of_hidden.size(1)}); };
+    const Saved saved{room(), room(), room(), room(), room(), room(), room()};
+    const Tensor from_input = at::linear(x, of_input, bias);
+    Tensor hidden = first_hidden, cell = first_cell;
+    for (int64_t step = 0; step < steps(); ++step) {
+      const int64_t t = time(step);
+      const Gates gates = Gates::activate(from_input[t] + at::linear(hidden, of_hidden));
+      cell = ifLive(t, gates.cell(cell), cell);
+      hidden = ifLive(t, gates.output * cell.tanh(), hidden);
+      const Tensors to = saved.all(),
+                    now = Saved{gates.input, gates.candidate, gates.forget, gates.output, hidden,
+                                cell,        cell.tanh()}
+                              .all();
+      for (size_t i = 0; i < to.size(); ++i) assign(to[i][t], now[i]);
+    }
+    return saved;
   }
-  Tensor joined(List hidden, int64_t layer) const {
-    return at::cat(at::TensorList(hidden).slice(layer * directions, directions), -1);
+
+  // From the gradients of the outputs and of the last state: those of the members, and of the bias.
+  std::pair<Run, Tensor> backward(const Saved& saved, In of_outputs, In last_hidden,
+                                  In last_cell) const {
+    const Tensor zero = x.new_zeros({}), of_bias = x.new_zeros({of_input.size(0)});
+    Run of{x.new_empty(x.sizes()), at::zeros_like(of_input), at::zeros_like(of_hidden), last_hidden,
+           last_cell};
+    for (int64_t step = steps() - 1; step >= 0; --step) {
+      const int64_t t = time(step);
+      const auto before = [&](In all, In first) { return step ? all[time(step - 1)] : first; };
+      const Gates gates{saved.input[t], saved.forget[t], saved.candidate[t], saved.output[t]};
+      const auto [through, of_cell] =
+          gates.backward(of.first_hidden + of_outputs[t], of.first_cell,
+                         before(saved.cell, first_cell), saved.tanh_cell[t]);
+      const Tensor of_sums = ifLive(t, through, zero);
+      of.first_hidden = ifLive(t, of_sums.mm(of_hidden), of.first_hidden);
+      of.first_cell = ifLive(t, of_cell, of.first_cell);
+      assign(of.x[t], of_sums.mm(of_input));
+      of.of_input.addmm_(of_sums.t(), x[t]);
+      of.of_hidden.addmm_(of_sums.t(), before(saved.hidden, first_hidden));
+      of_bias.add_(of_sums.sum(0));
+    }
+    return {of, of_bias};
   }
 };
 
-Tensor timeFirst(In x, bool batch_first) { return batch_first ? x.transpose(0, 1) : x; }
+// The layers and directions of aclnnLSTM. A packed input keeps its padding, as torch_npu packs it.
+struct Runs {
+  List parameters, state;
+  int64_t directions, stride;
+  bool batch_first;
+  Tensor live;
+
+  Runs(List parameters, List state, Opt batch_sizes, bool biased, int64_t layers, double dropout,
+       bool bidirectional, bool batch_first)
+      : parameters(parameters),
+        state(state),
+        directions(bidirectional ? 2 : 1),
+        stride(biased ? 4 : 2),
+        batch_first(batch_first) {
+    require(dropout == 0 || layers == 1, kUnsupported, "a card would leave the dropout out");
+    require(std::ssize(parameters) == layers * directions * stride, kRefused,
+            "the number of parameters is wrong");
+    if (batch_sizes)
+      live = (at::arange(state.at(0).size(1)) < batch_sizes->unsqueeze(1)).unsqueeze(2);
+  }
+  Tensor timeFirst(In x) const {
+    if (live.defined()) return x.reshape({live.size(0), live.size(1), -1});
+    return batch_first ? x.transpose(0, 1) : x;
+  }
+  Tensor laidAs(In out, In x) const { return live.defined() ? x.reshape_as(out) : timeFirst(x); }
+  const Tensor* own(int64_t i) const { return &parameters[i * stride]; }
+  Run run(int64_t i, In x) const {
+    return {x, own(i)[0], own(i)[1], state.at(0)[i], state.at(1)[i], i % directions == 1, live};
+  }
+};
+
+// The legacy operators take each weight transposed, and a mask of floats or else one number.
+Run legacyRun(In x, In of_input, In of_hidden, In hidden, In cell, Opt mask, Text direction,
+              Text order) {
+  require(order == "ifjo" || order == "ifco", kUnsupported, "the gate order ", order,
+          " is not emulated");
+  require(!mask || mask->dim() == 0 || mask->dim() == 3, kUnsupported, "lengths are not emulated");
+  const Shape state{x.size(1), of_hidden.size(0)};
+  return {x,
+          of_input.t(),
+          of_hidden.t(),
+          hidden.reshape(state),
+          cell.reshape(state),
+          direction == "REDIRECTIONAL",
+          mask && mask->dim() ? mask->slice(2, 0, 1) != 0 : Tensor()};
+}
+
+Tensors legacyForward(const Run& run, Opt bias) {
+  const Saved saved = run.forward(bias);
+  return {run.outputs(saved.hidden), saved.hidden, saved.cell,   saved.input,
+          saved.candidate,           saved.forget, saved.output, saved.tanh_cell};
+}
+
+void checkGru(Opt lengths, Text direction, Text order) {
+  require((!lengths || lengths->dim() == 0) && direction == "UNIDIRECTIONAL" && order == "rzh",
+          kUnsupported, "only whole sequences, forward and in torch's gate order, are emulated");
+}
+
+// The legacy interface casts bfloat16 and private formats to what the kernels take.
+constexpr Limits kLegacyRecurrent = takes({FLOATS, FLOATS | U8}).allPacked();
 
 }  // namespace
 
@@ -83,38 +190,32 @@ ACLNN(ThnnFusedLstmCellBackward,
         return std::tuple(of_sums, of_before, biased ? of_sums.sum(0) : Tensor());
       });
 
+// Outside training, the lists of saved tensors are not written.
 ACLNN(LSTM, takes({F16 | F32, F16 | F32, F16 | F32, I64, F16 | F32}).rank(0, 3).since(kCann90),
-      [](In input, List parameters, List state, Opt packing, bool biased, int64_t layers,
+      [](In input, List parameters, List state, Opt batch_sizes, bool biased, int64_t layers,
          double dropout, bool training, bool bidirectional, bool batch_first, Out out,
          Out last_hidden, Out last_cell, OptOutList inputs, OptOutList candidates,
-         OptOutList forgets, OptOutList outputs, OutList hiddens, OutList cells,
+         OptOutList forgets, OptOutList outputs, OptOutList hiddens, OptOutList cells,
          OptOutList tanh_cells) {
-        Tensor x = timeFirst(input, batch_first);
-        const Runs runs(x, parameters, biased, layers, bidirectional, packing,
-                        training ? dropout : 0);
-        for (int64_t run = 0; run < layers * runs.directions; ++run) {
-          const Tensor* own = &parameters[run * runs.parameters];
-          const Tensor from_input =
-              biased ? at::linear(x, own[0], own[2] + own[3]) : at::linear(x, own[0]);
-          Tensor hidden = state.at(0)[run], cell = state.at(1)[run];
-          for (int64_t step = 0; step < runs.steps; ++step) {
-            const int64_t t = runs.time(run, step);
-            const auto save = [&](List to, In value) { assign(to.at(run)[t], value); };
-            const Gates gates = Gates::activate(from_input[t] + at::linear(hidden, own[1]));
-            save(cells, cell = gates.cell(cell));
-            save(hiddens, hidden = gates.output * cell.tanh());
-            if (!training) continue;
-            save(inputs, gates.input);
-            save(forgets, gates.forget);
-            save(candidates, gates.candidate);
-            save(outputs, gates.output);
-            save(tanh_cells, cell.tanh());
+        const Runs runs(parameters, state, batch_sizes, biased, layers, training ? dropout : 0,
+                        bidirectional, batch_first);
+        const Tensors lists[] = {inputs, candidates, forgets, outputs, hiddens, cells, tanh_cells};
+        Tensor x = runs.timeFirst(input);
+        for (int64_t layer = 0, i = 0; layer < layers; ++layer) {
+          Tensors results;
+          for (; i < (layer + 1) * runs.directions; ++i) {
+            const Run run = runs.run(i, x);
+            const Saved saved =
+                run.forward(biased ? std::optional(runs.own(i)[2] + runs.own(i)[3]) : std::nullopt);
+            for (size_t list = 0; training && list < std::size(lists); ++list)
+              assign(lists[list].at(i), saved.all()[list]);
+            assign(last_hidden[i], saved.hidden[run.time(run.steps() - 1)]);
+            assign(last_cell[i], saved.cell[run.time(run.steps() - 1)]);
+            results.push_back(run.outputs(saved.hidden));
           }
-          assign(last_hidden[run], hidden);
-          assign(last_cell[run], cell);
-          if ((run + 1) % runs.directions == 0) x = runs.joined(hiddens, run / runs.directions);
+          x = at::cat(results, -1);
         }
-        assign(out, timeFirst(x, batch_first));
+        assign(out, runs.laidAs(out, x));
       });
 
 ACLNN(LstmBackward,
@@ -123,46 +224,125 @@ ACLNN(LstmBackward,
           .since(kCann90),
       [](In input, List state, List parameters, Opt grad, Opt of_last_hidden, Opt of_last_cell,
          List inputs, List candidates, List forgets, List outputs, List hiddens, List cells,
-         List tanh_cells, Opt packing, bool biased, int64_t layers, double dropout, bool,
+         List tanh_cells, Opt batch_sizes, bool biased, int64_t layers, double dropout, bool,
          bool bidirectional, bool batch_first, OptFlags, Out of_input, Out of_first_hidden,
          Out of_first_cell, OutList of_parameters) {
-        const Tensor sequence = timeFirst(input, batch_first), zero = at::zeros_like(state.at(0));
-        const Runs runs(sequence, parameters, biased, layers, bidirectional, packing, dropout);
-        Tensor above =
-            grad ? timeFirst(*grad, batch_first) : at::zeros_like(runs.joined(hiddens, 0));
+        const Runs runs(parameters, state, batch_sizes, biased, layers, dropout, bidirectional,
+                        batch_first);
+        const auto joined = [&](int64_t layer) {
+          return at::cat(at::TensorList(hiddens).slice(layer * runs.directions, runs.directions),
+                         -1);
+        };
+        const Tensor zero = at::zeros_like(state.at(0));
+        Tensor above = grad ? runs.timeFirst(*grad) : at::zeros_like(joined(0));
         for (int64_t layer = layers - 1; layer >= 0; --layer) {
-          const Tensor x = layer ? runs.joined(hiddens, layer - 1) : sequence,
+          const Tensor x = layer ? joined(layer - 1) : runs.timeFirst(input),
                        below = at::zeros_like(x);
-          for (int64_t run = layer * runs.directions; run < (layer + 1) * runs.directions; ++run) {
-            const Tensor *own = &parameters[run * runs.parameters],
-                         *sums = &of_parameters.at(run * runs.parameters);
-            for (int64_t i = 0; i < runs.parameters; ++i) sums[i].zero_();
-            const Tensor of_outputs = above.chunk(runs.directions, -1)[run % runs.directions];
-            Tensor of_hidden = of_last_hidden.value_or(zero)[run],
-                   of_cell = of_last_cell.value_or(zero)[run];
-            for (int64_t step = runs.steps - 1; step >= 0; --step) {
-              const int64_t t = runs.time(run, step);
-              const auto before = [&](List saved, In first) {
-                return step ? saved.at(run)[runs.time(run, step - 1)] : first[run];
-              };
-              const Gates gates{inputs.at(run)[t], forgets.at(run)[t], candidates.at(run)[t],
-                                outputs.at(run)[t]};
-              Tensor of_sums;
-              std::tie(of_sums, of_cell) =
-                  gates.backward(of_hidden + of_outputs[t], of_cell, before(cells, state.at(1)),
-                                 tanh_cells.at(run)[t]);
-              of_hidden = of_sums.mm(own[1]);
-              below[t].addmm_(of_sums, own[0]);
-              sums[0].addmm_(of_sums.t(), x[t]);
-              sums[1].addmm_(of_sums.t(), before(hiddens, state[0]));
-              for (int64_t i = 2; i < runs.parameters; ++i) sums[i].add_(of_sums.sum(0));
-            }
-            assign(of_first_hidden[run], of_hidden);
-            assign(of_first_cell[run], of_cell);
+          for (int64_t i = layer * runs.directions; i < (layer + 1) * runs.directions; ++i) {
+            const Saved saved{inputs.at(i),  candidates.at(i), forgets.at(i),   outputs.at(i),
+                              hiddens.at(i), cells.at(i),      tanh_cells.at(i)};
+            const auto [of, of_bias] = runs.run(i, x).backward(
+                saved, above.chunk(runs.directions, -1)[i % runs.directions],
+                of_last_hidden.value_or(zero)[i], of_last_cell.value_or(zero)[i]);
+            const Tensor found[] = {of.of_input, of.of_hidden, of_bias, of_bias};
+            for (int64_t k = 0; k < runs.stride; ++k)
+              assign(of_parameters.at(i * runs.stride + k), found[k]);
+            assign(of_first_hidden[i], of.first_hidden);
+            assign(of_first_cell[i], of.first_cell);
+            below.add_(of.x);
           }
           above = below;
         }
-        assign(of_input, timeFirst(above, batch_first));
+        assign(of_input, runs.laidAs(of_input, above));
       });
+
+// torch_npu takes these for an LSTM of several layers, of two directions or without a bias. The
+// weight is the input's and the hidden state's, one above the other.
+LEGACY(DynamicRNN, "direction gate_order", kLegacyRecurrent,
+       [](In x, In weight, In bias, Opt mask, In hidden, In cell, Out, Out, Out, Out, Out, Out, Out,
+          Out, Text direction, Text order) {
+         const Tensors both = weight.tensor_split(Ints{x.size(2)});
+         return legacyForward(legacyRun(x, both[0], both[1], hidden, cell, mask, direction, order),
+                              bias);
+       });
+LEGACY(DynamicRNNGrad, "direction gate_order", kLegacyRecurrent,
+       [](In x, In weight, In, In, In hidden, In cell, In hiddens, In cells, In grad, In of_hidden,
+          In of_cell, In inputs, In candidates, In forgets, In outputs, In tanh_cells, Opt mask,
+          Opt, Opt, Opt, Opt, Out, Out, Out, Out, Out, Text direction, Text order) {
+         const Tensors both = weight.tensor_split(Ints{x.size(2)});
+         const auto [of, of_bias] =
+             legacyRun(x, both[0], both[1], hidden, cell, mask, direction, order)
+                 .backward({inputs, candidates, forgets, outputs, hiddens, cells, tanh_cells}, grad,
+                           of_hidden, of_cell);
+         return std::tuple(at::cat({of.of_input.t(), of.of_hidden.t()}), of_bias, of.x,
+                           of.first_hidden, of.first_cell);
+       });
+
+// The same with two weights, for npu_lstm_cell. The gradient's tensors may lack the axis of time.
+LEGACY(DynamicRNNV2, "direction gate_order", kLegacyRecurrent,
+       [](In x, In of_input, In of_hidden, Opt bias, Opt mask, In hidden, In cell, Out, Out, Out,
+          Out, Out, Out, Out, Out, Text direction, Text order) {
+         return legacyForward(
+             legacyRun(x, of_input, of_hidden, hidden, cell, mask, direction, order), bias);
+       });
+LEGACY(DynamicRNNV2Grad, "direction gate_order", kLegacyRecurrent,
+       [](In x, In of_input, In of_hidden, In, In hidden, In cell, In hiddens, In cells, In grad,
+          In of_last_hidden, In of_last_cell, In inputs, In candidates, In forgets, In outputs,
+          In tanh_cells, Opt mask, Opt, Opt, Opt, Opt, Out, Out, Out, Out, Out, Out, Text direction,
+          Text order) {
+         const auto timed = [](In each) { return each.dim() == 2 ? each.unsqueeze(0) : each; };
+         const auto [of, of_bias] =
+             legacyRun(timed(x), of_input, of_hidden, hidden, cell, mask, direction, order)
+                 .backward({inputs, candidates, forgets, outputs, timed(hiddens), timed(cells),
+                            tanh_cells},
+                           grad, of_last_hidden, of_last_cell);
+         return std::tuple(of.of_input.t(), of.of_hidden.t(), of_bias, of.x.view_as(x),
+                           of.first_hidden, of.first_cell);
+       });
+
+// No release has an aclnn operator for the GRU. The last result is the hidden state's share in the
+// candidate, before the reset gate.
+LEGACY(DynamicGRUV2, "direction gate_order", kLegacyRecurrent,
+       [](In x, In of_input, In of_hidden, In input_bias, In hidden_bias, Opt lengths, In first,
+          Out out, Out hiddens, Out updates, Out resets, Out candidates, Out shares, Text direction,
+          Text order) {
+         checkGru(lengths, direction, order);
+         for (int64_t t = 0; t < x.size(0); ++t) {
+           const Tensor before = t ? hiddens[t - 1] : first;
+           const Tensors from_input = input_bias.addmm(x[t], of_input).chunk(3, 1),
+                         from_hidden = hidden_bias.addmm(before, of_hidden).chunk(3, 1);
+           assign(resets[t], (from_input[0] + from_hidden[0]).sigmoid());
+           assign(updates[t], (from_input[1] + from_hidden[1]).sigmoid());
+           assign(shares[t], from_hidden[2]);
+           assign(candidates[t], (from_input[2] + resets[t] * shares[t]).tanh());
+           assign(hiddens[t], candidates[t].lerp(before, updates[t]));
+         }
+         assign(out, hiddens);
+       });
+LEGACY(DynamicGRUV2Grad, "direction gate_order", kLegacyRecurrent,
+       [](In x, In of_input, In of_hidden, In, In first, In hiddens, In grad, In of_last,
+          In updates, In resets, In candidates, In shares, Opt lengths, Opt, Out, Out, Out, Out,
+          Out, Out, Text direction, Text order) {
+         checkGru(lengths, direction, order);
+         const Tensor before = at::cat({first.unsqueeze(0), hiddens.slice(0, 0, -1)});
+         const Tensor by_input = x.new_empty({x.size(0), x.size(1), of_input.size(1)}),
+                      by_hidden = at::zeros_like(by_input);
+         Tensor of_state = of_last;
+         for (int64_t t = x.size(0) - 1; t >= 0; --t) {
+           const Tensor total = of_state + grad[t];
+           const Tensor candidate = at::tanh_backward(total * (1 - updates[t]), candidates[t]);
+           const Tensor update =
+               at::sigmoid_backward(total * (before[t] - candidates[t]), updates[t]);
+           const Tensor reset = at::sigmoid_backward(candidate * shares[t], resets[t]);
+           assign(by_input[t], at::cat({reset, update, candidate}, 1));
+           assign(by_hidden[t], at::cat({reset, update, candidate * resets[t]}, 1));
+           of_state = total * updates[t] + by_hidden[t].mm(of_hidden.t());
+         }
+         const auto summed = [](In from, In to) {
+           return from.flatten(0, 1).t().mm(to.flatten(0, 1));
+         };
+         return std::tuple(summed(x, by_input), summed(before, by_hidden), by_input.sum({0, 1}),
+                           by_hidden.sum({0, 1}), by_input.matmul(of_input.t()), of_state);
+       });
 
 }  // namespace emulator

@@ -288,4 +288,15 @@ ACLNN(UniqueConsecutive,
         return std::tuple(values, wanted(with_inverse, inverse), wanted(with_counts, counts));
       });
 
+// npu_max and its gradient.
+LEGACY(ArgMaxWithValue, "dimension keep_dims", moves({FLOATS | I64, I32, FLOATS | I64}),
+       [](In x, Out, Out, int64_t dim, bool keep) {
+         const auto [values, indices] = x.max(dim, keep);
+         return std::tuple(indices, values);
+       });
+LEGACY(ArgMaxGrad, "dimension", moves({FLOATS, I32, FLOATS}),
+       [](In x, In indices, In values, Out, int64_t dim) {
+         return x.scatter(dim, wide(indices).unsqueeze(dim), values.unsqueeze(dim));
+       });
+
 }  // namespace emulator
