@@ -13,6 +13,8 @@ class Case(NamedTuple):
     kwargs: dict
     #: torch_npu has no gradient for some operators.
     genuine_backward: bool = True
+    #: How many of the leading results torch_npu defines, if not all.
+    defined: int | None = None
 
 
 def cases(dtype=torch.float32):
@@ -24,8 +26,8 @@ def cases(dtype=torch.float32):
     def free(*shape):
         return fixed(*shape).requires_grad_()
 
-    def case(function, *args, genuine_backward=True, **kwargs):
-        return Case(function, args, kwargs, genuine_backward)
+    def case(function, *args, genuine_backward=True, defined=None, **kwargs):
+        return Case(function, args, kwargs, genuine_backward, defined)
 
     def attention(layout, heads=4, key_heads=4, rows=5, columns=7, width=8, **options):
         def tensor(length, count, size):
@@ -45,6 +47,20 @@ def cases(dtype=torch.float32):
     def grouped(*args, **kwargs):
         return case("npu_grouped_matmul", *args, genuine_backward=False, **kwargs)
 
+    def loss(*args, **kwargs):
+        return case("npu_cross_entropy_loss", free(5, 7), *args, defined=2, **kwargs)
+
+    def routing(**kwargs):
+        options = {"expert_num": 5, "expert_tokens_num_flag": True, **kwargs}
+        options["active_expert_range"] = [0, 5]
+        return case(
+            "npu_moe_init_routing_v2", free(5, 8), experts, genuine_backward=False, **options
+        )
+
+    def dequantized(x, columns, **kwargs):
+        scale = fixed(columns).to(torch.promote_types(dtype, torch.float32))
+        return case("npu_anti_quant", x, scale, offset=scale.flip(0), **kwargs)
+
     causal = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
     scattered = fixed(2, 1, 5, 7) > 0.3
     scattered[..., 0] = False
@@ -53,6 +69,8 @@ def cases(dtype=torch.float32):
     experts = torch.tensor([[2, 0], [1, 2], [0, 3], [2, 1], [0, 2]], dtype=torch.int32)
     places = experts.flatten().argsort(stable=True).argsort().int()
     ends = torch.tensor([2, 2, 7])
+    labels, weights = torch.tensor([6, 0, 3, 3, 1]), torch.linspace(0.1, 1, 7)
+    words = torch.randint(-(2**31), 2**31, (3, 2), generator=generator).int()
     rotary = "npu_rotary_mul"
     by_rows = {"split_item": 2, "group_type": 0}
     return {
@@ -116,6 +134,18 @@ def cases(dtype=torch.float32):
         "grouped_by_depth": grouped(
             [fixed(7, 8).T], [fixed(7, 4)], group_list=ends, split_item=3, group_type=2
         ),
+        "attention_by_token": attention("TND", softmax_layout="TND", **packed),
+        "attention_v3": attention("BSH", atten_mask=scattered)._replace(
+            function="npu_fusion_attention_v3", defined=4
+        ),
+        "loss": loss(labels),
+        "loss_of_each_row": loss(labels, weights, "none", 3),
+        "loss_summed": loss(labels.where(labels != 3, -100), reduction="sum"),
+        "routing": routing(expert_tokens_num_type=1, active_num=0, defined=3),
+        "routing_scaled": routing(scale=weights[:5], row_idx_type=1, active_num=7),
+        "anti_quant": dequantized(words.view(torch.int8), 8),
+        "anti_quant_of_4_bits": dequantized(words, 16, dst_dtype=torch.bfloat16),
+        "max": case("npu_max", free(3, 4, 5), 1, True),
         "dtype_cast": case("npu_dtype_cast", free(3, 4), torch.float16),
     }
 
@@ -128,10 +158,8 @@ def run(torch_npu, case, device, backward=True, dtype=None):
             torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, given
         )
     args, kwargs = moved(given, device, backward)
-    results = tensors(getattr(torch_npu, case.function)(*args, **kwargs))
-    results += gradients(
-        results[:1] if case.function == "npu_fusion_attention" else results, (args, kwargs)
-    )
+    results = tensors(getattr(torch_npu, case.function)(*args, **kwargs))[: case.defined]
+    results += gradients(results[:1] if "attention" in case.function else results, (args, kwargs))
     return [tensor.detach().cpu() for tensor in results]
 
 
@@ -140,6 +168,14 @@ def adam_w_step(torch_npu, device):
     state = tuple(tensor.clone().to(device) for tensor in (var, m, v))
     numbers = 0.9**3, 0.99**3, 0.1, 0.2, 0.9, 0.99, 1e-2
     torch_npu.npu_apply_adam_w(*numbers, grad.to(device), None, False, True, out=state)
+    return [tensor.cpu() for tensor in state]
+
+
+def bert_adam_steps(torch_npu, device):
+    var, m, v, grad = torch.rand(4, 6, generator=torch.Generator().manual_seed(0)).to(device)
+    state = var.clone(), m.clone(), v.clone()
+    for mode in ((), (0.05, 1)):
+        torch_npu.npu_bert_apply_adam(0.1, 0.9, 0.99, 1e-2, grad, 1, 3, 0.2, *mode, out=state)
     return [tensor.cpu() for tensor in state]
 
 

@@ -36,6 +36,7 @@ def main(folder):
         for name, case in fused_cases.cases().items()
     }
     results["adam_w"] = attempt(fused_cases.adam_w_step, torch_npu, "npu")
+    results["bert_adam"] = attempt(fused_cases.bert_adam_steps, torch_npu, "npu")
     results["optimizer"] = attempt(fused_cases.train_with_fused_adam_w, torch_npu, "npu")
     results["opened"] = [attempt(open_ours, folder / "ours.pt", mmap) for mmap in (False, True)]
     torch.npu.config.allow_internal_format = True

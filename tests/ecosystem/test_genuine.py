@@ -46,6 +46,7 @@ def test_fused_operators_give_the_same(device, name):
     ("name", "function"),
     [
         ("adam_w", fused_cases.adam_w_step),
+        ("bert_adam", fused_cases.bert_adam_steps),
         ("optimizer", fused_cases.train_with_fused_adam_w),
         ("nz_linear", fused_cases.nz_linear),
     ],

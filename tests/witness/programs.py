@@ -1,10 +1,12 @@
 """Programs for the operators that torch's samples do not reach."""
 
+import functools
 import itertools
 import operator
 
 import torch
 import torch.nn.functional as F
+from torch.nn.utils import rnn
 from witness.program import Program, values
 
 PROGRAMS = []
@@ -90,6 +92,7 @@ def distributions(device):
     draws = [
         torch.empty(200_000, device=device).uniform_(-1, 3),
         torch.empty(200_000, device=device).normal_(2, 3),
+        torch.normal(torch.ones(200_000, device=device), 2),
         torch.empty(200_000, device=device).exponential_(2),
         torch.empty(200_000, device=device).bernoulli_(0.2),
         torch.empty(200_000, device=device).random_(2, 4),
@@ -165,6 +168,49 @@ def lstm_cell(device, x, hidden, cell, of_input, of_hidden, *biases):
         return torch.lstm_cell(x[:, 0], (hidden[0], cell[0]), of_input, of_hidden, *biases)
     sums = F.linear(x[:, 0], of_input), F.linear(hidden[0], of_hidden)
     return torch.ops.aten._thnn_fused_lstm_cell(*sums, cell[0], *biases)[:2]
+
+
+def recurrent(layer, packed, x, *parameters):
+    """Short sequences come last in the batch, and have their results padded with zeros."""
+    names = [name for name, _ in layer.named_parameters()]
+    given = rnn.pack_padded_sequence(x, [5, 3, 2]) if packed else x
+    out, state = torch.func.functional_call(
+        layer, dict(zip(names, parameters, strict=True)), (given,)
+    )
+    if packed and layer.bidirectional:  # torch_npu loses the gradient of the reverse run's state
+        state = [each.detach() for each in state]
+    return rnn.pad_packed_sequence(out)[0] if packed else out, state
+
+
+DEEP = {"num_layers": 2, "bidirectional": True}
+for name, layer, packed in [
+    ("LSTM.deep", torch.nn.LSTM(2, 4, batch_first=True, **DEEP), False),
+    ("LSTM.unbiased", torch.nn.LSTM(2, 4, bias=False), False),
+    ("LSTM.eval", torch.nn.LSTM(2, 4).eval(), False),
+    ("LSTM.packed", torch.nn.LSTM(2, 4), True),
+    ("LSTM.packed.layers", torch.nn.LSTM(2, 4, 2), True),
+    ("LSTM.packed.deep", torch.nn.LSTM(2, 4, **DEEP), True),
+    ("GRU.deep", torch.nn.GRU(2, 4, batch_first=True, **DEEP), False),
+    ("GRU.unbiased", torch.nn.GRU(2, 4, bias=False), False),
+    ("RNN.deep", torch.nn.RNN(2, 4, **DEEP), False),
+]:
+    weights = [values(*each.shape, seed=seed) / 2 for seed, each in enumerate(layer.parameters())]
+    add(
+        name,
+        functools.partial(recurrent, layer, packed),
+        values(5, 3, 2),
+        *weights,
+        backward=layer.training,
+    )
+GRU = values(2, 3), values(2, 4), values(12, 3), values(12, 4), values(12), values(12, seed=1)
+add("gru_cell", torch.gru_cell, *GRU, backward=True)
+
+
+def spectrum(x, window):
+    return torch.view_as_real(torch.stft(x, 8, 3, 6, window, normalized=True, return_complex=True))
+
+
+add("spectrum", spectrum, values(2, 20), values(6).detach(), backward=True)
 
 
 def batch_norm_in_steps(x, weight, bias, gradient):

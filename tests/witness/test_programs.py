@@ -84,7 +84,7 @@ def test_torch_npu_gets_the_cpus_results(theirs):
 @evidence.needs_wheel
 def test_the_list_of_witnessed_operators_is_current(theirs):
     right = [program for program in theirs if program["verdict"] == "right"]
-    names = sorted({name for p in right for name, _ in p["launches"] if name.startswith("aclnn")})
+    names = sorted({name for p in right for name, _ in p["launches"] if name.startswith("acl")})
     listed = re.findall(r"^(\w+) witnessed", (HERE / "operators.txt").read_text(), re.M)
     if evidence.RELEASE < "9.1":
         assert len(set(listed) & set(names)) > 0.95 * len(listed)

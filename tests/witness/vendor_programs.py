@@ -101,6 +101,55 @@ EXPERTS = torch.tensor([[2, 0], [1, 2], [0, 3], [1, 0]])
 add("moe", route, route_plainly, values(4, 8), EXPERTS, values(4, 2))
 
 
+def init_routing(x, experts, smoothing):
+    """Experts 1 and 2 have four of the choices."""
+    rows, places, counts, scales = torch_npu.npu_moe_init_routing_v2(
+        *(x, experts.int()),
+        scale=smoothing,
+        expert_num=4,
+        active_expert_range=[1, 3],
+        expert_tokens_num_type=1,
+        expert_tokens_num_flag=True,
+        quant_mode=1,
+    )
+    return rows[:4], scales[:4], places, counts
+
+
+def init_routing_plainly(x, experts, smoothing):
+    rows = x[[1, 3, 0, 1]] * smoothing[[0, 0, 1, 1]]
+    scales = rows.abs().amax(1) / 127
+    places = torch.tensor([2, -1, 0, 3, -1, -1, 1, -1])
+    return (rows / scales[:, None]).round().char(), scales, places, torch.tensor([2, 2])
+
+
+add(
+    "init_routing",
+    init_routing,
+    init_routing_plainly,
+    values(4, 8),
+    EXPERTS,
+    values(2, 8),
+    backward=False,
+)
+add(
+    "anti_quant",
+    lambda x, scale: torch_npu.npu_anti_quant(x, scale, offset=scale * 2),
+    lambda x, scale: ((x + scale * 2) * scale).half(),
+    *(EXPERTS.char() - 2, values(2)),
+    backward=False,
+)
+
+for reduction, smoothing in itertools.product(("none", "mean", "sum"), (0.0, 0.2)):
+    add(
+        f"cross_entropy.{reduction}.{smoothing}",
+        lambda *a: torch_npu.npu_cross_entropy_loss(*a)[0],
+        lambda x, target, weight, reduction, ignored, smoothing: F.cross_entropy(
+            x, target, weight, ignore_index=ignored, reduction=reduction, label_smoothing=smoothing
+        ).flatten(),
+        *(values(4, 5), EXPERTS[:, 0], values(5).detach().sigmoid(), reduction, 0, smoothing),
+    )
+
+
 @contextlib.contextmanager
 def private_formats():
     torch.npu.config.allow_internal_format = True
@@ -235,3 +284,49 @@ def attend_with_bias_plainly(kind, q, k, v, bias):
 for kind in (0, 1):
     bias = values(2, 4, 5, 7).detach()
     add(f"attention.bias.{kind}", attend_with_bias, attend_with_bias_plainly, kind, *QKV, bias)
+
+
+def ring_gradients(grad, q, k, v):
+    """As ring attention does: a call for each block of keys, with statistics merged over all."""
+    blocks = list(zip(k.split(4), v.split(4), strict=True))
+    shared = {"head_num": 4, "input_layout": "TND", "softmax_layout": "TND", "actual_seq_qlen": [5]}
+    parts = [
+        torch_npu.npu_fusion_attention(q, *kv, scale=0.5, actual_seq_kvlen=[len(kv[0])], **shared)
+        for kv in blocks
+    ]
+    totals = torch.stack([part[1] + part[2].log() for part in parts])
+    out = (torch.stack([part[0] for part in parts]) * totals.softmax(0)[..., :1]).sum(0)
+    merged = totals.logsumexp(0)
+    shared |= {"attention_in": out, "softmax_max": merged, "softmax_sum": torch.ones_like(merged)}
+    found = [
+        torch_npu.npu_fusion_attention_grad(
+            q, *kv, grad, scale_value=0.5, actual_seq_kvlen=[len(kv[0])], **shared
+        )[:3]
+        for kv in blocks
+    ]
+    of_q, of_k, of_v = zip(*found, strict=True)
+    return out, sum(of_q), torch.cat(of_k), torch.cat(of_v)
+
+
+def ring_gradients_plainly(grad, *qkv):
+    heads_first = [x.requires_grad_().transpose(0, 1) for x in qkv]
+    out = F.scaled_dot_product_attention(*heads_first, scale=0.5, enable_gqa=True).transpose(0, 1)
+    return out, *torch.autograd.grad(out, qkv, grad)
+
+
+RING = values(5, 4, 8, seed=3), values(5, 4, 8), values(7, 2, 8, seed=1), values(7, 2, 8, seed=2)
+add("attention.ring", ring_gradients, ring_gradients_plainly, *RING, backward=False)
+
+
+def lstm_cell(x, hidden, cell, of_input, of_hidden, *biases):
+    weights = of_input.t(), of_hidden.t()
+    return torch.ops.npu.npu_lstm_cell(x, *weights, hidden, cell, *biases)[1:3]
+
+
+add(
+    "lstm_cell",
+    lstm_cell,
+    lambda x, hidden, cell, *weights: torch.lstm_cell(x, (hidden, cell), *weights),
+    *(values(2, 3), values(2, 4), values(2, 4, seed=1), values(16, 3), values(16, 4)),
+    *(values(16), values(16, seed=1)),
+)

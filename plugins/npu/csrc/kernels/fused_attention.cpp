@@ -17,6 +17,15 @@ const auto PackedScoreGrad =
     aclnn<In, In, In, In, In, Aux, Aux, Aux, Aux, Aux, Aux, In, Ints, Ints, Ints, Double, Double,
           Int, Int, Int, Text, Int, Int, Out, Out, Out, Out>("FlashAttentionUnpaddingScoreGrad",
                                                              kCoreFloats, 4);
+// These two can lay the softmax's statistics out token by token.
+const auto PackedScoreByToken =
+    aclnn<In, In, In, In, Aux, Aux, Aux, Ints, Ints, Ints, Double, Double, Int, Int, Int, Text, Int,
+          Int, Text, AuxOut, AuxOut, AuxOut, Out>("FlashAttentionVarLenScoreV4", kCoreFloats, 4);
+const auto PackedScoreByTokenGrad =
+    aclnn<In, In, In, In, In, Aux, Aux, Aux, Aux, Aux, Aux, In, Ints, Ints, Ints, Double, Double,
+          Int, Int, Int, Text, Int, Int, Out, Out, Out, Out, Text>(
+        "FlashAttentionUnpaddingScoreGradV4", kCoreFloats, 4);
+constexpr const char* kByToken = "same_as_input";
 
 constexpr int64_t kMaxHeads = 256;
 constexpr int64_t kMaxHeadSize = 768;
@@ -33,7 +42,7 @@ struct Options {
 
   Value pse = read(), mask = read(), dropout_mask = read(), query_ends = read(), key_ends = read(),
         heads = read(), layout = read(), scale = read(), keep_prob = read(), before = read(),
-        after = read(), inner_precise = read(), sparse_mode = read();
+        after = read(), inner_precise = read(), sparse_mode = read(), by_token = read();
 
   bool is(std::string_view name) const { return layout.text() == name; }
   bool packed() const { return is("TND"); }
@@ -76,14 +85,14 @@ Dims statistics_sizes(const Tensor& query, const Options& options) {
 
 // The operators for packed sequences take their ends in the middle of the same arguments.
 void call(Plan& plan, const Operator& op, std::vector<Arg> arguments, const Options& options,
-          std::initializer_list<Arg> outputs) {
+          const std::vector<Arg>& last) {
   const Dims no_prefix;
   arguments.emplace_back(no_prefix);
   if (options.packed()) arguments.insert(arguments.end(), {options.query_ends, options.key_ends});
   arguments.insert(arguments.end(),
                    {options.scale, options.keep_prob, options.before, options.after, options.heads,
                     options.layout, options.inner_precise, options.sparse_mode});
-  arguments.insert(arguments.end(), outputs);
+  arguments.insert(arguments.end(), last.begin(), last.end());
   plan.call(op, arguments);
 }
 
@@ -104,9 +113,15 @@ void attend(Plan& plan, const Tensor& query, const Tensor& key, const Tensor& va
   Tensor max = plan.make_output(DH_FLOAT32, statistics);
   Tensor sum = plan.make_output(DH_FLOAT32, statistics);
   Tensor pse = bias_for(query, options);
-  call(plan, options.packed() ? *PackedScore.op : *Score.op,
-       {query, key, value, pse, options.dropout_mask, {}, options.mask}, options,
-       {max, sum, plan.scratch(query.dtype, {0}), out});
+  const Tensor nothing = plan.scratch(query.dtype, {0});
+  std::vector<Arg> last{max, sum, nothing, out};
+  const bool by_token = options.by_token.integer();
+  if (by_token) last.insert(last.begin(), kByToken);
+  call(plan,
+       by_token           ? *PackedScoreByToken.op
+       : options.packed() ? *PackedScore.op
+                          : *Score.op,
+       {query, key, value, pse, options.dropout_mask, {}, options.mask}, options, last);
   for (const Tensor& result : {out, max, sum})
     clear_gaps(plan, result, options.query_ends, options.key_ends);
 }
@@ -122,7 +137,13 @@ void attend_backward(Plan& plan, Value grad, const Tensor& query, const Tensor& 
   Tensor nothing = plan.scratch(query.dtype, {0});
   // The bias gets no gradient, but CANN wants room for one.
   Tensor of_bias = pse ? plan.scratch_like(pse) : nothing;
-  call(plan, options.packed() ? *PackedScoreGrad.op : *ScoreGrad.op,
+  std::vector<Arg> last{dq, dk, dv, of_bias};
+  const bool by_token = options.by_token.integer();
+  if (by_token) last.emplace_back(kByToken);
+  call(plan,
+       by_token           ? *PackedScoreByTokenGrad.op
+       : options.packed() ? *PackedScoreGrad.op
+                          : *ScoreGrad.op,
        {query,
         key,
         value,
@@ -135,7 +156,7 @@ void attend_backward(Plan& plan, Value grad, const Tensor& query, const Tensor& 
         sum,
         nothing,
         out},
-       options, {dq, dk, dv, of_bias});
+       options, last);
   clear_gaps(plan, dq, options.query_ends, options.key_ends);
   clear_gaps(plan, dk, options.key_ends, options.query_ends);
   clear_gaps(plan, dv, options.key_ends, options.query_ends);
@@ -144,11 +165,11 @@ void attend_backward(Plan& plan, Value grad, const Tensor& query, const Tensor& 
 const Kernels kernels{
     {"npu::_attend",
      "query key value pse mask dropout_mask query_ends key_ends heads layout scale keep_prob "
-     "before after inner_precise sparse_mode",
+     "before after inner_precise sparse_mode by_token",
      kOwnOutputs, attend},
     {"npu::_attend_backward",
      "grad query key value out softmax_max softmax_sum pse mask dropout_mask query_ends key_ends "
-     "heads layout scale keep_prob before after inner_precise sparse_mode",
+     "heads layout scale keep_prob before after inner_precise sparse_mode by_token",
      kOwnOutputs, attend_backward},
 };
 

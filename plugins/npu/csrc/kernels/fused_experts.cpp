@@ -15,6 +15,9 @@ const auto Unpermute =
 const auto UnpermuteGrad =
     aclnn<In, In, Aux, Aux, Flag, Ints, Out, AuxOut>("MoeTokenUnpermuteGrad", kCoreFloats, 2)
         .generated();
+const auto InitRouting =
+    aclnn<In, Aux, Aux, Aux, Int, Int, Int, Int, Int, Flag, Int, Ints, Int, AuxOut, AuxOut, AuxOut,
+          AuxOut>("MoeInitRoutingV3", kCoreFloats | kI8, 2);
 const auto GroupedMatmul =
     aclnn<InList, InList, AuxList, AuxList, AuxList, AuxList, AuxList, AuxList, Aux, AuxList,
           AuxList, AuxList, Int, Int, Int, Int, Ints, OutList, OutList, OutList>("GroupedMatmulV5",
@@ -87,6 +90,38 @@ void unpermute_grad(Plan& plan, const Tensor& permuted, const Tensor& grad, cons
       probs ? plan.make_output(probs.dtype, probs.sizes) : plan.make_output(grad.dtype, {0});
   if (!probs) of_probs = plan.scratch(grad.dtype, {places.numel(), 1});
   plan.call(UnpermuteGrad, {permuted, grad, places, probs, false, Dims{1}, of_tokens, of_probs});
+}
+
+// Its first versions take only these settings: every row, no capacity, and counts.
+void route(Plan& plan, const Tensor& x, const Tensor& experts, const Tensor& scale, int64_t count,
+           bool quantize, bool sources) {
+  constexpr int64_t kMostExperts = 10240, kNone = -1, kDropless = 0, kCounts = 1, kDynamic = 1;
+  check_tokens(x, false);
+  decline_if(!x.is(InitRouting->dtypes) || !experts.is(kI32) || (scale && !scale.is(kF32)),
+             "CANN's routing does not take these dtypes");
+  decline_if(experts.numel() == 0 || count > kMostExperts, "it takes 1 to 10240 experts");
+  const int64_t all = experts.numel();
+  Tensor rows = plan.make_output(quantize ? DH_INT8 : x.dtype, {all, x.sizes[1]});
+  Tensor indices = plan.make_output(DH_INT32, {all}), counts = plan.make_output(DH_INT64, {count});
+  Tensor scales = plan.make_output(DH_FLOAT32, {all});
+  plan.call(InitRouting, {x,
+                          experts,
+                          scale,
+                          {},
+                          all,
+                          kNone,
+                          count,
+                          kDropless,
+                          kCounts,
+                          true,
+                          quantize ? kDynamic : kNone,
+                          Dims{0, count},
+                          int{sources},
+                          rows,
+                          indices,
+                          counts,
+                          scales});
+  if (!quantize && !scale) plan.fill(scales, 0);
 }
 
 enum GroupType { kByRows = 0, kByDepth = 2 };
@@ -182,6 +217,7 @@ const Kernels kernels{
     {"npu::npu_moe_token_unpermute_grad",
      "permuted_tokens grad_unpermuted_tokens sorted_indices probs padded_mode restore_shape",
      DH_MAKES_OUTPUTS, unpermute_grad},
+    {"npu::_route", "x experts scale count quantize sources", kOwnOutputs, route},
     {"npu::_matmul_by_rows", "x weight bias ends", kOwnOutputs, matmul_by_rows},
     {"npu::_matmul_by_depth", "x weight ends", kOwnOutputs, matmul_by_depth},
 };

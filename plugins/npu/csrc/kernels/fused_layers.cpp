@@ -17,6 +17,15 @@ const auto SwiGlu = aclnn<In, Int, Out>("SwiGlu", kCoreFloats).generated();
 const auto SwiGluGrad = aclnn<In, In, Int, Out>("SwiGluGrad", kCoreFloats).generated();
 const auto GeGlu = aclnn<In, Int, Int, Flag, Out, Out>("GeGluV3", kCoreFloats);
 const auto GeGluGrad = aclnn<In, In, In, Int, Int, Flag, Out>("GeGluV3Backward", kCoreFloats);
+// Their tiling keeps its results in a global.
+const auto CrossEntropy = aclnn<In, Aux, Aux, Text, Int, Double, Double, Flag, Out, Out, Out, Out>(
+                              "CrossEntropyLoss", kCoreFloats, 2)
+                              .generated()
+                              .not_reentrant();
+const auto CrossEntropyGrad = aclnn<In, In, Aux, Aux, In, In, Text, Int, Double, Double, Out>(
+                                  "CrossEntropyLossGrad", kCoreFloats, 2)
+                                  .generated()
+                                  .not_reentrant();
 
 Tensor output_like(Plan& plan, const Tensor& tensor) {
   decline_if(tensor.numel() == 0, "the input is empty");
@@ -150,7 +159,50 @@ void geglu_grad(Plan& plan, const Tensor& grad, const Tensor& x, const Tensor& g
             {grad, x, gelu, dim, checked_approximation(approximate), left, output_like(plan, x)});
 }
 
+void check_cross_entropy(const Tensor& x, const Tensor& target, const Tensor& weight) {
+  constexpr int64_t kMostRows = 200000;
+  decline_if(x.sizes[0] > kMostRows, "there are more than 200000 rows");
+  decline_if(!target.is(kI64) || (weight && weight.is(kF64)),
+             "CANN's cross entropy does not take these dtypes");
+}
+
+void cross_entropy(Plan& plan, const Tensor& x, const Tensor& target, const Tensor& weight,
+                   Value reduction, Value ignored, Value smoothing) {
+  check_cross_entropy(x, target, weight);
+  Tensor loss = plan.make_output(x.dtype, {reduction.text() == "none" ? x.sizes[0] : 1});
+  Tensor log_prob = output_like(plan, x), nothing = plan.scratch(x.dtype, {0});
+  plan.call(CrossEntropy, {x, target, plan.as(DH_FLOAT32, weight), reduction, ignored, smoothing,
+                           0.0, false, loss, log_prob, nothing, nothing});
+}
+
+void cross_entropy_backward(Plan& plan, const Tensor& grad, const Tensor& log_prob,
+                            const Tensor& target, const Tensor& weight, Value reduction,
+                            int64_t ignored, double smoothing) {
+  constexpr int64_t kUsuallyIgnored = -100;
+  check_cross_entropy(log_prob, target, weight);
+  decline_if(grad.dtype != log_prob.dtype, "the gradient has another dtype");
+  decline_if(
+      smoothing != 0 || (reduction.text() == "mean" && (weight || ignored != kUsuallyIgnored)),
+      "torch_npu's manual rules this gradient out");
+  const Tensor nothing = plan.scratch(grad.dtype, {0});
+  plan.call(CrossEntropyGrad, {grad,
+                               log_prob,
+                               target,
+                               plan.as(DH_FLOAT32, weight),
+                               {},
+                               nothing,
+                               reduction,
+                               ignored,
+                               0.0,
+                               0.0,
+                               output_like(plan, log_prob)});
+}
+
 const Kernels kernels{
+    {"npu::_cross_entropy", "input target weight reduction ignored smoothing", kOwnOutputs,
+     cross_entropy},
+    {"npu::_cross_entropy_backward", "grad log_prob target weight reduction ignored smoothing",
+     kOwnOutputs, cross_entropy_backward},
     {"npu::npu_rms_norm", "self gamma epsilon", kOwnOutputs, rms_norm},
     {"npu::npu_add_rms_norm", "x1 x2 gamma epsilon", kOwnOutputs, add_rms_norm},
     {"npu::npu_rms_norm_backward", "dy self gamma rstd", kOwnOutputs, rms_norm_backward},

@@ -11,16 +11,26 @@ from typing import Any
 
 import torch
 
-from devicehub_npu.fused import attention, experts, layers, updates
+from devicehub_npu.fused import (
+    attend,
+    attention,
+    experts,
+    layers,
+    losses,
+    quantization,
+    routing,
+    updates,
+)
 
-OPERATORS = [*layers.OPERATORS, *attention.OPERATORS, *experts.OPERATORS, *updates.OPERATORS]
+_MODULES = layers, attend, attention, experts, routing, losses, quantization, updates
+OPERATORS = [operator for module in _MODULES for operator in module.OPERATORS]
 
 
 def function(name: str) -> Callable[..., Any] | None:
     """What ``torch_npu.<name>`` is: the definition of a composite, or else the operator."""
-    if name == "npu_apply_adam_w":
-        return updates.npu_apply_adam_w
+    if name in ("npu_apply_adam_w", "npu_bert_apply_adam"):
+        return getattr(updates, name)
     for operator in OPERATORS:
-        if operator.schema.startswith(f"npu::{name}(") and not name.startswith("_"):
+        if operator.schema.startswith((f"npu::{name}(", f"npu::{name}.")) and name[0] != "_":
             return operator.definition if operator.composite else getattr(torch.ops.npu, name)
     return None

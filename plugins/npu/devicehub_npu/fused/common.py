@@ -20,3 +20,8 @@ def refuse_options(operator: str, **options: Any) -> None:
     for name, value in options.items():
         if value is not None and (isinstance(value, Tensor) or value):
             raise NotImplementedError(f"devicehub's {operator} does not have the option {name}.")
+
+
+def check(operator: str, holds: Any, problem: str) -> None:
+    if not holds:
+        raise RuntimeError(f"{operator}: {problem}.")

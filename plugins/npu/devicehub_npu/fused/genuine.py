@@ -5,45 +5,68 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+import torch
 
-from devicehub_npu.fused import attention, layers
+from devicehub_npu.fused import attend, attention, layers, losses, quantization, routing
+
+BFLOAT16 = 15  # torch_npu's schemas take a dtype by torch's number for it
 
 
-def _options(a: dict[str, Any]) -> attention.Options:
+def _options(a: dict[str, Any]) -> attend.Options:
     if a["keep_prob"] < 1:
         raise NotImplementedError("its dropout is random")
-    shared: tuple[str, ...] = (
-        "head_num",
-        "input_layout",
-        "pse",
-        "padding_mask",
-        "atten_mask",
-        "pre_tockens",
-    )
-    shared += ("next_tockens", "inner_precise", "prefix", "sparse_mode", "softmax_layout", "sink")
-    # The later schemas give the sequences' ends as tensors.
-    ends = [a[name] for name in ("actual_seq_qlen", "actual_seq_kvlen")]
-    query_ends, key_ends = (each.tolist() if isinstance(each, Tensor) else each for each in ends)
+    shared = "query key value head_num input_layout pse padding_mask atten_mask keep_prob"
+    shared += " pre_tockens next_tockens inner_precise prefix actual_seq_qlen actual_seq_kvlen"
+    shared += " sparse_mode softmax_layout sink"
     return attention.options_of(
-        *(a["query"], a["key"], a["value"]),
-        **{name: a[name] for name in shared},
+        **{name: a[name] for name in shared.split()},
         scale=a["scale" if "scale" in a else "scale_value"],
-        keep_prob=1.0,
-        actual_seq_qlen=query_ends,
-        actual_seq_kvlen=key_ends,
     )[0]
 
 
 def _attend(**a: Any) -> Any:
-    return attention.attend(a["query"], a["key"], a["value"], *_options(a))[:1]
+    out, largest, total = attend.attend(a["query"], a["key"], a["value"], *_options(a))
+    # A row without keys has no statistics that two implementations must share.
+    has_keys = (largest > torch.finfo(torch.float32).min) & (total > 0)
+    return (out, largest, total) if has_keys.all() else (out,)
 
 
 def _attend_backward(**a: Any) -> Any:
-    # Where one weight is nearly 1, the rounding of the saved result decides the gradient.
     saved = a["attention_in"], a["softmax_max"], a["softmax_sum"]
-    return attention.attend_backward(
-        a["dy"], a["query"], a["key"], a["value"], *saved, *_options(a), uses_out=True
+    return attend.attend_backward(a["dy"], a["query"], a["key"], a["value"], *saved, *_options(a))
+
+
+def _loss_options(a: dict[str, Any]) -> list[Any]:
+    if a["lse_square_scale_for_zloss"]:
+        raise NotImplementedError("it has a z-loss")
+    return [
+        a[name] for name in ("target", "weight", "reduction", "ignore_index", "label_smoothing")
+    ]
+
+
+def _cross_entropy_backward(**a: Any) -> Any:
+    return losses.cross_entropy_backward(a["grad_loss"], a["log_prob"], *_loss_options(a))
+
+
+def _anti_quant(**a: Any) -> Any:
+    if a["x"].dtype not in (torch.int8, torch.int32):
+        raise NotImplementedError("its input is not of integers")
+    dtype = torch.bfloat16 if a["dst_dtype"] == BFLOAT16 else torch.float16
+    return quantization.anti_quant(a["x"], a["scale"], a["offset"], dtype)
+
+
+def _init_routing(**a: Any) -> Any:
+    """Only what torch_npu defines is compared."""
+    rows, indices, counts, scales = routing.init_routing(routing.route, **a)
+    first, end = a["active_expert_range"] or (0, a["expert_num"])
+    whole = ((first <= a["expert_idx"]) & (a["expert_idx"] < end)).all()
+    counted = a["expert_tokens_num_flag"] and a["expert_tokens_num_type"] != routing.PAIRS
+    quantized = a["quant_mode"] == routing.DYNAMIC
+    return (
+        rows if whole and not quantized else None,  # a tie may round either way
+        indices if whole or a["row_idx_type"] == 0 else None,
+        counts if counted else None,
+        scales if whole and (quantized or a["scale"] is not None) else None,
     )
 
 
@@ -60,6 +83,11 @@ DEFINITIONS = {
     **dict.fromkeys(["npu::npu_fusion_attention", "npu::npu_fusion_attention_v3"], _attend),
     "npu::npu_fusion_attention_grad": _attend_backward,
     "npu::npu_fusion_attention_grad_v3": _attend_backward,
+    "npu::npu_cross_entropy_loss": lambda **a: losses.cross_entropy(a["input"], *_loss_options(a)),
+    "npu::npu_cross_entropy_loss_backward": _cross_entropy_backward,
+    "npu::npu_anti_quant": _anti_quant,
+    "npu::npu_moe_init_routing_v2": _init_routing,
+    "npu::npu_max": _in_order(layers.npu_max),
     "npu::npu_rms_norm": _in_order(layers.rms_norm),
     "npu::npu_rms_norm_backward": _in_order(layers.rms_norm_backward),
     "npu::npu_add_rms_norm": _in_order(layers.add_rms_norm),

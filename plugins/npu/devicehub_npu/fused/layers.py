@@ -150,7 +150,17 @@ def npu_dtype_cast(self: Tensor, dtype: torch.dtype) -> Tensor:
     return self.to(dtype, copy=True)
 
 
+def npu_max(self: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    values, indices = self.max(dim, keepdim)
+    return values, indices.int()
+
+
 OPERATORS = [
+    VendorOperator(
+        "npu::npu_max.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor, Tensor)",
+        npu_max,
+        composite=True,
+    ),
     VendorOperator(
         "npu::npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
         rms_norm,

@@ -1,4 +1,4 @@
-"""``npu_apply_adam_w``: one AdamW step, in place."""
+"""One step of Adam, in place."""
 
 from __future__ import annotations
 
@@ -69,6 +69,32 @@ def npu_apply_adam_w(
             *(float(lr) * correction, float(beta1), float(beta2)),
             *(float(weight_decay) / correction, float(epsilon) * root, bool(maximize)),
         )
+    return var, m, v
+
+
+def npu_bert_apply_adam(
+    lr: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    grad: Tensor,
+    max_grad_norm: float,
+    global_grad_norm: float,
+    weight_decay: float,
+    step_size: float | None = None,
+    adam_mode: int = 0,
+    *,
+    out: tuple[Tensor, Tensor, Tensor],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """BERT's step, which corrects no bias. ``adam_mode`` 1 is mBART's, which does not clip."""
+    var, m, v = out
+    rate = step_size if adam_mode != 0 and step_size is not None else lr
+    with torch.no_grad():
+        if adam_mode == 0 and max_grad_norm > 0 and global_grad_norm > 1:
+            grad = grad / global_grad_norm  # CANN clips to 1, whatever the largest norm is
+        if weight_decay != 0:
+            var.mul_(1 - lr * weight_decay)
+        torch.ops.npu._adam_w_(var, m, v, None, grad, rate, beta1, beta2, 0.0, epsilon, False)
     return var, m, v
 
 
