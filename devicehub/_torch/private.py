@@ -81,6 +81,15 @@ NEEDS: dict[str, dict[str, str]] = {
         "._ops": "HigherOrderOperator",
         "._prims.rng_prims": "run_and_save_rng_state run_with_rng_state",
     },
+    "varlen_attn": {"?.nn.attention.varlen": "_varlen_attn _varlen_attn_backward"},
+    "DDP's bfloat16 hooks": {".nn.parallel": "DistributedDataParallel._check_comm_hook"},
+    "Gradients through gathering": {".distributed.nn.functional": "_AllGatherBase"},
+    "opcheck": {".testing._internal.optests.autograd_registration": "autograd_registration_check"},
+    "Memory budgets": {
+        "._functorch.config": "activation_memory_budget",
+        "._functorch.partitioners": "default_partition get_default_op_list "
+        "min_cut_rematerialization_partition",
+    },
     "Tracing streams": {
         "._dynamo": "trace_rules.get_torch_obj_rule_map eval_frame.skip_code "
         "variables.UserDefinedClassVariable._in_graph_classes",

@@ -84,3 +84,23 @@ def test_a_seed_from_before_activation_holds():
         assert first.equal(torch.rand_like(first))
     """
     run_code(code)
+
+
+def test_saved_tensors_are_pinned_on_request(device):
+    x = torch.arange(3.0).to(device).requires_grad_()
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        y = x.sin()
+    assert y.grad_fn._raw_saved_self.data[1].is_pinned()
+    y.sum().backward()
+    torch.testing.assert_close(x.grad.cpu(), torch.arange(3.0).cos())
+
+
+def test_opcheck_finds_a_gradient_that_is_registered_below_autograd(device):
+    x = torch.ones(2, device=device, requires_grad=True)
+    torch.library.opcheck(torch.ops.aten.sin.default, (x,), test_utils="test_autograd_registration")
+    torch.library.define("tests::misplaced", "(Tensor x) -> Tensor")
+    torch.library.impl("tests::misplaced", "default", torch.sin)
+    with pytest.raises(Exception, match="does not have an autograd kernel"):
+        torch.library.opcheck(
+            torch.ops.tests.misplaced, (x,), test_utils="test_autograd_registration"
+        )

@@ -10,9 +10,13 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from distributed import attention_checks
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import (
+    allreduce_hook,
+    bf16_compress_hook,
+)
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.nn.functional import _all_gather_base
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -150,6 +154,30 @@ def check_a_group_with_gloo_for_the_cpu(me):
     for tensor in [torch.ones(2), torch.ones(2).to(me.device)]:
         dist.all_reduce(tensor, group=group)
         assert tensor.tolist() == [me.size] * 2
+
+
+def check_ddp_in_bfloat16_and_its_times(me):
+    layer = nn.Linear(1, 1, bias=False).to(me.device)
+    model = DistributedDataParallel(layer)
+    model.register_comm_hook(None, bf16_compress_hook)
+    for _ in range(3):
+        layer.zero_grad()
+        model(torch.tensor([[1.001]]).to(me.device)).backward()
+    assert layer.weight.grad.item() == 1
+    assert "avg_forward_compute_time" in model._get_ddp_logging_data()
+
+
+def check_gradients_through_gathering(me):
+    own = torch.ones(2).to(me.device).requires_grad_()
+    whole = _all_gather_base(torch.empty(2 * me.size, device=me.device), own)
+    whole.backward(torch.arange(2.0 * me.size).to(me.device))
+    assert own.grad.tolist() == [me.size * 2 * me.rank, me.size * (2 * me.rank + 1)]
+
+
+def check_a_mesh_by_the_devices_name(me):
+    mesh = init_device_mesh(me.device.type, (me.size,))
+    assert type(mesh.device_type) is str
+    assert mesh == fully_shard(nn.Linear(2, 4)).weight.device_mesh
 
 
 def check_split_groups(me):

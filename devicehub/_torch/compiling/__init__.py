@@ -61,4 +61,16 @@ def _through_aot_autograd(
 ) -> Callable[..., Any]:
     from torch._dynamo.backends.common import aot_autograd
 
-    return aot_autograd(fw_compiler=lambda module, _: runner(module))(graph, inputs)
+    options = {}
+    if _has_memory_budget(graph):  # otherwise, with nothing fused, recomputing only costs time
+        options["partition_fn"] = private.min_cut_rematerialization_partition
+    return aot_autograd(fw_compiler=lambda module, _: runner(module), **options)(graph, inputs)
+
+
+def _has_memory_budget(graph: torch.fx.GraphModule) -> bool:
+    keys = (
+        key for node in nested_nodes(graph) for key in (*node.meta, *node.meta.get("custom", ()))
+    )
+    return torch._functorch.config.activation_memory_budget < 1 or any(
+        "memory_budget" in str(key) for key in keys
+    )

@@ -20,7 +20,9 @@ from devicehub._torch.patches import (
     default_type,
     device_names,
     lightning,
+    parallelism,
     processes,
+    varlen_attention,
 )
 
 Patch = Callable[[str, ModuleType], None]
@@ -78,6 +80,20 @@ PATCHES: dict[str, tuple[Disable, dict[str, Patch]]] = {
         _leave_to_torch,
         {"torch.distributed.tensor": attention.shard},
     ),
+    "varlen_attn": (_leave_to_torch, {"torch.nn.attention.varlen": varlen_attention.install}),
+    "DDP's bfloat16 hooks": (
+        _leave_to_torch,
+        {"torch.nn.parallel.distributed": parallelism.allow_bfloat16_hooks},
+    ),
+    "Gradients through gathering": (
+        _leave_to_torch,
+        {"torch.distributed.nn.functional": parallelism.differentiate_gathering},
+    ),
+    "opcheck": (
+        _leave_to_torch,
+        {"torch.testing._internal.optests.autograd_registration": device_names.check_autograd},
+    ),
+    "Memory budgets": (_leave_to_torch, {"torch._functorch.partitioners": attention.keep_results}),
     "Tracing streams": (_leave_to_torch, {"torch._dynamo": tracing.install}),
     "Tracing device guards": (_leave_to_torch, {"torch._dynamo": tracing.trace_guards}),
     "torch.compile": (
@@ -94,7 +110,9 @@ def install(device_type: str) -> None:
         data_parallel.install,
         default_type.install,
         lightning.install,
+        parallelism.accept_name_for_meshes,
         processes.install,
+        device_names.pin_saved_tensors,
     ):
         needs_no_private_name(device_type)
     for feature, (disable, patches) in PATCHES.items():

@@ -43,6 +43,18 @@ def _count_flops(counter: ModuleType) -> None:
             counter.register_flop_formula(op)(formula)
 
 
+def keep_results(_: str, partitioners: ModuleType) -> None:
+    """Within a memory budget, costly operators are the last to be computed again."""
+    torchs = partitioners.get_default_op_list
+
+    def with_attention() -> Any:
+        kinds = torchs()
+        kinds.compute_intensive_ops.add(FORWARD)
+        return kinds
+
+    vars(partitioners)["get_default_op_list"] = with_attention
+
+
 def shard(_: str, dtensor: ModuleType) -> None:
     """A rule of ``register_sharding`` could not reshard the mask, which is a keyword argument."""
     for op in (FORWARD, BACKWARD):

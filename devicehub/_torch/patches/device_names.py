@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import DispatchKey
 
+from devicehub._torch import imports, private
+
 _AUTOCAST = DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 
 
@@ -92,3 +94,24 @@ def accumulate_as_the_cpu_does(device_type: str, module: ModuleType) -> None:
         return resolve(dtype, torch.device("cpu") if is_ours else device)
 
     options._resolve_auto_acc_dtype = staticmethod(resolve_as_cpu)
+
+
+def pin_saved_tensors(device_type: str) -> None:
+    """``save_on_cpu(pin_memory=True)`` pins only if its ``device_type``, CUDA, is available."""
+    make = torch.autograd.graph.save_on_cpu.__init__
+    make.__defaults__ = tuple(device_type if x == "cuda" else x for x in make.__defaults__ or ())
+
+
+def check_autograd(device_type: str, module: ModuleType) -> None:
+    """This part of ``opcheck`` refuses the device. Its autograd kernels are mostly the CPU's."""
+    torchs = module.autograd_registration_check
+
+    def check(op: Any, *arguments: Any) -> None:
+        def is_ours(x: object) -> bool:
+            return isinstance(x, torch.Tensor) and x.device.type == device_type
+
+        has_own = private.dispatch_has_kernel_for_dispatch_key(op.name(), "AutogradPrivateUse1")
+        if not (has_own and private.pytree.tree_any(is_ours, arguments)):
+            torchs(op, *private.pytree.tree_map_only(is_ours, torch.Tensor.cpu, arguments))
+
+    imports.replace_everywhere(torchs, check, "autograd_registration_check")
