@@ -89,3 +89,18 @@ def test_registered_memory_is_copied_late_as_pinned_memory_is():
     call("aclrtHostUnregister", address)
     with pytest.raises(CannError, match="not the start of registered memory"):
         call("aclrtHostUnregister", address)
+
+
+def test_in_launch_order_another_process_sees_work_that_nobody_waited_for():
+    x = Tensor.of([1])
+    key = export(x, ANY_PROCESS)
+    code = f"""
+        start()
+        address = make("aclrtIpcMemImportByKey", {key.value}, 0)
+        launch("aclnnInplaceMuls", Tensor([1], address=address), 2)
+        import os; os._exit(0)
+    """
+    for order, due in [("late", 1), ("launch", 2)]:
+        in_fresh_process(code, f"order={order}")
+        assert x.peek() == due
+    call("aclrtIpcMemClose", key)

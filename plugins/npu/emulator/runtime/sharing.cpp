@@ -1,5 +1,7 @@
 // Device memory that other processes map. An exported allocation keeps its address, and its pages
 // become those of an anonymous file, which importers open through /proc.
+#include "runtime/sharing.h"
+
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -81,6 +83,8 @@ void endExport(const Mapping& mapping) {
 }
 
 }  // namespace
+
+bool sharesMemory() { return !mappings.empty(); }
 
 ACL_API int aclrtIpcMemGetExportKey(void* address, size_t bytes, char* key, size_t length,
                                     uint64_t flags) {

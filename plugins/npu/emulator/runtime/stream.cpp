@@ -8,6 +8,7 @@
 
 #include "runtime/graph.h"
 #include "runtime/sanitizer.h"
+#include "runtime/sharing.h"
 
 namespace emulator {
 namespace {
@@ -207,6 +208,8 @@ void enqueue(Stream& stream, Task task) {
   queue.tasks.push_back(std::move(task));
   ++queue.enqueued;
   if (settings.sanitize) advanceByChance(*stream.card);
+  // A card gets on with its work unasked, and another process can see that but cannot ask.
+  if (sharesMemory()) catchUp(*stream.card);
 }
 
 void synchronize(Stream& stream) {
