@@ -206,3 +206,19 @@ def test_a_forked_child_shares_only_what_was_sent():
         assert (sent.tolist(), kept.tolist()) == ([2] * 4, [1] * 4)
     """
     processes.run_on("cpu_ref", code)
+
+
+@pytest.mark.devices("cpu_ref")
+def test_shared_tensors_take_no_file_descriptor_each(device, run):
+    count = "import os; answer = len(os.listdir('/proc/self/fd'))"
+    before = len(os.listdir("/proc/self/fd")) + run(count)
+    run("x = given", [torch.ones(1).to(device) for _ in range(50)])
+    assert len(os.listdir("/proc/self/fd")) + run(count) <= before + 2
+
+
+@pytest.mark.devices("ranked")
+def test_the_suite_finds_a_plugin_that_shares_a_copy(device):
+    from devicehub.suite.contract import asserts, sharing
+
+    with pytest.raises(asserts.Violation, match="what the receiver read after a write"):
+        sharing.a_handle_is_an_alias_that_outlives_its_tensor(device)

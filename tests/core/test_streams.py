@@ -138,3 +138,18 @@ def test_sync_debug_mode_finds_a_wait(device, wait):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         WAITS[wait](x)
+
+
+@pytest.mark.devices("ranked")
+def test_a_python_plugin_gets_priorities_and_gives_a_capability(device):
+    import ranked
+
+    assert torch.ranked.get_device_capability() == (3, 1)
+    assert not hasattr(torch.ranked.get_device_properties(), "uuid")
+    stream = torch.ranked.Stream(priority=-5)
+    assert torch.ranked.ExternalStream(stream.native_handle) == stream
+    assert stream.priority == ranked.made[-1] == -2
+    with pytest.raises(ValueError, match="not the handle of a stream"):
+        torch.ranked.ExternalStream(1234)
+    with pytest.raises(NotImplementedError, match="cannot be shared between processes"):
+        torch.ranked.Event(interprocess=True)

@@ -5,16 +5,28 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-import weakref
 
 from devicehub.plugin import Allocator
 
-MAP_FIXED = 0x10
+# System V's shared memory takes no file descriptor, of which a process may have only a thousand.
+IPC_PRIVATE = IPC_RMID = 0
+SHM_REMAP = 0o40000
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _checked(result: int) -> int:
+    if result == -1:
+        raise OSError(code := ctypes.get_errno(), f"cannot share memory: {os.strerror(code)}")
+    return result
 
 
 class Buffer(mmap.mmap):
-    #: Where other processes find it, once it is shared.
-    path: bytes | None = None
+    key = b""
+
+    def attach(self, segment: int) -> None:
+        """Put a shared segment's pages in the place of its own."""
+        _checked(libc.shmat(segment, ctypes.byref(ctypes.c_char.from_buffer(self)), SHM_REMAP))
+        self.key = b"%d" % segment
 
 
 class HostMemory(Allocator):
@@ -27,20 +39,17 @@ class HostMemory(Allocator):
             raise MemoryError(error.strerror) from error
 
     def share(self, card: int, buffer: Buffer) -> bytes:
-        """Put the pages of an anonymous file in the place of the buffer's."""
-        if buffer.path is None:
-            file = os.memfd_create("cpu_ref")
-            weakref.finalize(buffer, os.close, file)
-            with open(file, "wb", closefd=False) as writer:
-                writer.write(buffer)
-            start = ctypes.byref(ctypes.c_char.from_buffer(buffer))
-            how = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | MAP_FIXED
-            libc = ctypes.CDLL(None, use_errno=True)
-            if libc.mmap(start, ctypes.c_size_t(len(buffer)), *how, file, ctypes.c_long()) == -1:
-                raise OSError(ctypes.get_errno(), "cannot share a buffer")
-            buffer.path = f"/proc/{os.getpid()}/fd/{file}".encode()
-        return buffer.path
+        if not buffer.key:
+            contents = buffer[:]
+            segment = _checked(libc.shmget(IPC_PRIVATE, ctypes.c_size_t(len(buffer)), 0o600))
+            try:
+                buffer.attach(segment)
+            finally:
+                libc.shmctl(segment, IPC_RMID, None)  # it lasts until no process has it attached
+            buffer[:] = contents
+        return buffer.key
 
     def open_shared(self, card: int, key: bytes, size: int) -> Buffer:
-        with open(key, "r+b") as file:
-            return Buffer(file.fileno(), size)
+        buffer = self.allocate(card, size)
+        buffer.attach(int(key))
+        return buffer
