@@ -165,7 +165,7 @@ std::span<char> setExported(const void* address, bool exported) {
   const char* start = find(allocations, address)->first;
   Allocation& allocation = allocations.at(start);
   require(!allocation.imported, kBadArgument, "imported memory cannot be exported");
-  require(allocation.exported != exported, kUnsupported,
+  require(allocation.exported != exported, kInternal,
           "a second export of one allocation is not emulated");
   allocation.exported = exported;
   return {untagged(start), roundUp(allocation.bytes, getpagesize())};

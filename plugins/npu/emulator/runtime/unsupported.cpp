@@ -8,7 +8,12 @@
 namespace emulator {
 
 static Status refuse(const char* call) {
-  return api(call, [] { fail(kUnsupported, "the emulator does not have this function"); });
+  // torch_npu only warns of kUnsupported, and would go on as if its kernel had run.
+  const std::string_view name = call;
+  const bool is_for_kernels = name.starts_with("rt") || name.starts_with("aclrtBinary");
+  return api(call, [&] {
+    fail(is_for_kernels ? kInternal : kUnsupported, "the emulator does not have this function");
+  });
 }
 
 NOT_EMULATED(MsprofGetHashId)
