@@ -179,9 +179,9 @@ class HostCall {
       }
     }
     const c10::Storage& storage = host.storage();
-    // A plugin's further kernels can reach only the memory that it allocated.
-    if (backend.cpu_kernels && !backend.has_kernels && !thread_state.pool[call_.card] &&
-        host.use_count() == 1 && storage.use_count() == 1 &&
+    // A plugin's further kernels and its copies can reach only the memory that it allocated.
+    if (backend.cpu_kernels && !backend.has_kernels && !backend.asynchronous() &&
+        !thread_state.pool[call_.card] && host.use_count() == 1 && storage.use_count() == 1 &&
         storage.allocator() == c10::GetCPUAllocator()) {
       const size_t bytes = storage.nbytes();
       return rebased(
