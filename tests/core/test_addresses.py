@@ -82,6 +82,17 @@ def test_a_copy_has_the_values_and_leaves_the_format(device, pair, route):
     assert formats.packing(x) == before
 
 
+def test_a_deep_copy_has_the_format(device, pair):
+    values, x = pair
+    originals = [x, torch.nn.Parameter(x)]
+    for copied in copy.deepcopy(originals):
+        assert formats.packing(copied) == formats.packing(x) and not copied.is_set_to(x)
+        assert_close(copied.detach().cpu(), values)
+    whole, row = copy.deepcopy([x, x[2]])
+    row.zero_()
+    assert whole[2].count_nonzero() == 0 < x[2].count_nonzero()
+
+
 def test_a_view_leaves_through_dlpack(device, pair):
     values, x = pair
     assert_close(torch.from_dlpack(x[2:, ::2]).cpu(), values[2:, ::2])

@@ -262,8 +262,7 @@ def test_what_lasts_for_the_process():
         torch.npu._lazy_call(lambda: calls.append(2))
         assert calls == [1, 2] and torch.npu.memory_reserved() == 128 << 20
 
-        from devicehub._torch.device_module.snapshots import attach_out_of_memory_observer
-        attach_out_of_memory_observer(lambda *numbers: seen.append(numbers))
+        torch.npu.memory.attach_out_of_memory_observer(lambda *numbers: seen.append(numbers))
         torch.npu.memory._set_allocator_settings("per_process_memory_fraction:0.03125")
         with pytest.raises(torch.OutOfMemoryError):
             torch.empty(1 << 29, device="npu:1")

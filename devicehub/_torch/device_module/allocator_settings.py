@@ -14,7 +14,7 @@ MIB = 1 << 20
 UNLIMITED = 2**64 - 1
 
 #: Options that change nothing here, and why. A plugin may add its vendor's.
-WITHOUT_EFFECT = {
+OPTIONS_WITHOUT_EFFECT = {
     "expandable_segments": "a plugin cannot grow a segment, so the allocator trades outgrown "
     "segments for larger ones instead",
     "graph_capture_record_stream_reuse": "a capture never reuses memory that other streams used",
@@ -107,9 +107,10 @@ def apply(text: str) -> float | None:
                 changes |= OPTIONS[name](value)
             except ValueError as error:
                 raise ValueError(f"The allocator cannot take {option!r}: {error}.") from None
-        elif name in WITHOUT_EFFECT:
+        elif name in OPTIONS_WITHOUT_EFFECT:
             if value != "False":
-                warnings.warn(f"{option} has no effect: {WITHOUT_EFFECT[name]}.", stacklevel=3)
+                reason = OPTIONS_WITHOUT_EFFECT[name]
+                warnings.warn(f"{option} has no effect: {reason}.", stacklevel=3)
         elif option != "backend:native":
             raise ValueError(
                 f"The allocator has no option {option!r}. It has {', '.join(OPTIONS)}."

@@ -10,6 +10,9 @@ import torch
 
 from devicehub import _bridge
 from devicehub._torch.device_module import allocator_settings, streams
+from devicehub._torch.device_module.allocator_settings import (
+    OPTIONS_WITHOUT_EFFECT as OPTIONS_WITHOUT_EFFECT,
+)
 from devicehub._torch.device_module.allocator_settings import caching_allocator_enable
 from devicehub._torch.device_module.cards import (
     DeviceLike,
@@ -18,12 +21,16 @@ from devicehub._torch.device_module.cards import (
     device_count,
     get_device_properties,
 )
+from devicehub._torch.device_module.handles import rebuild_tensor as rebuild_tensor
 from devicehub._torch.device_module.pools import MemPool, use_mem_pool
 from devicehub._torch.device_module.snapshots import _dump_snapshot as _dump_snapshot
 from devicehub._torch.device_module.snapshots import (
     _record_memory_history as _record_memory_history,
 )
 from devicehub._torch.device_module.snapshots import _snapshot as _snapshot
+from devicehub._torch.device_module.snapshots import (
+    attach_out_of_memory_observer as attach_out_of_memory_observer,
+)
 from devicehub._torch.device_module.snapshots import memory_snapshot
 
 __all__ = [

@@ -53,6 +53,25 @@ def patch_slices(device_type: str) -> None:
     torch.UntypedStorage.__getitem__ = get_in_base_format  # type: ignore[method-assign]
 
 
+def patch_deepcopy(device_type: str) -> None:
+    """torch copies a storage's bytes, which would leave a model's copy in the base format."""
+
+    def keeping_format(deepcopy: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(deepcopy)
+        def copy(tensor: torch.Tensor, memo: dict[int, Any]) -> Any:
+            result = deepcopy(tensor, memo)
+            is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+            packing = is_plain and tensor.device.type == device_type and _bridge.packing(tensor)
+            if packing and not _bridge.packing(result):
+                _bridge.convert_storage(result, packing[0])
+            return result
+
+        return copy
+
+    for kind in (torch.Tensor, torch.nn.Parameter):
+        kind.__deepcopy__ = keeping_format(kind.__deepcopy__)  # type: ignore[method-assign]
+
+
 def patch_byteswap(device_type: str, _: object) -> None:
     swap = torch.UntypedStorage._byteswap
 

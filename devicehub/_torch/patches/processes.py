@@ -16,7 +16,7 @@ from torch.multiprocessing import reductions
 
 from devicehub import _bridge
 from devicehub._torch import imports
-from devicehub._torch.device_module import cards
+from devicehub._torch.device_module import handles
 
 #: Storages on which the program has called ``share_memory_``. That is harmless until one is sent.
 _meant_to_be_shared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -31,45 +31,6 @@ def _refuse(what: str, device: torch.device, reason: Exception) -> RuntimeError:
 
 def _upload(host: torch.UntypedStorage, device: str) -> torch.UntypedStorage:
     return torch.UntypedStorage(host.nbytes(), device=device).copy_(host)
-
-
-def _share(storage: torch.UntypedStorage) -> bytes | None:
-    return _bridge.share_storage(storage) if storage.nbytes() else None
-
-
-def _open(card: cards.DeviceLike, handle: bytes | None) -> torch.UntypedStorage:
-    if handle is None:
-        return torch.UntypedStorage(0, device=cards.card_device(card))
-    return _bridge.open_storage(cards.card_index(card), handle)
-
-
-def rebuild_tensor(
-    tensor_cls: type[torch.Tensor],
-    tensor_size: torch.Size,
-    tensor_stride: tuple[int, ...],
-    tensor_offset: int,
-    storage_cls: type,
-    dtype: torch.dtype,
-    storage_device: cards.DeviceLike,
-    storage_handle: bytes | None,
-    storage_size_bytes: int,
-    storage_offset_bytes: int,
-    requires_grad: bool,
-    ref_counter_handle: None = None,
-    ref_counter_offset: int = 0,
-    event_handle: None = None,
-    event_sync_required: bool = False,
-) -> torch.Tensor:
-    """The arguments are those of CUDA's handles, since programs replace the card by its position.
-
-    ``storage_handle`` holds all that concerns the memory.
-    """
-    storage = _open(storage_device, storage_handle)
-    tensor = torch.empty(0, dtype=dtype, device=storage.device)
-    tensor.set_(storage, tensor_offset, tensor_size, tensor_stride)
-    if tensor_cls is torch.nn.Parameter:
-        return torch.nn.Parameter(tensor, requires_grad)
-    return tensor.requires_grad_(requires_grad)
 
 
 def _warn_of_loans() -> None:
@@ -89,7 +50,7 @@ def install(device_type: str) -> None:
         if storage.device.type != device_type:
             return reduce_storage(storage)
         try:
-            return _open, (storage.device.index, _share(storage))
+            return handles.open_storage, (storage.device.index, handles.share_storage(storage))
         except NotImplementedError as reason:
             if storage in _meant_to_be_shared:
                 raise _refuse("share_memory_()", storage.device, reason) from None
@@ -105,12 +66,12 @@ def install(device_type: str) -> None:
             raise RuntimeError("A handle has no conjugate or negative bit: resolve that first.")
         storage = tensor.untyped_storage()
         try:
-            handle = _share(storage)
+            handle = handles.share_storage(storage)
         except NotImplementedError as reason:
             raise _refuse("a handle from reduce_tensor", tensor.device, reason) from None
         view = type(tensor), tensor.shape, tensor.stride(), tensor.storage_offset()
         memory = torch.TypedStorage, tensor.dtype, tensor.device.index, handle, storage.nbytes(), 0
-        return rebuild_tensor, (*view, *memory, tensor.requires_grad, None, 0, None, False)
+        return handles.rebuild_tensor, (*view, *memory, tensor.requires_grad, None, 0, None, False)
 
     @functools.wraps(share)
     def note_sharing(storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
