@@ -159,22 +159,28 @@ torch.testing.assert_close(torch.nn.DataParallel(model.npu(0))(x.npu(0)).cpu(), 
 
 
 @pytest.mark.parametrize(
-    ("torch", "wheel", "cuda", "warning"),
+    ("torch", "wheel", "build", "warning"),
     [
-        (None, "2.14.0", True, "aborts on import beside a CUDA build"),
-        (None, "2.14.0", False, ""),
-        (None, "2.13.0", True, ""),
-        ("2.8.0", "2.8.0", False, "but torch 2.8.0 is installed"),
+        (None, "2.14.0", "cuda", "aborts on import beside a CUDA build"),
+        (None, "2.14.0", "cpu", ""),
+        (None, "2.13.0", "cuda", ""),
+        (None, "2.14.0", "v11", "another pybind11"),
+        (None, "2.14.0", "v12", ""),
+        ("2.8.0", "2.8.0", "cpu", "but torch 2.8.0 is installed"),
     ],
 )
-def test_emulate_names_what_will_stop_the_wheel(tmp_path, torch, wheel, cuda, warning):
+def test_emulate_names_what_will_stop_the_wheel(tmp_path, torch, wheel, build, warning):
     built_for = (processes.ROOT / "devicehub/built_for_torch.txt").read_text()
     for name, version in {"torch": torch or f"{built_for}.0", "torch_npu": wheel}.items():
         (info := tmp_path / f"{name}-{version}.dist-info").mkdir()
         (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
-    if cuda:
-        (tmp_path / "torch/lib").mkdir(parents=True)
+        (tmp_path / name / "lib").mkdir(parents=True)
+    (tmp_path / "torch_npu/lib/libtorch_npu.so").write_text("__pybind11_internals_v12_system")
+    if build == "cuda":
         (tmp_path / "torch/lib/libc10_cuda.so").touch()
+    elif build != "cpu":
+        (tmp_path / "conda.so").write_text(f"__pybind11_internals_{build}_system")
+        (tmp_path / "torch/lib/libtorch_python.so").symlink_to(tmp_path / "conda.so")
     done = processes.run_devicehub("emulate", "--", "true", env=processes.environment(tmp_path))
     assert warning in done.stderr
     assert bool(done.stderr) == bool(warning)

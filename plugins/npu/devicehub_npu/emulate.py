@@ -1,6 +1,7 @@
 """`devicehub emulate`: run a command with the emulator in CANN's place. Imports no torch."""
 
 import argparse
+import mmap
 import os
 import re
 import sys
@@ -132,6 +133,14 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     parser.set_defaults(main=main)
 
 
+def _pybind11_abi(library: Path) -> bytes | None:
+    if not library.is_file():
+        return None
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+        match = re.search(rb"__pybind11_internals_v\d+", content)
+        return match and match[0]
+
+
 def _obstacle() -> str | None:
     """Why torch_npu will fail in this Python, where its own message would not say."""
     try:
@@ -144,12 +153,21 @@ def _obstacle() -> str | None:
             f"the emulator was built for torch {built_for}, but torch {torch.version} "
             "is installed. Build devicehub again: docs/install.md says how."
         )
-    cuda = Path(str(torch.locate_file("torch/lib/libc10_cuda.so")))
-    if wheel.version.startswith("2.14.") and cuda.exists():
+    libraries = Path(str(torch.locate_file("torch/lib")))
+    if wheel.version.startswith("2.14.") and (libraries / "libc10_cuda.so").exists():
         return (
             f"torch_npu {wheel.version} aborts on import beside a CUDA build of torch, since both "
-            "register the allocator setting pinned_reserve_segment_size_mb. Install a CPU build."
+            "register the allocator setting pinned_reserve_segment_size_mb. "
+            "Install PyTorch's own CPU build."
         )
+    # Only conda-forge's torch has links here. Reading the libraries takes too long to do for all.
+    if (bindings := libraries / "libtorch_python.so").is_symlink():
+        theirs = _pybind11_abi(Path(str(wheel.locate_file("torch_npu/lib/libtorch_npu.so"))))
+        if theirs not in (None, _pybind11_abi(bindings)):
+            return (
+                f"torch_npu {wheel.version} crashes on import beside this build of torch, which "
+                "was made with another pybind11. Install PyTorch's own CPU build."
+            )
     return None
 
 

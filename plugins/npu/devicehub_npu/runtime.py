@@ -25,6 +25,7 @@ INSTALL_DRIVER = (
 FIND_DRIVER = "Add /usr/local/Ascend/driver/lib64/driver to LD_LIBRARY_PATH"
 CHECK_DRIVER = "Check the driver with `npu-smi info`, and ASCEND_RT_VISIBLE_DEVICES"
 FOR_A_CARD = "For a card, install its driver and CANN 8.5 or later, and source its set_env.sh."
+BUILD_ALL = "Install devicehub again without -DDEVICEHUB_EMULATOR=ONLY in CMAKE_ARGS."
 OR_EMULATE = "or pass emulate=True (DEVICEHUB_EMULATE=1) to use the emulator."
 
 
@@ -140,6 +141,8 @@ def environment() -> dict[str, str]:
 
 def _open(runtime: Runtime) -> int:
     """Returns the number of cards."""
+    if not library.PATH.exists():
+        raise Unusable("this build has only `devicehub emulate`", BUILD_ALL)
     _point_at(runtime.libraries)
     try:
         library.load(runtime.libraries)
