@@ -4,7 +4,7 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 CXX_FILES = $(shell git ls-files '*.c' '*.cpp' '*.h')
 
-.PHONY: build demo test lint format architectures mutations modes releases acceptance benchmark asan ubsan tsan versions install-matrix
+.PHONY: build demo test lint format architectures mutations modes releases training acceptance benchmark asan ubsan tsan versions install-matrix
 
 $(VENV)/requirements.stamp: requirements-dev.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -46,6 +46,13 @@ releases: build | .witness
 	  $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile \
 	    tests/models tests/architectures tests/ecosystem tests/witness tests/npu/limits || exit; \
 	done
+
+build/training: tests/training/requirements.txt | $(VENV)/requirements.stamp
+	rm -rf $@
+	$(VENV)/bin/python -m pip install --quiet --no-deps --no-build-isolation --target $@ -r $<
+
+training: build build/training | .witness
+	PYTHONPATH=$(abspath build/training) $(VENV)/bin/python -m pytest --capture no tests/training/check.py
 
 acceptance: build
 	$(VENV)/bin/python tests/acceptance.py $(or $(DIR),$(error Give DIR, a folder of torch_npu test programs))
