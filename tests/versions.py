@@ -1,8 +1,9 @@
 """Builds this checkout under several releases of torch and Python, and for aarch64.
 
 Under each release, the bundled plugins and one C plugin, which is compiled only once, must pass the
-quick suite. Environments and logs stay in the work folder, some 20 GB in all. It needs python3.10
-and aarch64-linux-gnu-g++ on the PATH.
+quick suite. Each of Huawei's wheels that people pin must train on an emulator that is built for its
+own torch. Environments and logs stay in the work folder, some 30 GB in all. It needs python3.10,
+micromamba and aarch64-linux-gnu-g++ on the PATH.
 """
 
 import argparse
@@ -23,6 +24,14 @@ RELEASES = {
     "2.13": ("torch==2.13.*", sys.executable),
     "newest": ("torch", sys.executable),
 }
+#: torch_npu's release, its torch, and whether that is conda-forge's CPU build or PyPI's CUDA build.
+#: conda-forge's 2.14 has another pybind11 than the wheel, which then crashes.
+WHEELS = {
+    "torch_npu-2.9": ("2.9.1", "2.9.1", True),
+    "torch_npu-2.10": ("2.10.0.post4", "2.10.0", True),
+    "torch_npu-2.14": ("2.14.0", "2.14.1", False),
+}
+TRAINING = ROOT / "tests" / "training"
 BUILD_TOOLS = ("setuptools>=77", "wheel", "packaging", "cmake", "ninja")
 C_PLUGIN = "once"
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
@@ -45,7 +54,7 @@ class Target:
     def log(self):
         return self.work / f"{self.name}.log"
 
-    def run(self, *command):
+    def run(self, *command, **variables):
         """Runs outside the checkout, so that only what is installed can be imported."""
         path = os.pathsep.join([str(self.folder / "bin"), os.environ["PATH"]])
         with self.log.open("a") as log:
@@ -53,14 +62,14 @@ class Target:
             subprocess.run(
                 command,
                 cwd=self.work,
-                env=os.environ | {"PATH": path},
+                env=os.environ | {"PATH": path} | variables,
                 stdout=log,
                 stderr=log,
                 check=True,
             )
 
-    def python(self, *arguments):
-        self.run(self.folder / "bin" / "python", *arguments)
+    def python(self, *arguments, **variables):
+        self.run(self.folder / "bin" / "python", *arguments, **variables)
 
     def report(self, line):
         print(f"{self.name}: {line}", flush=True)
@@ -110,6 +119,43 @@ def check_release(target):
     return all(passed)
 
 
+def install_emulator(target):
+    _, torch, from_conda = WHEELS[target.name]
+    if from_conda and not target.folder.exists():
+        packages = ["-c", "conda-forge", f"pytorch={torch}=cpu*", "python=3.11", "pip"]
+        target.run("micromamba", "create", "--yes", "--prefix", target.folder, *packages)
+    elif not target.folder.exists():
+        target.run(sys.executable, "-m", "venv", target.folder)
+    pins = (ROOT / "requirements-dev.txt").read_text().split()
+    tools = [pin for pin in pins if pin.startswith(("pytest==", "transformers=="))]
+    target.python("-m", "pip", "install", f"torch=={torch}", *BUILD_TOOLS, *tools)
+    install = ["-m", "pip", "install", "--no-build-isolation"]
+    target.python(*install, "--requirement", TRAINING / "requirements.txt")
+    only = f"{os.environ.get('CMAKE_ARGS', '')} -DDEVICEHUB_EMULATOR=ONLY"
+    target.python(*install, "--verbose", ROOT, CMAKE_ARGS=only)
+    target.python("-c", VERSIONS)
+    target.report(f"built the emulator for {target.last_line('torch ')}")
+
+
+def check_wheel(target):
+    install_emulator(target)
+    release, _, from_conda = WHEELS[target.name]
+    # Apart, since the run on the CPU could not import it.
+    wheel = target.folder / "witness"
+    options = ["--no-deps", "--upgrade", "--target", wheel]
+    target.python("-m", "pip", "install", *options, f"torch-npu=={release}")
+    variables = {"WITNESS": str(wheel)}
+    if not from_conda:
+        variables["LD_PRELOAD"] = shim = str(target.folder / "beside_cuda.so")
+        target.run("c++", "-shared", "-fPIC", "-o", shim, ROOT / "tests/install/beside_cuda.cpp")
+        target.report("this torch is a CUDA build, so tests/install/beside_cuda.cpp is preloaded")
+    options = ["--noconftest", "--capture", "no", "-k", "emulate"]
+    target.python("-m", "pytest", TRAINING / "check.py", *options, **variables)
+    outcome = target.last_line("=").strip("= ")
+    target.report(f"torch_npu {release} trains with the CPU's losses ({outcome})")
+    return True
+
+
 def cross_compile(target):
     """Builds against torch's aarch64 wheel, with this Python's headers. Nothing runs."""
     site, build, packages = (target.folder / part for part in ("site", "build", "packages"))
@@ -134,7 +180,11 @@ def cross_compile(target):
     return set(machines) == {ELF_AARCH64}
 
 
-CHECKS = dict.fromkeys(RELEASES, check_release) | {"aarch64": cross_compile}
+CHECKS = {
+    **dict.fromkeys(RELEASES, check_release),
+    **dict.fromkeys(WHEELS, check_wheel),
+    "aarch64": cross_compile,
+}
 
 
 def passes(target):
