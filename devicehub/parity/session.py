@@ -33,6 +33,10 @@ from devicehub.verdict.reference import find_reference
 from devicehub.verdict.tensors import identical, is_plain
 
 
+def _family(op: str) -> str:
+    return op.partition(".")[0].removesuffix("_")
+
+
 class Session:
     def __init__(
         self,
@@ -128,6 +132,8 @@ class Session:
             decomposed
             and devices.is_plugin(wrong.device)
             and (inner := wrong_kernel(wrong, self._standard_for))
+            # torch may serve an operator through its ``out=`` form, which is the same kernel.
+            and _family(inner.call.operator.name) != _family(outer)
         ):
             wrong = inner
             divergence = replace(
