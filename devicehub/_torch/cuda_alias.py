@@ -20,6 +20,7 @@ OTHER_FUNCTIONS = (
     *("is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype"),
 )
 TENSOR_METHODS = ("to", "type", "new_empty", "new_empty_strided", "new_zeros", "new_ones")
+MEMORY_TOOLS = ("_record_memory_history", "_snapshot", "_dump_snapshot", "_set_allocator_settings")
 KEYWORDS = ("device", "device_type", "map_location", "device_id", "activities", "dtype")
 
 
@@ -40,15 +41,19 @@ def _translated(value: Any) -> Any:
 
 def _wrap(owner: Any, names: Iterable[str], translate: Callable[[Any], Any] = _translated) -> None:
     for name in names:
-        setattr(owner, name, _wrapped(getattr(owner, name), translate))
+        setattr(owner, name, _wrapped(getattr(owner, name), translate, name == "__init__"))
 
 
-def _wrapped(function: Callable[..., Any], translate: Callable[[Any], Any]) -> Callable[..., Any]:
+def _wrapped(
+    function: Callable[..., Any], translate: Callable[[Any], Any], skipped: int = 0
+) -> Callable[..., Any]:
+    """The first ``skipped`` arguments are left alone: Dynamo cannot look at a half-built object."""
+
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         for key in kwargs.keys() & {*KEYWORDS, "backend"}:
             kwargs[key] = translate(kwargs[key])
-        return function(*map(translate, args), **kwargs)
+        return function(*args[:skipped], *map(translate, args[skipped:]), **kwargs)
 
     if builtin := private.find_builtin(function):
         private.register_builtin(wrapper, builtin)  # for TorchScript
@@ -92,6 +97,7 @@ def _alias_the_module(name: str) -> None:
             if public in ("amp", "memory", "random"):  # programs import from these by name
                 theirs = vars(getattr(torch.cuda, public))
                 shared = [key for key in theirs.keys() & vars(value).keys() if key[0] != "_"]
+                shared += [key for key in MEMORY_TOOLS if public == "memory"]
                 theirs.update({key: getattr(value, key) for key in shared})
             elif public not in ("graphs", "streams"):
                 setattr(torch.cuda, public, value)

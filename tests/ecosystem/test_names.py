@@ -116,7 +116,48 @@ event = torch.Event("cuda:0")
 event.record()
 assert event.device.type == "npu" and isinstance(torch.npu.Event(), torch.Event)
 assert isinstance(Mine("cuda"), Mine) and not isinstance(event, Mine)
+assert torch.cuda.memory._snapshot is torch.npu.memory._snapshot
+
+@torch.compile(fullgraph=True)
+def square(x):
+    with torch.cuda.amp.autocast():
+        return x @ x
+
+assert square(torch.ones(2, 2).cuda()).dtype == torch.float16
 assert dist.ProcessGroupNCCL.Options is torch.npu.ProcessGroup.Options
 assert torch.cuda.amp.grad_scaler.GradScaler is torch.npu.amp.GradScaler
 """
     run_devicehub("run", "-d", "npu", "--", "python", "-c", program)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "reserved", "warning"),
+    [
+        ("PYTORCH_NPU_ALLOC_CONF", "page_size:1g,segment_size_mb:64", 64, "page_size:1g has no"),
+        ("PYTORCH_NPU_ALLOC_CONF", "segment_size_mb:64,later:1", 20, "is ignored"),
+        ("PYTORCH_NO_NPU_MEMORY_CACHING", "1", 0, ""),
+    ],
+)
+def test_the_allocator_follows_variables_that_are_set_after_the_import(
+    variable, value, reserved, warning
+):
+    program = f"""
+import os, torch
+os.environ["{variable}"] = "{value}"
+torch.empty(1 << 20, device="npu")
+print(torch.npu.memory_reserved() >> 20)
+"""
+    done = run_devicehub("run", "-d", "npu", "--", "python", "-c", program)
+    assert int(done.stdout) == reserved and warning in done.stderr
+
+
+@on_npu
+def test_a_handle_names_the_function_that_opens_it(device):
+    from torch.multiprocessing.reductions import reduce_tensor
+    from torch_npu.multiprocessing.reductions import rebuild_npu_tensor
+
+    weight = torch.zeros(3, device=device)
+    function, handle = reduce_tensor(weight)
+    assert function is rebuild_npu_tensor
+    rebuild_npu_tensor(*handle).add_(1)
+    assert weight.tolist() == [1, 1, 1]

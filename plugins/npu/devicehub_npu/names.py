@@ -33,6 +33,21 @@ DIFFERENT: list[tuple[str, str, str]] = [
         "they really choose between the fused kernel and the plain computation",
     ),
     ("torch.npu", "can_device_access_peer", "no kernel reads another card's memory"),
+    ("torch.npu", "Stream", "priorities count, and run from 7 to 0, the default and most urgent"),
+    ("torch.npu", "ExternalStream", "the stream must not be destroyed while the program runs"),
+    ("torch.npu", "MemPool", "it takes no allocator of the program's own"),
+    ("torch.npu", "get_device_properties", "it lacks the CUDA fields that are always None"),
+    (
+        "torch.npu.memory",
+        "_set_allocator_settings",
+        "`expandable_segments` and a few other options have no effect, and a warning says why",
+    ),
+    (
+        "torch_npu._C._distributed_c10d",
+        "ProcessGroupHCCL",
+        "it has [`Options`](distributed.md#group-options) and `get_hccl_comm_name`, but HCCL "
+        "chooses the name, and there is no `get_hccl_comm`",
+    ),
     ("torch.npu", "mstx", "it marks ranges on the host, in torch.profiler's trace"),
     (
         "torch.npu.amp",
@@ -41,11 +56,24 @@ DIFFERENT: list[tuple[str, str, str]] = [
     ),
     (
         "torch_npu",
-        "npu_fusion_attention",
-        "it lacks `prefix`, `sink`, `padding_mask`, `softmax_layout`, `sparse_mode` above 4, and "
-        "`pse` with TND. It keeps the dropout mask for the backward pass, so the seed and offset "
-        "that it returns are 0",
+        "npu_fusion_attention npu_fusion_attention_v3",
+        "they lack `prefix`, `sink`, `padding_mask`, `dropout_mask`, `sparse_mode` above 4, and "
+        "`pse` with TND. They keep the dropout mask for the backward pass, so the seed and offset "
+        "that they return are 0",
     ),
+    (
+        "torch_npu",
+        "npu_fusion_attention_grad npu_fusion_attention_grad_v3",
+        "they lack the same, and refuse dropout, whose mask they cannot draw again from a seed. "
+        "The gradient of `pse` is None",
+    ),
+    ("torch_npu", "npu_cross_entropy_loss", "it refuses the z-loss, which an A2 ignores"),
+    (
+        "torch_npu",
+        "npu_moe_init_routing_v2",
+        "it lacks `drop_pad_mode` and static quantization, and has a gradient",
+    ),
+    ("torch_npu", "npu_bert_apply_adam", "it is not in `torch.ops`"),
     (
         "torch_npu",
         "npu_grouped_matmul",
@@ -96,6 +124,11 @@ MISSING: list[tuple[str, str, str]] = [
         "init_dump set_dump finalize_dump",
         "CANN's dumps are not started; `devicehub parity` records and checks each call",
     ),
+    (
+        "torch.npu",
+        "NPUPluggableAllocator change_current_allocator",
+        "formats and handles live in the allocator's own blocks, so it cannot be replaced",
+    ),
     ("torch.npu", "set_aoe", "it tunes CANN's operator compiler, which the plugin never runs"),
     (
         "torch.npu",
@@ -121,9 +154,10 @@ MISSING: list[tuple[str, str, str]] = [
     (
         "torch_npu",
         "npu_fused_infer_attention_score npu_incre_flash_attention npu_mrope npu_quant_matmul "
-        "npu_dynamic_quant",
+        "npu_dynamic_quant npu_prompt_flash_attention",
         SERVING,
     ),
+    ("torch_npu", "npu_cross_entropy_loss_backward", "autograd gives the loss's gradient"),
     ("torch_npu", "dynamo", "it is torchair's compiler; use `torch.compile`'s default backend"),
     ("torch_npu", "onnx", "it exports torch_npu's operators for Huawei's inference tools"),
     ("torch_npu.contrib", "module function", "they are layers for legacy detection models"),

@@ -12,7 +12,7 @@ import torch
 
 from devicehub.plugin import block_launches
 from devicehub_npu import library, names, settings
-from devicehub_npu.device_module import determinism, driver, mstx, options, overflow
+from devicehub_npu.device_module import allocator, determinism, driver, mstx, options, overflow
 
 
 def _add_submodule(parent: ModuleType, path: str, contents: dict[str, Any]) -> None:
@@ -43,6 +43,7 @@ def add_to(module: ModuleType) -> None:
     _add_submodule(
         amp, "amp.common", {"amp_definitely_not_available": lambda: not module.is_available()}
     )
+    allocator.add_to(module)
     vars(torch.version)["cann"] = library.cann_version()
     vars(torch.distributed)["is_hccl_available"] = torch.distributed.is_available
     block_launches(os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1")

@@ -15,7 +15,7 @@ _FORMAT_NAMES = (
     *("Format", "get_npu_format", "npu_format_cast", "npu_format_cast_"),
     *("empty_with_format", "get_storage_size"),
 )
-_MODULES = ("_C", "contrib", "npu", "optim", "profiler", "testing", "utils")
+_MODULES = ("_C", "contrib", "multiprocessing", "npu", "optim", "profiler", "testing", "utils")
 
 # Dtypes that torch lacks are named by CANN's number plus 256. Libraries touch them at import.
 int4, hifloat8, float8_e5m2, float8_e4m3fn, float8_e8m0fnu = 285, 290, 291, 292, 293

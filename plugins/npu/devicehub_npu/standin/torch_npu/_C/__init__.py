@@ -1,8 +1,13 @@
 """Of torch_npu's extension module, the part that programs are meant to use."""
 
+import torch
 from devicehub_npu import names
 
 from . import _distributed_c10d
+
+_memory = torch.get_device_module("npu").memory
+_npu_attach_out_of_memory_observer = _memory.attach_out_of_memory_observer
+_npu_hostEmptyCache = _memory.host_empty_cache
 
 __all__ = ["_distributed_c10d"]
 __getattr__ = names.getattr_for(__name__)

@@ -1,0 +1,5 @@
+"""Tensors and events for other processes."""
+
+from . import reductions
+
+__all__ = ["reductions"]
