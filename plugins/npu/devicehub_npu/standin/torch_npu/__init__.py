@@ -29,7 +29,11 @@ def _autoload() -> None:
 def _public_names() -> list[str]:
     fused = importlib.import_module("devicehub_npu.fused")
     defined = [re.split(r"\W+", operator.schema)[1] for operator in fused.OPERATORS]
-    operators = [name for name in ("npu_apply_adam_w", "npu_bert_apply_adam", *defined) if fused.function(name)]
+    operators = [
+        name
+        for name in ("npu_apply_adam_w", "npu_bert_apply_adam", *defined)
+        if fused.function(name)
+    ]
     dtypes = [name for name, value in globals().items() if isinstance(value, int)]
     return [*_FORMAT_NAMES, *_MODULES[1:], *dtypes, *operators]
 
