@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 import warnings
 from collections.abc import Callable
@@ -30,26 +29,22 @@ OPTIONS_WITHOUT_EFFECT = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """As ``allocator_settings`` in csrc/runtime/block_pool.h."""
-
-    caching: bool = True
-    largest_split: int = UNLIMITED
-    most_unsplit_waste: int = 20 * MIB
-    large_segment: int = 20 * MIB
-    segment_step: int = 2 * MIB
-    collect_above: float = 0
-    divisions: tuple[int, ...] = (0,) * 64
-
-
-_settings = Settings()
+#: In the order of ``_bridge.configure_allocator``; csrc/runtime/block_pool.h explains them.
+DEFAULTS: dict[str, Any] = {
+    "caching": True,
+    "largest_split": UNLIMITED,
+    "most_unsplit_waste": 20 * MIB,
+    "large_segment": 20 * MIB,
+    "segment_step": 2 * MIB,
+    "collect_above": 0,
+    "divisions": (0,) * 64,
+}
+_settings = DEFAULTS.copy()
 
 
 def _change(**changes: Any) -> None:
-    global _settings
-    _settings = dataclasses.replace(_settings, **changes)
-    _bridge.configure_allocator(*dataclasses.astuple(_settings))
+    _settings.update(changes)
+    _bridge.configure_allocator(*_settings.values())
 
 
 def _mebibytes(value: str, least: int = 20) -> int:
@@ -97,9 +92,7 @@ OPTIONS: dict[str, Callable[[str], dict[str, Any]]] = {
 def apply(text: str) -> float | None:
     """Applies all of it or none, but for the memory fraction, which it returns."""
     # As in torch, these three go back to their defaults unless they are named again.
-    changes = {
-        key: getattr(Settings, key) for key in ("largest_split", "collect_above", "divisions")
-    }
+    changes = {key: DEFAULTS[key] for key in ("largest_split", "collect_above", "divisions")}
     for option in re.findall(r"(?:\[.*?\]|[^,])+", "".join(text.split())):
         name, _, value = option.partition(":")
         if name in OPTIONS:
