@@ -90,18 +90,18 @@ NEEDS: dict[str, dict[str, str]] = {
         "._functorch.partitioners": "default_partition get_default_op_list "
         "min_cut_rematerialization_partition",
     },
-    "Tracing streams": {
-        "._dynamo": "trace_rules.get_torch_obj_rule_map eval_frame.skip_code "
-        "variables.UserDefinedClassVariable._in_graph_classes",
-        "._dynamo.comptime": "comptime "
-        "ComptimeContext._i_will_not_complain_if_bc_breaks_InstructionTranslator",
+    "Dynamo's device interface": {
+        "._dynamo": "eval_frame.skip_code",
         "._dynamo.device_interface": "DeviceInterface register_interface_for_device",
     },
-    "Tracing device guards": {
+    "Tracing streams": {
+        "._dynamo": "trace_rules.get_torch_obj_rule_map variables.streams.get_current_stream "
+        "variables.UserDefinedClassVariable._in_graph_classes variables.builder.wrap_fx_proxy "
+        "graph_bytecode_inputs.get_external_object_by_index",
+        "._dynamo.comptime": "comptime "
+        "ComptimeContext._i_will_not_complain_if_bc_breaks_InstructionTranslator",
         "._dynamo.variables.ctx_manager": "_device_context_manager_map "
         "AcceleratorDeviceIndexVariable._get_device_index_fn register_device_context_manager",
-        "._dynamo": "variables.streams.get_current_stream variables.builder.wrap_fx_proxy "
-        "graph_bytecode_inputs.get_external_object_by_index",
     },
     "devicehub.alias_cuda": {
         ".jit._builtins": "_find_builtin _register_builtin",
@@ -130,6 +130,8 @@ NEEDS: dict[str, dict[str, str]] = {
         ".testing._internal.common_modules": "",
     },
 }
+#: Features that older releases go without, though they have the modules.
+SINCE = {"Tracing streams": (2, 13)}
 
 
 class UnsupportedTorch(RuntimeError):
@@ -150,6 +152,10 @@ def _find(module: str, name: str) -> Any:
     return found
 
 
+def is_too_new(feature: str) -> bool:
+    return tuple(map(int, torch.__version__.split(".")[:2])) < SINCE.get(feature, ())
+
+
 def problem(feature: str, *, importing: bool = True) -> str | None:
     """Why the feature is disabled. Without ``importing``, only loaded modules are looked at."""
     missing = []
@@ -158,7 +164,7 @@ def problem(feature: str, *, importing: bool = True) -> str | None:
         if module in sys.modules or (importing and (suffix[:1] != "?" or _exists(module, ""))):
             gone = (name for name in names.split() or [""] if not _exists(module, name))
             missing += [f"{module}.{name}".rstrip(".") for name in gone]
-    if not missing:
+    if not missing or is_too_new(feature):
         return None
     return (
         f"{feature} is disabled, because torch {torch.__version__} lacks {', '.join(missing)}. "

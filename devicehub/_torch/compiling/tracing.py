@@ -12,65 +12,7 @@ from devicehub._torch.device_module import cards, memory, streams
 from devicehub._torch.device_module.cards import DeviceLike
 
 
-def install(device_type: str, dynamo: ModuleType) -> None:
-    _register_interface(device_type)
-    # After alias_cuda, Dynamo has found them under CUDA's names and taken them for CUDA's.
-    rules, ours = dynamo.trace_rules.get_torch_obj_rule_map(), cards.__name__.rpartition(".")[0]
-    for alias in [each for each in rules if str(getattr(each, "__module__", "")).startswith(ours)]:
-        del rules[alias]
-    classes = dynamo.variables.UserDefinedClassVariable._in_graph_classes()
-    classes -= {streams.Stream, streams.Event}
-    for constant in (cards.device_count, cards.get_device_properties, _identity):
-        torch.compiler.assume_constant_result(constant)
-    # Compiled by themselves, after a graph break, they would lose their effects.
-    for part in (cards, streams):
-        for value in vars(part).values():
-            for function in vars(value).values() if isinstance(value, type) else [value]:
-                function = getattr(function, "__func__", function)
-                if isinstance(function, FunctionType) and function.__module__ == part.__name__:
-                    dynamo.eval_frame.skip_code(function.__code__)
-    # Dynamo knows torch.accelerator, so these are traced in its terms.
-    substitutes: list[tuple[Any, Any]] = [
-        (cards.current_device, _current_device),
-        (cards.synchronize, _synchronize),
-        (streams.current_stream, _current_stream),
-        (streams.default_stream, _default_stream),
-        (streams.set_stream, _set_stream),
-        (streams.stream, _stream),
-        (streams.Stream.__new__, _new_stream),
-    ]
-    for original, traceable in substitutes:
-        torch.compiler.substitute_in_graph(original, skip_signature_check=True)(traceable)
-
-
-def trace_guards(_: str, dynamo: ModuleType) -> None:
-    managers = dynamo.variables.ctx_manager
-
-    class Guard(managers.AcceleratorDeviceIndexVariable):  # type: ignore[name-defined]
-        _get_device_index_fn = staticmethod(lambda device, **_: cards.card_index(device))
-
-        def enter(self, tx: Any) -> Any:
-            """torch's own would go on taking the current stream from the card before."""
-            entered = super().enter(tx)
-            device, state = cards.card_device(None), tx.symbolic_stream_state
-            stream = state.cur_stream(device)
-            if stream.device != device:
-                index = dynamo.variables.streams.get_current_stream(device)
-                look_up = dynamo.graph_bytecode_inputs.get_external_object_by_index
-                proxy = tx.output.create_proxy("call_function", look_up, (index,), {})
-                stream = dynamo.variables.builder.wrap_fx_proxy(tx, proxy)
-            state.enter_stream(stream)
-            return entered
-
-        def exit(self, tx: Any, *args: Any) -> Any:
-            tx.symbolic_stream_state.exit_stream()
-            return super().exit(tx, *args)
-
-    managers._device_context_manager_map.pop(cards.device, None)  # an alias of CUDA's
-    managers.register_device_context_manager(cards.device, Guard)
-
-
-def _register_interface(device_type: str) -> None:
+def register_interface(device_type: str, dynamo: ModuleType) -> None:
     from torch._dynamo.device_interface import DeviceInterface, register_interface_for_device
 
     def exchange_device(card: int) -> int:
@@ -95,6 +37,64 @@ def _register_interface(device_type: str) -> None:
     interface = type("Interface", (DeviceInterface,), static)
     for suffix in ["", *(f":{card}" for card in range(cards.device_count()))]:
         register_interface_for_device(device_type + suffix, interface)
+    # Compiled by themselves, after a graph break, the functions would lose their effects.
+    for part in (cards, streams):
+        for value in vars(part).values():
+            for function in vars(value).values() if isinstance(value, type) else [value]:
+                function = getattr(function, "__func__", function)
+                if isinstance(function, FunctionType) and function.__module__ == part.__name__:
+                    dynamo.eval_frame.skip_code(function.__code__)
+
+
+def trace_streams(_: str, dynamo: ModuleType) -> None:
+    _trace_guards(dynamo)
+    # After alias_cuda, Dynamo has found them under CUDA's names and taken them for CUDA's.
+    rules, ours = dynamo.trace_rules.get_torch_obj_rule_map(), cards.__name__.rpartition(".")[0]
+    for alias in [each for each in rules if str(getattr(each, "__module__", "")).startswith(ours)]:
+        del rules[alias]
+    classes = dynamo.variables.UserDefinedClassVariable._in_graph_classes()
+    classes -= {streams.Stream, streams.Event}
+    for constant in (cards.device_count, cards.get_device_properties, _identity):
+        torch.compiler.assume_constant_result(constant)
+    # Dynamo knows torch.accelerator, so these are traced in its terms.
+    substitutes: list[tuple[Any, Any]] = [
+        (cards.current_device, _current_device),
+        (cards.synchronize, _synchronize),
+        (streams.current_stream, _current_stream),
+        (streams.default_stream, _default_stream),
+        (streams.set_stream, _set_stream),
+        (streams.stream, _stream),
+        (streams.Stream.__new__, _new_stream),
+    ]
+    for original, traceable in substitutes:
+        torch.compiler.substitute_in_graph(original, skip_signature_check=True)(traceable)
+
+
+def _trace_guards(dynamo: ModuleType) -> None:
+    managers = dynamo.variables.ctx_manager
+
+    class Guard(managers.AcceleratorDeviceIndexVariable):  # type: ignore[name-defined]
+        _get_device_index_fn = staticmethod(lambda device, **_: cards.card_index(device))
+
+        def enter(self, tx: Any) -> Any:
+            """torch's own would go on taking the current stream from the card before."""
+            entered = super().enter(tx)
+            device, state = cards.card_device(None), tx.symbolic_stream_state
+            stream = state.cur_stream(device)
+            if stream.device != device:
+                index = dynamo.variables.streams.get_current_stream(device)
+                look_up = dynamo.graph_bytecode_inputs.get_external_object_by_index
+                proxy = tx.output.create_proxy("call_function", look_up, (index,), {})
+                stream = dynamo.variables.builder.wrap_fx_proxy(tx, proxy)
+            state.enter_stream(stream)
+            return entered
+
+        def exit(self, tx: Any, *args: Any) -> Any:
+            tx.symbolic_stream_state.exit_stream()
+            return super().exit(tx, *args)
+
+    managers._device_context_manager_map.pop(cards.device, None)  # an alias of CUDA's
+    managers.register_device_context_manager(cards.device, Guard)
 
 
 def _current_device() -> int:

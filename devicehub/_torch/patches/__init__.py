@@ -94,8 +94,8 @@ PATCHES: dict[str, tuple[Disable, dict[str, Patch]]] = {
         {"torch.testing._internal.optests.autograd_registration": device_names.check_autograd},
     ),
     "Memory budgets": (_leave_to_torch, {"torch._functorch.partitioners": attention.keep_results}),
-    "Tracing streams": (_leave_to_torch, {"torch._dynamo": tracing.install}),
-    "Tracing device guards": (_leave_to_torch, {"torch._dynamo": tracing.trace_guards}),
+    "Dynamo's device interface": (_leave_to_torch, {"torch._dynamo": tracing.register_interface}),
+    "Tracing streams": (_leave_to_torch, {"torch._dynamo": tracing.trace_streams}),
     "torch.compile": (
         compiling.disable,
         {"torch": compiling.install, "torch._prims.rng_prims": device_names.recompute_random},
@@ -124,5 +124,5 @@ def install(device_type: str) -> None:
 def _apply(device_type: str, feature: str, patch: Patch, disable: Disable, module: Any) -> None:
     if private.problem(feature, importing=False):
         disable(device_type, private.refusal(feature))
-    else:
+    elif not private.is_too_new(feature):
         patch(device_type, module)

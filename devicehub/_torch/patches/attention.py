@@ -88,7 +88,7 @@ def _attend_on_shards(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
             whole = [d for d in (BATCH, HEADS) if x.dim() < 4 or x.shape[d] == 1]
             whole = whole if name == "attn_mask" else []
             wanted = [Replicate() if any(map(p.is_shard, whole)) else p for p in placements]
-            given[name] = x.redistribute(mesh, wanted).to_local()
+            given[name] = x.detach().redistribute(mesh, wanted).to_local()
         return tuple(DTensor.from_local(result, mesh, placements) for result in run(**given))
 
 
