@@ -93,6 +93,20 @@ def test_a_guard_chooses_the_card(device, cards):
     assert cards.current_device() == 0
 
 
+def test_an_outer_block_still_holds_for_its_own_card(device, cards):
+    @torch.compile(fullgraph=True)
+    def function(x):
+        with cards.stream(far), near, cards.device(1):
+            note_stream(x)
+        with near, cards.device(1):
+            return note_stream(x)
+
+    far, near = cards.Stream(1), cards.Stream(0)
+    function(torch.ones(1).to(device))
+    assert [(s.device.index, s.stream_id) for s in SEEN] == [(1, far.stream_id), (1, 0)]
+    assert cards.current_stream(1) == cards.default_stream(1)
+
+
 def test_a_stream_that_is_set_stays_set(device, cards):
     @torch.compile(fullgraph=True)
     def function(x):

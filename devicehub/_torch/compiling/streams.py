@@ -16,16 +16,20 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 from devicehub._torch.compiling.replay import nested_nodes
 from devicehub._torch.device_module import streams
 
+OUTER_STREAMS = "outer streams"
 
-def _stream_of(node: fx.Node) -> int | None:
-    return node.meta.get("custom", {}).get("stream")
+
+def nesting(meta: dict[str, Any]) -> tuple[int, ...]:
+    """The streams whose blocks a node lies in, outermost first, by Dynamo's numbers for them."""
+    notes = meta.get("custom", {})
+    return (*notes.get(OUTER_STREAMS, ()), notes["stream"]) if "stream" in notes else ()
 
 
 def are_used(module: fx.GraphModule) -> bool:
     def uses(node: fx.Node) -> bool:
         name = getattr(node.target, "__name__", "")
         return (
-            _stream_of(node) is not None
+            bool(nesting(node.meta))
             or str(node.target).startswith("streams.")
             or name.lower().endswith(("exchangedevice", "set_stream", "set_stream_by_id"))
         )
@@ -34,7 +38,7 @@ def are_used(module: fx.GraphModule) -> bool:
 
 
 def in_order(module: fx.GraphModule) -> Callable[..., Any]:
-    _rewrite(module, None)
+    _rewrite(module, ())
 
     def run(*inputs: Any) -> Any:
         before = streams.current_stream()
@@ -54,20 +58,20 @@ def _enter(index: int) -> streams.StreamContext:
     return context
 
 
-def _rewrite(module: fx.GraphModule, outer: int | None) -> None:
-    """``outer`` is the stream that the graph is called on."""
-    graph, current, context = module.graph, outer, None
+def _rewrite(module: fx.GraphModule, outer: tuple[int, ...]) -> None:
+    """``outer`` has the streams that the caller has entered."""
+    graph, entered = module.graph, outer
+    contexts: list[fx.Node] = []
     for node in list(graph.nodes):
         if node.op in ("placeholder", "get_attr"):
             continue
-        wanted = outer if node.op == "output" else _stream_of(node)
-        if wanted != current:
-            with graph.inserting_before(node):
-                if context:
-                    graph.call_method("__exit__", (context,))
-                enters = wanted not in (outer, None)
-                context = graph.call_function(_enter, (wanted,)) if enters else None
-            current = wanted
+        wanted = outer if node.op == "output" else nesting(node.meta) or outer
+        with graph.inserting_before(node):
+            while contexts and entered != wanted[: len(entered)]:
+                graph.call_method("__exit__", (contexts.pop(),))
+                entered = entered[:-1]
+            contexts += [graph.call_function(_enter, (each,)) for each in wanted[len(entered) :]]
+        entered = wanted
         names = [str(each.target) for each in node.all_input_nodes if each.op == "get_attr"]
         for part in (getattr(module, name, None) for name in names):
             if isinstance(part, fx.GraphModule):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from devicehub._torch.compiling.streams import OUTER_STREAMS, nesting
 from devicehub._torch.device_module import cards, memory, streams
 from devicehub._torch.device_module.cards import DeviceLike
 
@@ -48,6 +49,7 @@ def register_interface(device_type: str, dynamo: ModuleType) -> None:
 
 def trace_streams(_: str, dynamo: ModuleType) -> None:
     _trace_guards(dynamo)
+    _note_nesting(dynamo.variables.streams.StreamContextVariable)
     # After alias_cuda, Dynamo has found them under CUDA's names and taken them for CUDA's.
     rules, ours = dynamo.trace_rules.get_torch_obj_rule_map(), cards.__name__.rpartition(".")[0]
     for alias in [each for each in rules if str(getattr(each, "__module__", "")).startswith(ours)]:
@@ -68,6 +70,19 @@ def trace_streams(_: str, dynamo: ModuleType) -> None:
     ]
     for original, traceable in substitutes:
         torch.compiler.substitute_in_graph(original, skip_signature_check=True)(traceable)
+
+
+def _note_nesting(context: Any) -> None:
+    """Dynamo notes the innermost stream alone, though an outer one may be another card's."""
+    torchs = context.enter
+
+    def enter(self: Any, *args: Any) -> Any:
+        outer = nesting(torch.fx.traceback.get_current_meta())
+        self.target_values = {"stream": self.target_values["stream"]}
+        self.target_values |= {OUTER_STREAMS: outer} if outer else {}
+        return torchs(self, *args)
+
+    context.enter = enter
 
 
 def _trace_guards(dynamo: ModuleType) -> None:
