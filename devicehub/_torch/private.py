@@ -61,8 +61,9 @@ NEEDS: dict[str, dict[str, str]] = {
         ".nn.attention.flex_attention": "_validate_device",
     },
     "linear_cross_entropy": {
-        "?.nn.modules.linear_cross_entropy_options": "_AUTO_DEFAULTS "
-        "LinearCrossEntropyOptions._resolve_auto_acc_dtype"
+        "?.nn.modules.linear_cross_entropy_options": (
+            "LinearCrossEntropyOptions._resolve_auto_acc_dtype"
+        )
     },
     "Attention on DTensors": {
         ".distributed.tensor": "DTensor._op_dispatcher._custom_op_handlers "
@@ -97,6 +98,7 @@ NEEDS: dict[str, dict[str, str]] = {
     "Tracing streams": {
         "._dynamo": "trace_rules.get_torch_obj_rule_map variables.streams.get_current_stream "
         "variables.UserDefinedClassVariable._in_graph_classes variables.builder.wrap_fx_proxy "
+        "variables.streams.StreamContextVariable "
         "graph_bytecode_inputs.get_external_object_by_index",
         "._dynamo.comptime": "comptime "
         "ComptimeContext._i_will_not_complain_if_bc_breaks_InstructionTranslator",

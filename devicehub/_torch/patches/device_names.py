@@ -83,7 +83,13 @@ def autocast_flex_attention(device_type: str, module: ModuleType) -> None:
 
 def accumulate_as_the_cpu_does(device_type: str, module: ModuleType) -> None:
     """On a device that it does not know, chunked linear_cross_entropy sums in half precision."""
-    defaults, options = module._AUTO_DEFAULTS, module.LinearCrossEntropyOptions
+    options, names = module.LinearCrossEntropyOptions, vars(module)
+    # torch 2.13 has a table of policies, and later releases a function.
+    defaults, choose = names.get("_AUTO_DEFAULTS", {}), names.get("_auto_acc_policy")
+    if choose:
+        names["_auto_acc_policy"] = lambda kind, dtype: choose(
+            "cpu" if kind == device_type else kind, dtype
+        )
     for (kind, dtype), policy in list(defaults.items()):
         if kind == "cpu":
             defaults[device_type, dtype] = policy
