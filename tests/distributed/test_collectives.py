@@ -19,6 +19,7 @@ WITNESSED = [
     "check_all_gather",
     "check_all_gather_of_uneven_tensors",
     "check_reduce_scatter_of_lists",
+    "check_reduce_scatter_of_uneven_tensors",
     "check_gather_and_scatter",
     "check_all_to_all",
     "check_send_and_recv",

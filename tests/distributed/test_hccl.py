@@ -167,8 +167,7 @@ def check_groups_that_are_made_directly(me):
     store, tensor = dist.FileStore(str(me.folder / "direct")), torch.ones(2).to(me.device)
     for name in "ab":
         options = hccl_options(hccl_buffer_size=8)
-        options.group_id = name
-        group = ProcessGroupHCCL(store, me.rank, me.size, options)
+        group = ProcessGroupHCCL(dist.PrefixStore(name, store), me.rank, me.size, options)
         assert isinstance(group, ProcessGroupHCCL)
         group.allreduce([tensor]).wait()
     assert tensor.tolist() == [4, 4]

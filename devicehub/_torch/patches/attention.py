@@ -70,7 +70,7 @@ def _attend_on_shards(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     # Context parallelism shows itself by its handler for CUDA's operator.
     ring = dispatcher._custom_op_handlers.get(aten._scaled_dot_product_flash_attention.default)
     given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
-    tensors = {
+    tensors: dict[str, Any] = {
         name: x if isinstance(x, DTensor) else DTensor.from_local(x, mesh)
         for name, x in given.items()
         if isinstance(x, torch.Tensor)

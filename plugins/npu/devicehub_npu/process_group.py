@@ -72,7 +72,7 @@ class _GroupType(type):
 
 class ProcessGroupHCCL(metaclass=_GroupType):
     class Options(_Group.Options):
-        # torch_npu too overwrites these in every group that torch.distributed makes.
+        # Kept, but not used: HCCL names the communicator, and its stream has the usual priority.
         group_id = ""
         is_high_priority_stream = False
 
@@ -82,9 +82,7 @@ class ProcessGroupHCCL(metaclass=_GroupType):
     def __new__(
         cls, store: Any, rank: int, size: int, timeout: Options | timedelta | None = None
     ) -> Any:
+        options = timeout
         if timeout is None or isinstance(timeout, timedelta):
             options = _Group.Options("hccl", timeout or torch.distributed.default_pg_timeout)
-            return _Group.create(store, rank, size, options)
-        # Groups that share a store are told apart by their ids.
-        own = torch.distributed.PrefixStore(getattr(timeout, "group_id", ""), store)
-        return _Group.create(own, rank, size, timeout)
+        return _Group.create(store, rank, size, options)
