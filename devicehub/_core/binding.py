@@ -120,7 +120,6 @@ def install(name: str, module: ModuleType) -> None:
     if torch.initial_seed() < 2**32:
         _bridge.seed_all(torch.initial_seed())
     patches.install(name)
-    patches.addresses.patch_deepcopy(name)
     if _bridge.can_capture():
         graphs.guard_optimizers()
     # Handing a backward to a card's thread costs two wake-ups, and a second pool of CPU threads.

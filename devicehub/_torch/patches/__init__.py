@@ -105,6 +105,7 @@ PATCHES: dict[str, tuple[Disable, dict[str, Patch]]] = {
 
 def install(device_type: str) -> None:
     for needs_no_private_name in (
+        addresses.patch_deepcopy,
         addresses.patch_slices,
         attention.install,
         data_parallel.install,
