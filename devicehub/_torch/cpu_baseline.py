@@ -6,6 +6,7 @@ This patches torch, so it is only for the worker process that makes the baseline
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.machinery
 import sys
 from collections.abc import Iterator
@@ -61,6 +62,13 @@ def _define_vendor_operators(device: str) -> None:
         vendor_operators.define(operators)
 
 
+def _operator(device: str, name: str) -> Any:
+    """The vendor's package has only its operators, which run by their definitions."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(getattr(torch.ops, device), name)
+
+
 class _Redirect(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -75,7 +83,9 @@ class _Redirect(TorchFunctionMode):
             vars(getattr(torch, device)).update(DEVICE_MODULE)
             for kind in (torch.Tensor, torch.nn.Module):
                 setattr(kind, device, lambda self, *args, **kwargs: self)
-            sys.modules.update({name: _module(name) for name in _vendor_packages(device)})
+            for name in _vendor_packages(device):
+                sys.modules[name] = _module(name)
+                vars(sys.modules[name])["__getattr__"] = functools.partial(_operator, device)
             _define_vendor_operators(device)
         return torch.device("cpu")
 

@@ -116,8 +116,6 @@ def _alias_the_backend(backend: str) -> None:
     _wrap(dist.device_mesh.DeviceMesh, ["__init__"])
     vars(dist)["init_device_mesh"] = dist.device_mesh.init_device_mesh
     vars(dist)["is_nccl_available"] = lambda: True
-    for module in (dist, dist.distributed_c10d):
-        vars(module)["ProcessGroupNCCL"] = torch.get_device_module().ProcessGroup
 
 
 @functools.cache

@@ -124,7 +124,7 @@ def square(x):
         return x @ x
 
 assert square(torch.ones(2, 2).cuda()).dtype == torch.float16
-assert dist.ProcessGroupNCCL.Options is torch.npu.ProcessGroup.Options
+assert isinstance(dist.ProcessGroupNCCL.Options(), torch.npu.ProcessGroup.Options)
 assert torch.cuda.amp.grad_scaler.GradScaler is torch.npu.amp.GradScaler
 """
     run_devicehub("run", "-d", "npu", "--", "python", "-c", program)

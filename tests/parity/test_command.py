@@ -43,6 +43,15 @@ def test_a_hunt_from_program_to_script(tmp_path):
     )
 
 
+def test_the_run_on_the_cpu_has_the_vendors_operators(tmp_path):
+    (program := tmp_path / "fused.py").write_text(
+        "import torch, torch_npu\noutput = torch_npu.npu_swiglu(torch.randn(2, 8).npu())"
+    )
+    run_devicehub("parity", "-d", "npu", "--json", tmp_path / "report.json", program)
+    (result,) = json.loads((tmp_path / "report.json").read_text())["end_to_end"]["results"]
+    assert result["name"] == "output" and result["distance"] < 1e-6
+
+
 def test_a_program_that_fails_is_reported_up_to_there(tmp_path):
     program = tmp_path / "stops.py"
     program.write_text(
