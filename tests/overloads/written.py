@@ -201,6 +201,7 @@ def vendor_calls():
     """On the CPU each of npu's own operators runs its definition."""
     import torch_npu
     from ecosystem import fused_cases
+    from serving.cases import every_case
 
     def fused(case):
         def run(*args, **kwargs):
@@ -220,6 +221,7 @@ def vendor_calls():
 
     return [
         *(fused(case) for name, case in fused_cases.cases().items() if "drop" not in name),
+        *(Sample(functools.partial(case.call, torch_npu), case.arguments) for case in every_case()),
         Sample(adam_w, (free(5), free(5), torch.rand(5), free(5))),
         Sample(dropped_bits, (free(2),)),
     ]

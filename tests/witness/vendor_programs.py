@@ -1,12 +1,14 @@
 """Programs for torch_npu's own operators. On the CPU, each runs a plain definition instead."""
 
 import contextlib
+import functools
 import itertools
 import math
 
 import torch
 import torch.nn.functional as F
 import torch_npu
+from serving.cases import every_case
 from witness.program import Program, values
 
 PROGRAMS = []
@@ -330,3 +332,7 @@ add(
     *(values(2, 3), values(2, 4), values(2, 4, seed=1), values(16, 3), values(16, 4)),
     *(values(16), values(16, seed=1)),
 )
+
+for case in every_case():
+    call = functools.partial(case.call, torch_npu)
+    add(case.name, call, case.plain, *case.arguments, backward=False)

@@ -6,31 +6,28 @@ inner operator, whose name starts with an underscore.
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from devicehub_npu.fused import (
-    attend,
-    attention,
-    experts,
-    layers,
-    losses,
-    quantization,
-    routing,
-    updates,
-)
+from devicehub_npu.fused import updates
 
-_MODULES = layers, attend, attention, experts, routing, losses, quantization, updates
-OPERATORS = [operator for module in _MODULES for operator in module.OPERATORS]
+_MODULES = [
+    importlib.import_module(f"{__name__}.{module.name}")
+    for module in pkgutil.iter_modules(__path__)
+    if module.name != "genuine"
+]
+OPERATORS = [operator for module in _MODULES for operator in getattr(module, "OPERATORS", ())]
 
 
 def function(name: str) -> Callable[..., Any] | None:
     """What ``torch_npu.<name>`` is: the definition of a composite, or else the operator."""
     if name in ("npu_apply_adam_w", "npu_bert_apply_adam"):
         return getattr(updates, name)
-    for operator in OPERATORS:
-        if operator.schema.startswith((f"npu::{name}(", f"npu::{name}.")) and name[0] != "_":
+    for operator in OPERATORS if name.startswith(("npu_", "_npu_")) else ():
+        if operator.schema.startswith((f"npu::{name}(", f"npu::{name}.")):
             return operator.definition if operator.composite else getattr(torch.ops.npu, name)
     return None

@@ -45,7 +45,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name in _FORMAT_NAMES:
         value = getattr(importlib.import_module("devicehub_npu.formats"), name)
-    elif name.startswith("npu_"):
+    elif name.startswith(("npu_", "_npu_")):
         value = importlib.import_module("devicehub_npu.fused").function(name)
     else:
         value = None
