@@ -42,7 +42,9 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def device(request):
     """The active device. A fallback is an error unless the test calls ``use`` to allow it."""
-    return devicehub.use(request.param, fallback="error")
+    # An example in the manual turns this off, and tests share their process.
+    options = {"keep_executors": True} if request.param == "npu" else {}
+    return devicehub.use(request.param, fallback="error", **options)
 
 
 @pytest.fixture(scope="session")
