@@ -207,7 +207,7 @@ def vendor_calls():
         def run(*args, **kwargs):
             function = getattr(torch_npu, case.function)
             first = lambda *args: function(*args, **kwargs)  # noqa: E731
-            if case.function == "npu_fusion_attention":
+            if case.function.startswith("npu_fusion_attention"):
                 first = lambda *args: function(*args, **kwargs)[0]  # noqa: E731
             return gradients(first)(*args)
 
