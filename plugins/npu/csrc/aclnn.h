@@ -50,7 +50,7 @@ enum Parameter : uint8_t {
   UnsignedOffset,
 };
 
-constexpr size_t kMaxParameters = 32;
+constexpr size_t kMaxParameters = 48;
 
 constexpr bool is_data(Parameter parameter) {
   return parameter <= Ref || parameter == InList || parameter == OutList;
@@ -153,6 +153,7 @@ class Operator {
   bool needs_dense_outputs = false;
   bool is_generated = false;
   bool is_reentrant = true;
+  bool is_repeatable = true;
   std::vector<std::pair<Release, Dtypes>> added_dtypes;
   Operator* const previous;  // all operators form a list
 
@@ -188,6 +189,11 @@ struct Aclnn {
     op->is_reentrant = false;
     return *this;
   }
+  // Its executor may number the tensors otherwise than its prototype does, so none is kept.
+  Aclnn not_repeatable() const {
+    op->is_repeatable = false;
+    return *this;
+  }
   // Earlier releases lack these of its dtypes.
   Aclnn since(Release release, Dtypes dtypes) const {
     op->added_dtypes.emplace_back(release, dtypes);
@@ -198,6 +204,7 @@ struct Aclnn {
 template <Parameter... P>
 Aclnn<(size_t{!is_supplied(P)} + ...)> aclnn(const char* name, Dtypes dtypes,
                                              int max_rank = kMaxRank) {
+  static_assert(sizeof...(P) <= kMaxParameters);
   return {&Operator::declare(name, PrototypeOf<P...>::prototype, dtypes, max_rank)};
 }
 

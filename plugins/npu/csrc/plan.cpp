@@ -101,7 +101,7 @@ void Plan::record(const Operator& op, std::span<const Arg> arguments) {
   Program::Step step{.functions = op.functions(),
                      .first_binding = uint32_t(program_.bindings_.size()),
                      .first_word = uint32_t(program_.words_.size()),
-                     .repeatable = true,
+                     .repeatable = op.is_repeatable,
                      .op = &op};
   const Arg* next = arguments.data();
   uint32_t flat_index = 0;
