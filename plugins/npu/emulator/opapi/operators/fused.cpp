@@ -1,4 +1,4 @@
-// The fused steps of large language models: gates, rotary embedding and mixtures of experts.
+// The fused steps of large language models: gates and mixtures of experts.
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/gelu.h>
@@ -18,13 +18,6 @@ namespace {
 std::pair<Tensor, Tensor> halves(In x, int64_t dim, bool activate_left) {
   const Tensors both = x.chunk(2, dim);
   return {both[!activate_left], both[activate_left]};
-}
-
-// Turns each pair by a quarter. Mode 0 pairs the two halves, and mode 1 neighbours.
-Tensor rotated(In x, int64_t mode) {
-  const int64_t axis = mode ? -1 : -2;
-  const Tensors pair = x.unflatten(-1, mode ? Shape{-1, 2} : Shape{2, -1}).unbind(axis);
-  return at::stack({-pair[1], pair[0]}, axis).flatten(-2);
 }
 
 // For each choice of an expert, its row among the permuted tokens; zeros if that was dropped.
@@ -67,16 +60,6 @@ ACLNN(GeGluV3Backward, takes({FLOATS}).check(halvesForGate),
         const Tensor of_gate = at::gelu_backward(grad * value, gate, approximation(mode)),
                      of_value = grad * gelu;
         return at::cat({left ? of_gate : of_value, left ? of_value : of_gate}, dim);
-      });
-
-ACLNN(RotaryPositionEmbedding, takes({FLOATS}).generated().check(suitsRotary),
-      [](In x, In cos, In sin, int64_t mode, Out) { return x * cos + rotated(x, mode) * sin; });
-ACLNN(RotaryPositionEmbeddingGrad, takes({FLOATS}).generated().check(suitsRotary),
-      [](In grad, In cos, In sin, Opt x, int64_t mode, Out, OptOut, OptOut) {
-        const Tensor of_x = grad * cos - rotated(grad * sin, mode);
-        if (!x) return std::tuple(of_x, Tensor(), Tensor());
-        return std::tuple(of_x, (grad * *x).sum_to_size(cos.sizes()),
-                          (grad * rotated(*x, mode)).sum_to_size(sin.sizes()));
       });
 
 // The second result says where each choice went, not where each row came from.

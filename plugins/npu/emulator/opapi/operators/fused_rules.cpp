@@ -6,7 +6,6 @@
 #include "runtime/error.h"
 
 namespace emulator {
-namespace {
 
 int64_t firstNumberOfKind(const Call& call, Kind kind) {
   const auto parameters = call.op->parameters;
@@ -20,26 +19,6 @@ void requireFirstDtypeThroughout(const Call& call, Status status) {
             "the tensors differ in dtype");
   }
 }
-
-// Packed tokens come without a batch.
-Shape rotaryShape(const Layout& tensor) {
-  Shape shape = tensor.shape;
-  if (shape.size() == 3) shape.insert(shape.begin(), 1);
-  return shape;
-}
-
-// The first release leaves out factors that are shared by batch and heads, where it would be slow.
-bool isSlowRotary(const Shape& x, const Shape& factor, DataType dtype) {
-  constexpr int64_t kVectorCores = 48, kBlockBytes = 32;
-  if (settings.cann >= kCann90 || factor[0] == x[0] || factor[1] == x[1] || factor[2] == 1) {
-    return false;
-  }
-  const int64_t repeats = x[0] * x[1];
-  if (x[3] / 2 * itemSize(dtype) % kBlockBytes == 0) return repeats > 8 * x[2];
-  return x[3] < 80 && 2 * repeats > (x[2] + kVectorCores - 1) / kVectorCores;
-}
-
-}  // namespace
 
 void halvesForGate(const Call& call) {
   const bool generated = call.op->limits.isGenerated();
@@ -61,33 +40,6 @@ void halvesForGate(const Call& call) {
     require(tensor.shape == (whole ? x.shape : half), status, tensor.shape,
             " does not suit an input of shape ", x.shape);
   }
-}
-
-void suitsRotary(const Call& call) {
-  constexpr int64_t kLargestHead = 896;
-  const Status status = byTiling(call);
-  const int64_t mode = firstNumberOfKind(call, Kind::kInt64);
-  require(mode == 0 || mode == 1, kUnsupported, "rotary mode ", mode, " is not emulated");
-  requireFirstDtypeThroughout(call, status);
-  const Shape x = rotaryShape(call.tensor(0)), factor = rotaryShape(call.tensor(1));
-  require(x.size() == 4 && factor.size() == 4 && call.tensor(1).shape == call.tensor(2).shape &&
-              factor[3] == x[3] && x[3] % 2 == 0 && x[3] <= kLargestHead,
-          status, "it takes four dimensions, the last of one even size up to ", kLargestHead);
-
-  // Whether the factors have x's size on the axes marked 1, and one element on the others.
-  const auto keeps = [&](bool first, bool second, bool third) {
-    return factor == Shape{first ? x[0] : 1, second ? x[1] : 1, third ? x[2] : 1, x[3]};
-  };
-  const bool backward = call.op->parameters[3].holdsTensors();
-  bool fits = keeps(1, 0, 0) || keeps(0, 1, 0) || keeps(0, 0, 1);
-  if (mode == 0) {
-    // Not a refusal, since CANN makes none.
-    require(fits || backward || !keeps(0, 0, 0), kUnsupported, "a card would not rotate ", x,
-            " by a single row of factors");
-    fits |= keeps(1, 1, 1) || keeps(1, 1, 0) || (keeps(1, 0, 1) && (!backward || x[0] < x[2]));
-    fits &= backward || !isSlowRotary(x, factor, call.tensor(0).dtype);
-  }
-  require(fits, status, "factors of shape ", factor, " do not suit an input of shape ", x);
 }
 
 void suitsRouting(const Call& call) {
