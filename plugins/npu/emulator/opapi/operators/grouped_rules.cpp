@@ -1,23 +1,8 @@
 #include "opapi/operators/grouped_rules.h"
 
-#include "runtime/error.h"
+#include "opapi/operators/quantisation.h"
 
 namespace emulator {
-namespace {
-
-// CANN goes by the exact strides, even along an axis of one element.
-bool liesTransposed(const Layout& matrices) {
-  Shape shape = matrices.shape, strides = matrices.strides;
-  const size_t last = shape.size() - 1;
-  std::swap(shape[last], shape[last - 1]), std::swap(strides[last], strides[last - 1]);
-  int64_t expected = 1;
-  for (size_t i = shape.size(); i-- > 0; expected *= shape[i]) {
-    if (strides[i] != expected) return false;
-  }
-  return true;
-}
-
-}  // namespace
 
 void suitsGroupedMatmul(const Call& call) {
   constexpr int64_t kLongestRow = 65535, kMostGroups = 1024, kLongestList = 128;

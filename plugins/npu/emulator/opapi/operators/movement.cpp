@@ -113,13 +113,6 @@ ACLNN(Cast, moves({STANDARD | WIDE_UINTS}).check(sameShape), [](In x, Dtype dtyp
   require(dtype == out.scalar_type(), kRefused, "the output does not have the dtype asked for");
   out.copy_(x);
 });
-ACLNN(Quantize, takes({FLOATS, FLOATS, BYTES | I32 | BF16, BYTES | I32}),
-      [](In x, In scales, Opt zeros, Dtype dtype, int32_t axis, Out) {
-        const Tensor steps = x.movedim(axis, -1) / scales;
-        const double most = std::ldexp(1, 8 * c10::elementSize(dtype) - (dtype != at::kByte));
-        const Tensor whole = (zeros ? steps + *zeros : steps).round().to(at::kDouble);
-        return whole.clamp(dtype == at::kByte ? 0 : -most, most - 1).to(dtype).movedim(-1, axis);
-      });
 ACLNN(InplaceZero, moves({STANDARD | U16}).aiCpu(I16 | U16 | F64 | COMPLEX),
       [](InOut x) { x.zero_(); });
 ACLNN(InplaceOne, moves({REALS | U16 | BOOL}), [](InOut x) { x.fill_(1); });
