@@ -38,6 +38,8 @@ ACCEPTED_BY_SOURCE = {
         for name in ("Acos", "Acosh", "Asin", "Asinh", "Atanh", "Cosh", "Erf", "Erfc")
     },
     **{name: {"DOUBLE"} for name in ("Elu", "LeakyRelu")},
+    "AddRmsNormQuantV2": {"FLOAT16", "INT8"},
+    "DynamicQuantV2": {"INT32"},
     "Sigmoid": {"DOUBLE", "INT8", "INT16", "INT32", "INT64", "UINT8"},
 }
 
