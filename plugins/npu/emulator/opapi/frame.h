@@ -24,6 +24,8 @@ class Frame {
  public:
   Frame(const Call& call, std::span<char* const> memory);
 
+  const Call& call() const { return call_; }
+
   // Arguments, by their position among the kernel's parameters.
   const Argument& argument(size_t position) const;
   const Tensor& tensor(size_t position) const;

@@ -1,10 +1,6 @@
-// Flash attention. Its mask is true where attention is forbidden: the opposite of torch's.
-#include <ATen/ops/arange.h>
-#include <ATen/ops/ones.h>
-
+// Flash attention for training.
 #include "opapi/dropout.h"
-#include "opapi/kernel.h"
-#include "opapi/operators/attention_rules.h"
+#include "opapi/operators/attention_scores.h"
 
 namespace emulator {
 namespace {
@@ -25,30 +21,20 @@ struct Options {
   int64_t bias_type = 1;
 };
 
-// A view with axes batch, head, position, feature.
-Tensor heads(In x, Text layout, int64_t count) {
-  const bool merged = layout == "BSH" || layout == "SBH";
-  const Tensor split = merged ? x.unflatten(2, {count, -1}) : x;
-  if (layout == "BNSD") return split;
-  if (layout == "BSH" || layout == "BSND") return split.transpose(1, 2);
-  if (layout == "SBH") return split.permute({1, 2, 0, 3});
-  return split.transpose(0, 1).unsqueeze(0);
-}
-
 // One batch of equally long sequences: all of them, or in layout TND a single one.
 class Part {
  public:
   Part(const Options& options, In query, In key, size_t index) : options_(options), index_(index) {
-    const Tensor q = heads(query, options.layout, options.heads);
+    const Tensor q = byHeads(query, options.layout, options.heads);
     key_heads_ = key.size(-1) / q.size(3);
-    key_heads_ = heads(key, options.layout, key_heads_).size(1);
+    key_heads_ = byHeads(key, options.layout, key_heads_).size(1);
   }
 
   Tensor ofQueries(In x) const {
-    return cut(heads(x, options_.layout, options_.heads), options_.query_ends);
+    return cut(byHeads(x, options_.layout, options_.heads), options_.query_ends);
   }
   Tensor ofKeys(In x) const {
-    return cut(heads(x, options_.layout, key_heads_), options_.key_ends);
+    return cut(byHeads(x, options_.layout, key_heads_), options_.key_ends);
   }
   Tensor shared(In x) const {
     return group() == 1 ? ofKeys(x) : ofKeys(x).repeat_interleave(group(), 1);
@@ -69,15 +55,13 @@ class Part {
     scores *= options_.scale;
     if (options_.bias) scores.add_(*options_.bias, options_.bias_type ? options_.scale : 1);
     if (!options_.mask) return {scores, {}};
-    const Tensor forbidden = mask(scores.sizes());
-    return {scores.masked_fill_(forbidden, std::numeric_limits<float>::lowest()), forbidden};
+    const Tensor forbidden = sparsity().forbidden(*options_.mask, scores.size(2), scores.size(3));
+    return {scores.masked_fill_(forbidden, kForbiddenScore), forbidden};
   }
 
   Tensor withoutEmptyRows(In weights, In forbidden) const {
     if (!forbidden.defined()) return weights;
-    // CANN turns this on by itself where the sparse mode alone leaves a row empty.
-    const bool foreseen =
-        options_.mode != kWholeMask && outsideBand(weights.sizes()).all(-1).any().item<bool>();
+    const bool foreseen = sparsity().emptiesRows(weights.size(2), weights.size(3));
     if (options_.precision != kZeroEmptyRows && !foreseen) return weights;
     return weights.masked_fill(forbidden.all(-1, true), 0);
   }
@@ -95,29 +79,10 @@ class Part {
 
  private:
   static int64_t start(Ints ends, size_t index) { return index ? ends[index - 1] : 0; }
+  Sparsity sparsity() const { return {options_.mode, options_.before, options_.after}; }
   int64_t group() const { return options_.heads / key_heads_; }
   Tensor cut(In x, Ints ends) const {
     return ends.empty() ? x : x.slice(2, start(ends, index_), ends.at(index_));
-  }
-
-  Tensor outsideBand(Ints shape) const {
-    const int64_t rows = shape[2], columns = shape[3], mode = options_.mode;
-    const Tensor ahead = at::arange(columns, at::kLong) - at::arange(rows, at::kLong).unsqueeze(1) -
-                         (mode >= kCausalFromEnd ? columns - rows : 0);
-    if (mode == kCausalFromStart || mode == kCausalFromEnd) return ahead > 0;
-    return (ahead > options_.after) | (-ahead > options_.before);
-  }
-
-  Tensor mask(Ints shape) const {
-    const Tensor given = options_.mask->to(at::kBool);
-    if (options_.mode >= kCausalFromStart) {
-      require(given.slice(0, 0, 2).slice(1, 0, 2).equal(at::ones({2, 2}, at::kBool).triu(1)),
-              kRefused, "sparse mode ", options_.mode,
-              " takes a mask that is true above the diagonal");
-      return outsideBand(shape);
-    }
-    const Tensor used = given.slice(-2, 0, shape[2]).slice(-1, 0, shape[3]);
-    return options_.mode == kDefault ? used | outsideBand(shape) : used;
   }
 
   const Options& options_;
