@@ -70,7 +70,10 @@ void submit(const Executor& executor, void* workspace, Stream& stream) {
   const auto lock = lockRuntime();
   const char* name = executor.op->name;
   if (!executor.sizesOutputs()) {
-    return enqueue(stream, {name, std::move(work), accessesOf(executor, workspace)});
+    return enqueue(stream, {.name = name,
+                            .work = std::move(work),
+                            .accesses = accessesOf(executor, workspace),
+                            .is_kernel = true});
   }
   synchronize(stream);
   sanitizeOnHost(name, accessesOf(executor, workspace));

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <numeric>
 #include <sstream>
+#include <thread>
 #include <utility>
 
 #include "runtime/stream.h"
@@ -61,6 +62,12 @@ std::unique_lock<std::mutex> lockRuntime() {
   // The mutex may have been held by a thread that the child does not have.
   requireOwnProcess();
   return std::unique_lock(runtime_mutex);
+}
+
+void sleepUnlocked(std::chrono::milliseconds time) {
+  runtime_mutex.unlock();
+  std::this_thread::sleep_for(time);
+  runtime_mutex.lock();
 }
 
 Device& device(int id) {

@@ -32,6 +32,8 @@ struct Device {
 
 // Guards cards, streams, events and allocations. It is held while queued work runs.
 [[nodiscard]] std::unique_lock<std::mutex> lockRuntime();
+// For a thread that holds that lock, and waits for another.
+void sleepUnlocked(std::chrono::milliseconds time);
 
 Device& device(int id);
 Device& currentDevice();

@@ -3,24 +3,13 @@
 #include <unistd.h>
 
 #include "runtime/graph.h"
-#include "runtime/sanitizer.h"
+#include "runtime/waiting.h"
 
 namespace emulator {
 namespace {
 
-constexpr uint32_t kSync = 1, kStreamProgress = 2, kTimeLine = 8, kIpc = 0x40;
+constexpr uint32_t kSync = 1, kStreamProgress = 2, kTimeLine = 8, kExternal = 0x20, kIpc = 0x40;
 constexpr size_t kMostEvents = 65536;
-
-// One recording of an event. A wait binds to the recording, so the event may be recorded again.
-struct Record {
-  std::shared_ptr<Queue> queue;
-  uint64_t position = 0;
-  std::chrono::steady_clock::time_point time;
-  Clock clock;
-
-  bool happened() const { return queue->finished >= position; }
-  void await() const { queue->runUntil(position); }
-};
 
 }  // namespace
 
@@ -29,7 +18,10 @@ struct Event : Handle<Event> {
   Device* card;
   uint32_t flags;
   bool resettable;  // not of the Ex kind
+  // A wait binds to the latest recording, so the event may be recorded again.
   std::shared_ptr<Record> record;
+  // An external event is only this, which a recording sets and a reset clears, in a graph too.
+  Word word;
   // A recording in a capture only orders that capture. It hides `record` until the capture ends.
   std::shared_ptr<Graph> graph;
   Clock point;
@@ -46,8 +38,10 @@ Status create(const char* call, Event** handle, uint32_t flags, bool resettable)
   return api(call, [&] {
     require(!(flags & kIpc) || (flags == kIpc && !resettable), kBadArgument,
             "the IPC flag must stand alone, on an event of the Ex kind");
-    require(!(flags & ~(kSync | kStreamProgress | kTimeLine | kIpc)), kUnsupported, "event flags ",
-            flags, " are not emulated");
+    require(!(flags & kExternal) || (flags == kExternal && resettable), kBadArgument,
+            "the EXTERNAL flag must stand alone, on an event that is not of the Ex kind");
+    require(!(flags & ~(kSync | kStreamProgress | kTimeLine | kExternal | kIpc)), kUnsupported,
+            "event flags ", flags, " are not emulated");
     require(flags || resettable, kBadArgument, "an event of the Ex kind needs a flag");
     const auto lock = lockRuntime();
     Device& card = currentDevice();
@@ -59,6 +53,7 @@ Status create(const char* call, Event** handle, uint32_t flags, bool resettable)
     event.flags = flags;
     event.resettable = resettable;
     event.exported = false;
+    event.word = flags == kExternal ? std::make_shared<uint64_t>() : nullptr;
   });
 }
 
@@ -69,25 +64,26 @@ Event& eventFor(Event* handle, const Stream& stream, bool waiting = false) {
   require(event.card == stream.card || (waiting && event.flags == kIpc), kBadArgument,
           "the event belongs to card ", event.card->id, ", and the stream to card ",
           stream.card->id);
-  require(!(event.resettable && stream.capture), kUnsupported,
-          "only an event of the Ex kind can be used in a capture");
+  require(!(event.resettable && stream.capture) || event.word, kUnsupported,
+          "only an external event or one of the Ex kind can be used in a capture");
   return event;
 }
 
 // Null for an event that was never recorded.
-const Record* observe(Event* handle) {
+std::shared_ptr<const Record> observe(Event* handle) {
   Event::get(handle).card->requireReachable();
+  require(!handle->word, kUnsupported, "the host cannot wait for or query an external event");
   require(!handle->isCaptured(), kEventCaptured, "the event was recorded during a capture");
-  return handle->record.get();
+  return handle->record;
 }
 
 // Answers first and works afterwards, as aclrtStreamQuery does.
 bool poll(Event* event) {
   const auto lock = lockRuntime();
-  const Record* record = observe(event);
+  const auto record = observe(event);
   if (!record) return !event->resettable;
   const bool happened = record->happened();
-  record->queue->runSlice(record->position);
+  record->queue ? record->queue->runSlice(record->position) : pollHeld();
   if (happened) orderAfter(nullptr, record->clock);
   return happened;
 }
@@ -121,24 +117,27 @@ ACL_API int aclrtRecordEvent(Event* handle, Stream* stream_handle) {
     const auto lock = lockRuntime();
     Stream& stream = currentStream(stream_handle);
     Event& event = eventFor(handle, stream);
+    if (event.word) return writeWord("aclrtRecordEvent", stream, event.word, 1);
     if (stream.capture) {
       event.graph = stream.capture;
       event.point = recordInCapture(stream);
       return;
     }
-    const auto record = event.record = std::make_shared<Record>();
-    enqueue(stream, {"aclrtRecordEvent", [=] { record->time = std::chrono::steady_clock::now(); }});
-    record->clock = clockOf(stream);
-    record->queue = stream.queue;
-    record->position = stream.queue->enqueued;
+    const auto record = std::make_shared<Record>();
+    enqueue(stream, {.name = "aclrtRecordEvent",
+                     .work = [=] { record->time = std::chrono::steady_clock::now(); },
+                     .bind = [=](const Stream& on, Task&) { return record->place(on), true; }});
+    event.record = record;
     if (event.exported) record->await();
   });
 }
 
-ACL_API int aclrtResetEvent(Event* handle, Stream* stream) {
+ACL_API int aclrtResetEvent(Event* handle, Stream* stream_handle) {
   return api(__func__, [&] {
     const auto lock = lockRuntime();
-    Event& event = eventFor(handle, currentStream(stream));
+    Stream& stream = currentStream(stream_handle);
+    Event& event = eventFor(handle, stream);
+    if (event.word) return writeWord("aclrtResetEvent", stream, event.word, 0);
     require(event.resettable, kUnsupported, "an event of the Ex kind cannot be reset");
     event.record = nullptr;
   });
@@ -149,6 +148,7 @@ ACL_API int aclrtStreamWaitEvent(Stream* stream_handle, Event* handle) {
     const auto lock = lockRuntime();
     Stream& stream = currentStream(stream_handle);
     const Event& event = eventFor(handle, stream, true);
+    if (event.word) return waitForWord("aclrtStreamWaitEvent", stream, event.word, 1, kEqual);
     require(event.flags & (kSync | kIpc), kBadArgument,
             "waiting needs an event with the SYNC flag");
     if (event.isCaptured()) return joinCapture(stream, event.graph, event.point);
@@ -157,21 +157,18 @@ ACL_API int aclrtStreamWaitEvent(Stream* stream_handle, Event* handle) {
             "waiting for a recording that is yet to be made is not emulated");
     if (!record) return;
     require(!stream.capture, kCaptureDependency, "the event was recorded outside the capture");
-    orderAfter(&stream, record->clock);
-    enqueue(stream, {.name = "aclrtStreamWaitEvent",
-                     .work = [=] { record->await(); },
-                     .may_run_early = [=] { return record->happened(); },
-                     .await =
-                         [=](Deadline deadline) {
-                           return record->queue->runUntil(record->position, deadline);
-                         }});
+    const auto bind = [=](const Stream& on, Task& task) {
+      if (record->queue) waitFor(record, on, task);
+      return record->queue != nullptr;
+    };
+    enqueue(stream, {.name = "aclrtStreamWaitEvent", .bind = bind});
   });
 }
 
 ACL_API int aclrtSynchronizeEvent(Event* event) {
   return api(__func__, [&] {
     const auto lock = lockRuntime();
-    if (const Record* record = observe(event)) {
+    if (const auto record = observe(event)) {
       record->await();
       orderAfter(nullptr, record->clock);
       record->queue->reportFault();
@@ -204,7 +201,7 @@ ACL_API int aclrtIpcGetEventHandle(Event* handle, IpcHandle* result) {
     require(event.flags == kIpc, kBadArgument, "the event lacks the IPC flag");
     pointee(result) = {IpcHandle::kTag, getpid()};
     event.exported = true;
-    if (event.record) event.record->await();
+    if (const auto record = event.record) record->await();
   });
 }
 
@@ -223,7 +220,7 @@ ACL_API int aclrtEventElapsedTime(float* milliseconds, Event* start, Event* end)
   return api(__func__, [&] {
     const auto lock = lockRuntime();
     for (Event* event : {start, end}) {
-      const Record* record = observe(event);
+      const auto record = observe(event);
       require(event->flags & kTimeLine, kBadArgument, "timing needs the TIME_LINE flag");
       require(record && record->happened(), kBadArgument, "an event has not happened yet");
     }

@@ -18,6 +18,7 @@ struct Graph {
   std::vector<Task> tasks;
   std::map<Stream*, Clock> members;
   Ledger ledger;
+  TaskGroups groups;
   Stream* origin;
   Model* model;
   Mode mode;
@@ -47,6 +48,7 @@ Clock& addMember(const std::shared_ptr<Graph>& graph, Stream& stream) {
 
 void destroy(Model& model) {
   model.card->streams_of_graphs -= model.graph->members.size();
+  model.graph->groups.destroy();
   model.graph = nullptr;
   model.destroy();
 }
@@ -66,6 +68,7 @@ void capture(Stream& stream, Task task) {
   Graph& graph = *stream.capture;
   require(graph.state == kActive, kCaptureInvalidated,
           "a wait across captures has spoilt this one");
+  graph.groups.add(stream, &task);
   Clock& clock = graph.members[&stream];
   if (settings.sanitize) {
     graph.ledger.check(&stream, clock, task);
@@ -78,7 +81,10 @@ void capture(Stream& stream, Task task) {
 
 bool isOpen(const Graph& graph) { return graph.state != kFinished; }
 
+TaskGroups& groupsOf(Graph& graph) { return graph.groups; }
+
 Clock recordInCapture(Stream& stream) {
+  stream.capture->groups.add(stream, nullptr);
   Clock& clock = stream.capture->members[&stream];
   ++clock[stream.id];
   return clock;
@@ -91,6 +97,7 @@ void joinCapture(Stream& stream, const std::shared_ptr<Graph>& graph, const Cloc
     graph->state = stream.capture->state = kInvalidated;
     fail(kCaptureConflict, "the event belongs to another capture");
   }
+  graph->groups.add(stream, nullptr);
   Clock& clock = addMember(graph, stream);
   merge(clock, point);
   ++clock[stream.id];
@@ -148,9 +155,11 @@ ACL_API int aclmdlRICaptureEnd(Stream* handle, Model** model) {
     for (auto& [member, point] : graph->members) member->capture = nullptr;
     std::erase(open_captures, graph.get());
     const bool spoilt = std::exchange(graph->state, kFinished) == kInvalidated;
-    if (spoilt || !allJoined(*graph)) {
+    const bool in_group = !graph->groups.open.empty();
+    if (spoilt || in_group || !allJoined(*graph)) {
       destroy(*graph->model);
       require(!spoilt, kCaptureInvalidated, "a wait across captures has spoilt this one");
+      require(!in_group, kGroupState, "a task group has not ended");
       fail(kStreamUnjoined,
            "a stream that joined the capture has not joined back: its last task must be an event "
            "that is waited for");
@@ -172,6 +181,7 @@ ACL_API int aclmdlRIExecuteAsync(Model* handle, Stream* stream_handle) {
     require(model.graph->state == kFinished, kStreamCaptured, "the capture has not ended");
     require(model.card == stream.card, kForeignStream, "the model belongs to another card");
     require(!stream.capture, kStreamCaptured, "a model cannot be run inside a capture");
+    require(!stream.update, kWrongKindOfTask, "a model cannot be run during an update");
     for (const Task& task : model.graph->tasks) enqueue(stream, task);
   });
 }

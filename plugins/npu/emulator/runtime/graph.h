@@ -2,11 +2,13 @@
 #pragma once
 
 #include "runtime/sanitizer.h"
+#include "runtime/task_groups.h"
 
 namespace emulator {
 
 void capture(Stream& stream, Task task);
 bool isOpen(const Graph& graph);
+TaskGroups& groupsOf(Graph& graph);
 // The point of its capture at which the stream records an event.
 Clock recordInCapture(Stream& stream);
 // The stream waits for a point of a capture, and so becomes part of it.

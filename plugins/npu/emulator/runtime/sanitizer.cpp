@@ -31,6 +31,7 @@ bool frees(const Task& task) { return std::string_view(task.name).starts_with("a
 // Clients keep freed blocks and hand them out again, so a use after free mostly shows as a race.
 const char* adviceFor(const Task& task, const Access& access) {
   if (frees(task)) return ". This is a use after free";
+  if (std::string_view(task.name) == kUpdateName) return "";
   return access.writes ? ". If these are two tensors, this is a use after free: the earlier one "
                          "was deleted without record_stream"
                        : "";

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "runtime/graph.h"
-#include "runtime/sanitizer.h"
 #include "runtime/sharing.h"
+#include "runtime/waiting.h"
 
 namespace emulator {
 namespace {
@@ -74,6 +74,7 @@ Stream& anyStream(Stream* handle) {
 }
 
 void finish(Stream& stream) {
+  awaitRelease([&] { return stream.held.empty(); });
   stream.queue->runUntil(stream.queue->enqueued);
   catchUp(*stream.card);
   orderAfter(nullptr, clockOf(stream));
@@ -111,6 +112,9 @@ Status synchronizeDevice(const char* call) {
     const auto lock = lockRuntime();
     const auto& streams = currentDevice().streams;
     for (Stream* stream : streams) requireNotCapturing(*stream);
+    awaitRelease([&] {
+      return std::ranges::all_of(streams, [](const Stream* each) { return each->held.empty(); });
+    });
     std::for_each(streams.rbegin(), streams.rend(), [](Stream* stream) { finish(*stream); });
     for (Stream* stream : streams) stream->queue->reportFault();
   });
@@ -186,6 +190,7 @@ void destroyStream(Stream& stream) {
   std::erase(stream.card->streams, &stream);
   stream.queue = nullptr;
   stream.capture = nullptr;
+  stream.update = nullptr;
   stream.destroy();
 }
 
@@ -200,7 +205,18 @@ Stream& currentStream(Stream* handle) {
 
 void enqueue(Stream& stream, Task task) {
   if (stream.capture) return capture(stream, std::move(task));
-  if (!settings.computes()) return task.work();
+  if (stream.update) task = asUpdate(stream, std::move(task));
+  if (!settings.computes()) {
+    if (task.bind) task.bind(stream, task);
+    return task.work();
+  }
+  renewPatience();
+  if (!stream.held.empty() || !admit(stream, task)) hold(stream, std::move(task));
+  releaseHeld();
+}
+
+bool admit(Stream& stream, Task& task) {
+  if (task.bind && !task.bind(stream, task)) return false;
   sanitize(stream, task);
   Queue& queue = *stream.queue;
   if (queue.tasks.size() >= kQueueDepth) queue.runUntil(queue.finished + kQueueDepth / 2);
@@ -210,6 +226,7 @@ void enqueue(Stream& stream, Task task) {
   if (settings.sanitize) advanceByChance(*stream.card);
   // A card gets on with its work unasked, and another process can see that but cannot ask.
   if (sharesMemory()) catchUp(*stream.card);
+  return true;
 }
 
 void synchronize(Stream& stream) {
@@ -254,6 +271,7 @@ ACL_API int aclrtDestroyStreamForce(Stream* stream) {
   return api(__func__, [&] {
     const auto lock = lockRuntime();
     Queue& queue = *Stream::get(stream).queue;
+    dropHeld(*stream);
     queue.tasks.clear();
     queue.finished = queue.enqueued;
     destroyStream(*stream);
@@ -298,7 +316,8 @@ ACL_API int aclrtStreamQuery(Stream* handle, int* not_ready) {
     Stream& stream = anyStream(handle);
     stream.card->requireReachable();
     requireNotCapturing(stream);
-    pointee(not_ready) = !stream.queue->tasks.empty();
+    pointee(not_ready) = !stream.queue->tasks.empty() || !stream.held.empty();
+    if (!stream.held.empty()) pollHeld();
     if (!*not_ready) orderAfter(nullptr, clockOf(stream));
     stream.queue->runSlice(stream.queue->enqueued);
   });

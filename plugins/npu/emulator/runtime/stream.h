@@ -17,11 +17,15 @@
 namespace emulator {
 
 struct Graph;
+struct Stream;
+struct Update;
 
 using Deadline = std::chrono::steady_clock::time_point;
 
 inline bool always() { return true; }
 inline bool never() { return false; }
+
+constexpr const char* kUpdateName = "a task group's update";
 
 struct Task {
   const char* name;
@@ -31,6 +35,10 @@ struct Task {
   std::function<bool()> may_run_early = always;
   // For work that waits for something: does that waiting, and tells whether it ended in time.
   std::function<bool(Deadline)> await;
+  // For a task that depends on what was queued before it: completes it when its turn comes, or
+  // tells that it cannot yet, which holds its stream. See waiting.h.
+  std::function<bool(const Stream&, Task&)> bind;
+  bool is_kernel = false;
   bool replayed = false;
   uint64_t launch = 0;  // its place among all launches
 };
@@ -59,6 +67,8 @@ struct Stream : Handle<Stream> {
   uint32_t priority;  // only reported: work runs in the same order whatever it is
   std::shared_ptr<Queue> queue;
   std::shared_ptr<Graph> capture;
+  std::shared_ptr<Update> update;
+  std::deque<Task> held;
 };
 
 void requireSpareStream(const Device& card);
@@ -68,6 +78,8 @@ void destroyStream(Stream& stream);
 Stream& currentStream(Stream* handle);
 
 void enqueue(Stream& stream, Task task);
+// Moves the task into the stream's queue, unless it has to be held.
+bool admit(Stream& stream, Task& task);
 void synchronize(Stream& stream);
 // For what the host does at once: in launch order, it comes after all that the card was given.
 void catchUp(Device& card);
