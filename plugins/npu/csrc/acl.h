@@ -54,7 +54,7 @@ enum class Format : int32_t {
 };
 
 enum class CopyKind : int32_t { kHostToDevice = 1, kDeviceToHost = 2, kDeviceToDevice = 3 };
-enum class AllocationPolicy : int32_t { kHugeFirst = 0 };
+enum class AllocationPolicy : int32_t { kHugeFirst = 0, kNormalOnly = 2 };
 enum class MemoryKind : int32_t { kHbm = 1 };
 enum class DeviceAttribute : int32_t {
   kCubeCores = 102,
@@ -71,6 +71,7 @@ enum class Package : int32_t { kCann = 0 };
 constexpr uint32_t kEventSync = 1;
 constexpr uint32_t kEventTimeLine = 8;
 constexpr uint32_t kEventIpc = 0x40;
+constexpr uint32_t kWaitUntilEqual = 1;
 constexpr uint64_t kExportToAnyProcess = 1;
 constexpr uint64_t kImportWithPeerAccess = 1;
 constexpr size_t kMemoryKeyBytes = 65;
@@ -96,6 +97,7 @@ using Context = void*;
 using Stream = void*;
 using Event = void*;
 using Model = void*;
+using TaskGroup = void*;
 struct Executor;
 struct Tensor;
 struct TensorList;
@@ -161,6 +163,13 @@ struct Runtime : Library {
   Status (*aclmdlRICaptureEnd)(Stream, Model*) = need("aclmdlRICaptureEnd");
   Status (*aclmdlRIExecuteAsync)(Model, Stream) = need("aclmdlRIExecuteAsync");
   Status (*aclmdlRIDestroy)(Model) = need("aclmdlRIDestroy");
+  Status (*aclmdlRICaptureTaskGrpBegin)(Stream) = need("aclmdlRICaptureTaskGrpBegin");
+  Status (*aclmdlRICaptureTaskGrpEnd)(Stream, TaskGroup*) = need("aclmdlRICaptureTaskGrpEnd");
+  Status (*aclmdlRICaptureTaskUpdateBegin)(Stream,
+                                           TaskGroup) = need("aclmdlRICaptureTaskUpdateBegin");
+  Status (*aclmdlRICaptureTaskUpdateEnd)(Stream) = need("aclmdlRICaptureTaskUpdateEnd");
+  Status (*aclrtValueWrite)(void*, uint64_t, uint32_t, Stream) = need("aclrtValueWrite");
+  Status (*aclrtValueWait)(void*, uint64_t, uint32_t, Stream) = need("aclrtValueWait");
 
   Status (*aclrtMallocAlign32)(void**, size_t, AllocationPolicy) = need("aclrtMallocAlign32");
   Status (*aclrtFree)(void*) = need("aclrtFree");

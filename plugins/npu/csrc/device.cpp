@@ -7,11 +7,13 @@
 #include <cstring>
 #include <mutex>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "cann.h"
 #include "errors.h"
 #include "export.h"
+#include "task_groups.h"
 
 namespace npu {
 namespace {
@@ -197,8 +199,15 @@ void event_destroy(void*, int32_t card, dh_event event) {
 }
 
 dh_status event_record(void*, int32_t card, dh_event event, dh_stream stream) {
-  return on_card(card,
-                 [&] { check(runtime->aclrtRecordEvent(event, stream), "aclrtRecordEvent"); });
+  return on_card(card, [&] {
+    // A profile records events around each kernel, and an update takes none. Once the stream is
+    // idle, CANN's default stream, which the plugin leaves unused, marks the same point.
+    if (stream == updating_stream) [[unlikely]] {
+      check(runtime->aclrtSynchronizeStream(std::exchange(stream, nullptr)),
+            "aclrtSynchronizeStream");
+    }
+    check(runtime->aclrtRecordEvent(event, stream), "aclrtRecordEvent");
+  });
 }
 
 dh_status event_synchronize(void*, int32_t card, dh_event event) {

@@ -69,6 +69,11 @@ def allow_hf32(*, matmul: bool, convolution: bool) -> None:
     _call("allow_hf32", None, ctypes.c_bool(matmul), ctypes.c_bool(convolution))
 
 
+def on_stream(name: str, card: int, stream: int, *arguments: Any) -> None:
+    """Calls a function of ``task_groups.cpp``."""
+    _try(name, card, ctypes.c_void_p(stream), *arguments)
+
+
 def operators() -> list[Operator]:
     rows = (line.split("\t") for line in _call("operators", ctypes.c_char_p).decode().splitlines())
     return [

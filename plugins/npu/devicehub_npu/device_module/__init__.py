@@ -24,7 +24,11 @@ def _add_submodule(parent: ModuleType, path: str, contents: dict[str, Any]) -> N
 
 def add_to(module: ModuleType) -> None:
     importlib.import_module("devicehub_npu.process_group")  # it extends torch.npu.ProcessGroup
-    for part in (determinism, driver, options, overflow):
+    # These build on the core's module, which must be in place first.
+    from devicehub_npu.device_module import graph_handlers, graphs, task_groups
+
+    for_graphs = (graph_handlers, graphs, task_groups)
+    for part in (determinism, driver, options, overflow, *for_graphs):
         vars(module).update({name: getattr(part, name) for name in part.__all__})
     vars(module).update(
         __getattr__=names.getattr_for(module.__name__),
@@ -35,6 +39,8 @@ def add_to(module: ModuleType) -> None:
     )
     utils = {"_is_gte_cann_version": driver.is_at_least, **vars(module)}
     _add_submodule(module, "utils", {k: v for k, v in utils.items() if not k.startswith("__")})
+    graph_names = [name for part in (module.graphs, *for_graphs) for name in part.__all__]
+    _add_submodule(module, "graphs", {name: getattr(module, name) for name in graph_names})
     amp = module.amp
     amp.GradScaler = overflow.GradScaler
     _add_submodule(amp, "amp.grad_scaler", {"GradScaler": amp.GradScaler})
