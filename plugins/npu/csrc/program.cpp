@@ -50,9 +50,13 @@ acl::Tensor* describe_tensor(const Tensor& tensor, void* address) {
   // from.
   int64_t storage_size = tensor.storage_bytes / facts(tensor.dtype).size;
   std::span<const int64_t> storage_sizes(&storage_size, 1);
+  int64_t blocked[DH_MAX_PACKED_RANK];
   if (const dh_packing* packing = tensor.packing) {
     format = acl::Format(packing->format);
-    storage_sizes = {packing->storage_sizes, size_t(packing->storage_rank)};
+    // Pairs of int4 are packed as int8, and viewed as int32.
+    int64_t& last = *(std::copy_n(packing->storage_sizes, packing->storage_rank, blocked) - 1);
+    last = last * facts(packing->dtype).size / facts(tensor.dtype).size;
+    storage_sizes = {blocked, size_t(packing->storage_rank)};
   }
   return made(opbase->aclCreateTensor(tensor.sizes.begin(), tensor.rank(), facts(tensor.dtype).acl,
                                       tensor.strides.begin(), tensor.offset, format,

@@ -1,5 +1,5 @@
 // torch_npu's grouped matrix product, which devicehub_npu/fused/grouped.py defines.
-#include "kernel.h"
+#include "quantized.h"
 
 namespace npu {
 namespace {
@@ -13,13 +13,6 @@ constexpr int64_t kMostGroups = 1024;
 constexpr int kLongestList = 128;
 
 enum GroupType { kByRows = 0, kByDepth = 2 };
-
-// CANN tells a transposed matrix by its exact strides, even along a dimension of one element.
-Tensor laid_out(Plan& plan, const Tensor& matrices, bool transposed = false) {
-  const Tensor dense = plan.contiguous(transposed ? matrices.transposed() : matrices);
-  const Tensor exact = dense.reshaped(dense.sizes);
-  return transposed ? exact.transposed() : exact;
-}
 
 // CANN writes nothing for rows after the last group, nor for a group without depth.
 void grouped_matmul(Plan& plan, GroupType type, const Tensor& x, const std::vector<Tensor>& weights,
