@@ -153,8 +153,8 @@ MISSING: list[tuple[str, str, str]] = [
     ),
     (
         "torch_npu",
-        "npu_fused_infer_attention_score npu_incre_flash_attention npu_mrope npu_quant_matmul "
-        "npu_dynamic_quant npu_prompt_flash_attention",
+        "npu_fused_infer_attention_score npu_incre_flash_attention npu_mrope "
+        "npu_prompt_flash_attention",
         SERVING,
     ),
     ("torch_npu", "npu_cross_entropy_loss_backward", "autograd gives the loss's gradient"),
