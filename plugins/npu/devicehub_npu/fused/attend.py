@@ -82,31 +82,33 @@ def key_head_count(query: Tensor, key: Tensor, heads: int, layout: str) -> int:
     return key.shape[2 if layout == "BSND" else 1]
 
 
-def _band(rows: int, columns: int, options: Options) -> tuple[int, int]:
-    """The keys that query ``i`` may attend to lie from ``i - before`` to ``i + after``."""
-    mode = options.sparse_mode
-    if mode == WHOLE_MASK:
-        return rows, columns
-    diagonal = columns - rows if mode >= CAUSAL_FROM_END else 0
-    if mode in (CAUSAL_FROM_START, CAUSAL_FROM_END):
-        return rows, diagonal
-    return options.before - diagonal, options.after + diagonal
+class Sparsity(NamedTuple):
+    mode: int
+    before: int
+    after: int
 
+    def band(self, rows: int, columns: int) -> tuple[int, int]:
+        """The keys that query ``i`` may attend to lie from ``i - before`` to ``i + after``."""
+        if self.mode == WHOLE_MASK:
+            return rows, columns
+        diagonal = columns - rows if self.mode >= CAUSAL_FROM_END else 0
+        if self.mode in (CAUSAL_FROM_START, CAUSAL_FROM_END):
+            return rows, diagonal
+        return min(self.before - diagonal, rows), min(self.after + diagonal, columns)
 
-def _forbidden(mask: Tensor, rows: int, columns: int, options: Options) -> Tensor:
-    before, after = _band(rows, columns, options)
-    row, column = (torch.arange(count, device=mask.device) for count in (rows, columns))
-    ahead = column - row[:, None]
-    outside = (ahead > after) | (-ahead > before)
-    if options.sparse_mode >= CAUSAL_FROM_START:
-        return outside
-    return mask[..., :rows, :columns].bool() | outside
+    def forbidden(self, mask: Tensor, rows: int, columns: int) -> Tensor:
+        before, after = self.band(rows, columns)
+        row, column = (torch.arange(count, device=mask.device) for count in (rows, columns))
+        ahead = column - row[:, None]
+        outside = (ahead > after) | (-ahead > before)
+        if self.mode >= CAUSAL_FROM_START:
+            return outside
+        return mask[..., :rows, :columns].bool() | outside
 
-
-def _zeroes_empty_rows(rows: int, columns: int, options: Options) -> bool:
-    """CANN also does so unasked, where the sparse mode alone leaves a row empty."""
-    before, after = _band(rows, columns, options)
-    return options.inner_precise == ZERO_EMPTY_ROWS or after < 0 or before < rows - columns
+    def empties_rows(self, rows: int, columns: int) -> bool:
+        """Whether the mode alone leaves a query no key. CANN then zeroes such rows unasked."""
+        before, after = self.band(rows, columns)
+        return after < 0 or before < rows - columns
 
 
 class _Part(NamedTuple):
@@ -140,9 +142,11 @@ def _parts(
         scores = (scores if options.pse is None else scores + options.pse) * options.scale
         attends: Tensor | bool = True
         if options.mask is not None:
-            forbidden = _forbidden(options.mask, q.shape[2], k.shape[2], options)
+            sparsity = Sparsity(options.sparse_mode, options.before, options.after)
+            rows, columns = q.shape[2], k.shape[2]
+            forbidden = sparsity.forbidden(options.mask, rows, columns)
             scores = scores.masked_fill(forbidden, torch.finfo(torch.float32).min)
-            if _zeroes_empty_rows(q.shape[2], k.shape[2], options):
+            if options.inner_precise == ZERO_EMPTY_ROWS or sparsity.empties_rows(rows, columns):
                 attends = ~forbidden.all(-1, keepdim=True)
         if saved:
             largest, total = next(saved)
