@@ -97,7 +97,8 @@ def test_graphs_cards_and_the_sanitizer_work_for_it():
 def test_the_recipe_in_the_manual_runs_a_maintainers_tests(tmp_path):
     """Its last line. `make test` has done the equivalent of those before it."""
     manual = (processes.ROOT / "docs" / "emulator.md").read_text()
-    (line,) = re.findall(r"^devicehub emulate .*", manual, re.M)
+    recipe = manual.partition("## Testing torch_npu programs in CI")[2].split("```")[1]
+    line = recipe.splitlines()[-1]
     (tmp_path / "tests").mkdir()
     (tmp_path / "tests" / "test_it.py").write_text(
         "import torch, torch_npu\n"
