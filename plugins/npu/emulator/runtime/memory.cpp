@@ -7,6 +7,7 @@
 #include <cstring>
 #include <map>
 
+#include "runtime/pages.h"
 #include "runtime/sanitizer.h"
 
 namespace emulator {
@@ -52,9 +53,16 @@ void forgetWriters(const char* start, size_t bytes) {
   writers.erase(writers.lower_bound(start), writers.lower_bound(start + bytes));
 }
 
+bool isLarge(size_t bytes, int owner) { return owner != kPinned && bytes >= kLargeAllocation; }
+
 void giveToHost(const char* address) {
+  const Allocation allocation = allocations.at(address);
   forget(address);
-  std::free(untagged(address));
+  if (isLarge(allocation.bytes, allocation.owner)) {
+    munmap(untagged(address), allocation.bytes);
+  } else {
+    std::free(untagged(address));
+  }
 }
 
 // Only the addresses are kept: the pages go back to the system.
@@ -73,8 +81,7 @@ void putInQuarantine(const char* address, Allocation& allocation) {
   }
 }
 
-void* allocate(size_t bytes, int owner) {
-  require(bytes > 0, kBadArgument, "the size is 0");
+void* takeFromHeap(size_t bytes, int owner) {
   void* memory = nullptr;
   const bool huge = bytes >= kHugePage;
   // Device memory has its pages to itself, so that they can be exported.
@@ -84,6 +91,12 @@ void* allocate(size_t bytes, int owner) {
       kOutOfMemory, "the host has no room for ", bytes, " bytes");
   if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
   if (settings.computes()) std::memset(memory, kPoison, bytes);
+  return memory;
+}
+
+void* allocate(size_t bytes, int owner) {
+  require(bytes > 0, kBadArgument, "the size is 0");
+  void* memory = isLarge(bytes, owner) ? mapPoisoned(bytes) : takeFromHeap(bytes, owner);
   char* address = static_cast<char*>(memory) + (owner == kPinned ? 0 : kDeviceTag);
   allocations[address] = {bytes, owner};
   if (tracing()) traceMembers(text("\"bytes\":", bytes));
@@ -153,6 +166,15 @@ char* reach(const char* user, const Device& card, const void* address, size_t by
   require(owner == card.id || (owner >= 0 && card.peers[owner]), kBadArgument, address,
           " is not memory of card ", card.id);
   return untagged(address);
+}
+
+bool zeroLazily(void* host_address, size_t bytes) {
+  if (bytes < kLargeAllocation) return false;
+  auto* start = static_cast<char*>(host_address);
+  const auto* found = find(allocations, start + kDeviceTag);
+  if (!found || found->second.exported || found->second.imported) return false;
+  discard(start, bytes);
+  return true;
 }
 
 void noteWriter(const void* address, size_t bytes, const char* name) {
