@@ -67,6 +67,10 @@ def environment(**settings: object) -> dict[str, str]:
     variables["PATH"] = os.pathsep.join([tools(), *path_without_tools()])
     search = [str(installation() / "lib64"), variables.get("LD_LIBRARY_PATH")]
     variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, search))
+    # An empty entry of a path that is set means the working directory.
+    modules = variables["PYTHONPATH"].split(os.pathsep) if variables.get("PYTHONPATH") else []
+    others = [folder for folder in modules if not is_supplied(folder)]
+    variables["PYTHONPATH"] = os.pathsep.join([str(installation() / "python"), *others])
     given = [
         f"{name}={value}".replace(",", ",,")
         for name, value in settings.items()

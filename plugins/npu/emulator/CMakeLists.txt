@@ -38,3 +38,4 @@ endforeach()
 
 add_subdirectory(hccl)
 add_subdirectory(installation)
+add_subdirectory(shims)

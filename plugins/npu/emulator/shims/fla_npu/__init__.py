@@ -1,0 +1,1 @@
+"""Compiled kernels for linear attention, which vllm-ascend imports whatever the model."""
