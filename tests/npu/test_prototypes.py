@@ -73,6 +73,8 @@ CONSTANTS = {
     "DeviceAttribute::kCubeCores": "ACL_DEV_ATTR_CUBE_CORE_NUM",
     "DeviceAttribute::kVectorCores": "ACL_DEV_ATTR_VECTOR_CORE_NUM",
     "DeviceAttribute::kL2Bytes": "ACL_DEV_ATTR_L2_CACHE_SIZE",
+    "kWaitUntilEqual": "ACL_STREAM_WAIT_VALUE_EQ",
+    "AllocationPolicy::kNormalOnly": "ACL_MEM_MALLOC_NORMAL_ONLY",
     "kEventSync": "ACL_EVENT_SYNC",
     "kEventTimeLine": "ACL_EVENT_TIME_LINE",
     "DataType::kUndefined": "ACL_DT_UNDEFINED",
