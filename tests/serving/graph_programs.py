@@ -129,6 +129,17 @@ def a_weak_reference_keeps_no_memory():
     assert npu.memory_allocated() < before
 
 
+def a_tensor_from_an_address():
+    x = torch.arange(12.0).npu()
+    storage = torch_npu._C._construct_storage_from_data_pointer(x.data_ptr(), x.device, 48)
+    layout = {"dtype": x.dtype, "size": (2, 2), "stride": (1, 4), "storage_offset": 1}
+    alias = torch_npu._C._construct_NPU_Tensor_From_Storage_And_Metadata(layout, storage)
+    assert alias.data_ptr() == x[1:].data_ptr()
+    assert (alias.shape, alias.stride()) == ((2, 2), (1, 4))
+    with npu.stream(side := npu.Stream()):
+        assert torch_npu._C._npu_getCurrentRawStream(0) == side.npu_stream
+
+
 def update_without_an_event():
     x, graph, side = torch.ones(3).npu(), npu.NPUGraph(), npu.Stream()
     with npu.graph(graph):
@@ -161,6 +172,7 @@ SOUND = [
     a_graph_records_an_external_event,
     a_handler_of_the_programs_own,
     a_weak_reference_keeps_no_memory,
+    a_tensor_from_an_address,
 ]
 RACES = [update_without_an_event, the_new_argument_is_still_being_written]
 

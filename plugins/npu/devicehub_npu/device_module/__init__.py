@@ -41,6 +41,8 @@ def add_to(module: ModuleType) -> None:
     _add_submodule(module, "utils", {k: v for k, v in utils.items() if not k.startswith("__")})
     graph_names = [name for part in (module.graphs, *for_graphs) for name in part.__all__]
     _add_submodule(module, "graphs", {name: getattr(module, name) for name in graph_names})
+    backends = {name: getattr(module, name) for name in ("get_soc_version", *options.__all__)}
+    _add_submodule(module, "_backends", backends)
     amp = module.amp
     amp.GradScaler = overflow.GradScaler
     _add_submodule(amp, "amp.grad_scaler", {"GradScaler": amp.GradScaler})

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import enum
-import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from devicehub_npu import names
 from torch.profiler import ProfilerAction, schedule, supported_activities
+
+from . import dynamic_profile
+from .profiler import profile, tensorboard_trace_handler
 
 __all__ = [
     "AiCMetrics",
@@ -18,6 +19,7 @@ __all__ = [
     "ProfilerAction",
     "ProfilerActivity",
     "ProfilerLevel",
+    "dynamic_profile",
     "profile",
     "schedule",
     "supported_activities",
@@ -46,20 +48,3 @@ class _ExperimentalConfig:
 
     def __init__(self, *options: Any, **named_options: Any) -> None:
         pass
-
-
-class profile(torch.profiler.profile):
-    def __init__(self, *, experimental_config: Any = None, **options: Any) -> None:
-        super().__init__(**options)
-
-
-def tensorboard_trace_handler(
-    dir_name: str | None = None,
-    worker_name: str | None = None,
-    analyse_flag: bool = True,
-    async_mode: bool = False,
-) -> Callable[..., None]:
-    """Writes a Chrome trace for each cycle, by default where torch_npu puts its data."""
-    work = os.environ.get("ASCEND_WORK_PATH")
-    default = os.path.join(work, "profiling_data") if work else os.getcwd()
-    return torch.profiler.tensorboard_trace_handler(dir_name or default, worker_name)

@@ -1,0 +1,1 @@
+"""ATB is Huawei's library for transformers, which the plugin does not call."""
