@@ -35,6 +35,28 @@ DIFFERENT: list[tuple[str, str, str]] = [
     ("torch.npu", "can_device_access_peer", "no kernel reads another card's memory"),
     ("torch.npu", "Stream", "priorities count, and run from 7 to 0, the default and most urgent"),
     ("torch.npu", "ExternalStream", "the stream must not be destroyed while the program runs"),
+    (
+        "torch.npu",
+        "graph",
+        "`auto_dispatch_capture` is a keyword. It [updates](cann.md#updating-a-graph) inference "
+        "attention, but not `npu_fusion_attention_v3`",
+    ),
+    ("torch.npu", "ExternalEvent", "it has only `record`, `wait` and `reset`"),
+    ("torch_npu._C", "_weak_ref_tensor", "it keeps a packed tensor alive"),
+    (
+        "torch_npu.op_plugin.atb._atb_ops",
+        "_register_atb_extensions",
+        "ATB is never loaded. `_npu_matmul_add_fp32` is computed without it, and "
+        "`_npu_paged_attention` raises an error when it is called",
+    ),
+    (
+        "torchair",
+        "CompilerConfig get_npu_backend register_replacement",
+        "the backend replaces the registered patterns and runs the graph operator by operator, so "
+        "it needs `debug.run_eagerly`. There is no `npugraph_ex`",
+    ),
+    ("torch_npu.profiler", "dynamic_profile", "its functions raise an error"),
+    ("torch_npu.profiler.profiler", "analyse", "the traces are complete without it"),
     ("torch.npu", "MemPool", "it takes no allocator of the program's own"),
     ("torch.npu", "get_device_properties", "it lacks the CUDA fields that are always None"),
     (
@@ -147,9 +169,13 @@ MISSING: list[tuple[str, str, str]] = [
     ),
     (
         "torch.npu",
-        "ExternalEvent graph_task_group_begin graph_task_group_end graph_task_update_begin "
-        "graph_task_update_end",
-        SERVING,
+        "super_kernel_scope_begin super_kernel_scope_end",
+        "super kernels are made by CANN's compiler, which the plugin never runs",
+    ),
+    (
+        "torch.npu",
+        "_launch_host_func _subscribe_report _unsubscribe_report",
+        "the plugin runs no host function on a stream",
     ),
     (
         "torch_npu",
