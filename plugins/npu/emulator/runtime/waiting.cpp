@@ -128,12 +128,17 @@ void writeWord(const char* call, Stream& stream, const Word& word, uint64_t valu
   const auto write = [=, card = stream.card] {
     std::memcpy(memoryOf(call, *card, word), &value, sizeof value);
   };
-  enqueue(stream, {call, write, {{word.get(), sizeof value, true}}});
   const auto announce = [=](const Stream& on, Task&) {
-    (latest_writes[word.get()] = {value, std::make_shared<Record>()}).record->place(on);
+    const auto record = std::make_shared<Record>();
+    record->place(on);
+    ++record->clock[on.id];  // whoever sees the value comes after the write itself
+    latest_writes[word.get()] = {value, record};
     return true;
   };
-  enqueue(stream, {.name = call, .work = [] {}, .bind = announce});
+  enqueue(stream, {.name = call,
+                   .work = write,
+                   .accesses = {{word.get(), sizeof value, true}},
+                   .bind = announce});
 }
 
 void waitForWord(const char* call, Stream& stream, const Word& word, uint64_t value,
