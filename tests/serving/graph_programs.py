@@ -8,6 +8,7 @@ import traceback
 
 import torch
 import torch_npu
+from torch.nn.functional import scaled_dot_product_attention as attention
 from torch.testing import assert_close
 
 npu = torch.npu
@@ -96,6 +97,87 @@ def a_graph_records_an_external_event():
         assert y.tolist() == [3] * 3
 
 
+class Decoder:
+    """Two requests and two layers of attention, over a paged cache in which heads are grouped."""
+
+    def __init__(self, version=""):
+        self.attend = getattr(torch_npu, f"npu_fused_infer_attention_score{version}")
+        self.cache = torch.randn(2, 4, 128, 2 * 16).half()
+        self.table = torch.tensor([[2, 0], [1, 3]], dtype=torch.int32)
+        self.keys, self.values = (each.npu() for each in self.cache)
+        self.query = torch.zeros(2, 4, 16).half().npu()
+        names = ["num_heads", "scale", "actual_seq_lengths", "actual_seq_lengths_kv"]
+        if version:
+            names = ["num_query_heads", "softmax_scale", "actual_seq_qlen", "actual_seq_kvlen"]
+        self.lengths = names[-1]
+        self.options = dict(zip(names, [4, 0.25, [1, 2], [1, 1]], strict=True))
+        self.options |= {"input_layout": "TND", "num_key_value_heads": 2, "block_size": 128}
+        self.options["block_table"] = self.table.npu()
+
+    def expected(self, query, lengths):
+        rows = []
+        for row, blocks, length in zip(query.float(), self.table, lengths, strict=True):
+            keys, values = (
+                self.cache[:, blocks].view(2, -1, 2, 16)[:, :length].float().transpose(1, 2)
+            )
+            rows.append(attention(row[:, None], keys, values, enable_gqa=True)[:, 0])
+        return torch.stack(rows).half()
+
+    def decode(self, step, result):
+        for lengths in ([5, 127], [6, 128], [7, 129], [7, 129], [7, 129], [200, 3]):
+            query = torch.randn(2, 4, 16).half()
+            self.query.copy_(query)
+            step({self.lengths: lengths})
+            expected = self.expected(self.expected(query, lengths) * 2, lengths)
+            assert_close(result.cpu(), expected, atol=2e-3, rtol=2e-3)
+
+
+def decoding_by_hand():
+    decoder, graph, side, layers = Decoder(), npu.NPUGraph(), npu.Stream(), []
+    x, cache, weak = decoder.query, (decoder.keys, decoder.values), torch_npu._C._weak_ref_tensor
+    with npu.graph(graph):
+        workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace(
+            x, *cache, **decoder.options
+        )
+        for _ in range(2):
+            out = [torch.empty_like(x), x.new_empty(1)]
+            task = Task(
+                decoder.attend.out, x, *cache, workspace=workspace, out=out, **decoder.options
+            )
+            layers.append((task, weak(x), [*map(weak, out)]))
+            x = out[0] * 2
+
+    def step(changes):
+        graph.replay()
+        for task, query, out in layers:
+            options = decoder.options | changes
+            task.update(side, query, *cache, workspace=workspace, out=out, **options)
+
+    decoder.decode(step, out[0])
+
+
+def decoding_with(version):
+    decoder, graph = Decoder(version), npu.NPUGraph()
+    cache = decoder.keys, decoder.values
+    with npu.graph(graph, auto_dispatch_capture=True):
+        x = decoder.attend(decoder.query, *cache, **decoder.options)[0] * 2
+        out = [torch.empty_like(x), x.new_empty(1)]
+        query = f"_npu_fused_infer_attention_score{version}_get_max_workspace"
+        workspace = getattr(torch_npu, query)(x, *cache, **decoder.options)
+        decoder.attend.out(x, *cache, workspace=workspace, out=out, **decoder.options)
+
+    def step(changes):
+        graph.update(cpu_update_input=[changes])
+        graph.replay()
+
+    decoder.decode(step, out[0])
+
+
+def decoding_with_automatic_groups():
+    decoding_with("")
+    decoding_with("_v2")
+
+
 @npu.register_npu_graph_handler(["leaky_relu.default", "leaky_relu.out"])
 class LeakyRelu(npu.NpuGraphOpHandler):
     UPDATE_SPECS = {"leaky_relu.out": [("arg", 1, "slope")]}  # noqa: RUF012
@@ -170,6 +252,8 @@ SOUND = [
     replay_then_update,
     an_update_stays_and_spares_other_graphs,
     a_graph_records_an_external_event,
+    decoding_by_hand,
+    decoding_with_automatic_groups,
     a_handler_of_the_programs_own,
     a_weak_reference_keeps_no_memory,
     a_tensor_from_an_address,
@@ -178,6 +262,7 @@ RACES = [update_without_an_event, the_new_argument_is_still_being_written]
 
 if __name__ == "__main__":
     errors = {}
+    torch.manual_seed(0)
     for program in SOUND + RACES:
         try:
             program()

@@ -39,6 +39,7 @@ def test_the_sanitizer_passes_the_sound_programs_and_finds_the_races(genuine):
 @on_npu
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_the_programs_in_the_late_order(device, programs, mode):
+    torch.manual_seed(0)
     for program in programs.SOUND:
         with mode():
             program()
@@ -120,6 +121,24 @@ def test_misuses_are_refused(device, programs):
     graph.update([{"slope": 2}])
     graph.replay()
     assert_close(y, -2 * x)
+
+
+@on_npu
+def test_a_compiled_step_is_updated_and_a_misspelt_length_is_noticed(device, programs):
+    torch.manual_seed(0)
+    decoder, graph = programs.Decoder(), torch.npu.NPUGraph()
+
+    @torch.compile(fullgraph=True)
+    def model(x):
+        x = decoder.attend(x, decoder.keys, decoder.values, **decoder.options)[0] * 2
+        return decoder.attend(x, decoder.keys, decoder.values, **decoder.options)[0]
+
+    model(decoder.query)
+    with torch.npu.graph(graph, auto_dispatch_capture=True):
+        result = model(decoder.query)
+    decoder.decode(lambda changes: (graph.replay(), graph.update([changes])), result)
+    with pytest.warns(UserWarning, match="actual_seq_kvlen"):
+        graph.update([{"actual_seq_kvlen": [1, 1]}])
 
 
 @on_npu

@@ -108,25 +108,24 @@ def register_npu_graph_handler(op_names: str | Sequence[str]) -> Callable[[Any],
     return register
 
 
-@register_npu_graph_handler(
-    [
-        f"npu_fused_infer_attention_score{version}.{overload}"
-        for version in ("", "_v2")
-        for overload in ("default", "out")
-    ]
-)
+_ATTENTION = ("fused_infer_attention_score", "fused_infer_attention_score_v2")
+
+
+# The overload `out` calls the inner operator, and only in inference mode is it seen itself.
+@register_npu_graph_handler([f"npu_{name}.out" for name in _ATTENTION])
+@register_npu_graph_handler([f"_{name}_into.default" for name in _ATTENTION])
+class _AttentionInto(NpuGraphOpHandler):
+    """Its lengths are keywords, which an update replaces without a spec."""
+
+
+@register_npu_graph_handler([f"npu_{name}.default" for name in _ATTENTION])
 class _Attention(NpuGraphOpHandler):
     @classmethod
     def prepare_capture(cls, func: Any, args: Any, kwargs: Keywords) -> tuple[Any, Any, Keywords]:
-        if "out" not in kwargs:
-            outline = tree_map_only(torch.Tensor, lambda each: each.to("meta"), (args, kwargs))
-            results = func(*outline[0], **outline[1])
-            kwargs["out"] = [torch.empty_like(each, device=args[0].device) for each in results]
-        return func.overloadpacket.out, args, kwargs
-
-    @classmethod
-    def postprocess_result(cls, result: Any, kwargs: Keywords) -> Any:
-        return kwargs["out"]
+        outline = tree_map_only(torch.Tensor, lambda each: each.to("meta"), (args, kwargs))
+        results = func(*outline[0], **outline[1])
+        out = [torch.empty_like(each, device=args[0].device) for each in results]
+        return func.overloadpacket.out, args, {**kwargs, "out": out}
 
 
 @functools.cache
@@ -175,7 +174,7 @@ class UpdatableCalls(TorchDispatchMode):
             record.kwargs.update({key: changes[key] for key in changes if key in record.kwargs})
             _handlers[name].update_args(record, changes)
             # Only of its own handler is it known which keys it reads.
-            unused -= set(record.kwargs if _handlers[name] is _Attention else changes)
+            unused -= set(record.kwargs if _handlers[name] is _AttentionInto else changes)
             _launch_again(record)
         if unused:
             warnings.warn(
