@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,6 +18,8 @@ from benchmarks.timing import peak_mebibytes
 from devicehub import parity
 
 WIDTH, HEADS, WORDS = 256, 4, 256
+
+_watching = contextlib.ExitStack()
 
 
 class Block(nn.Module):
@@ -51,8 +55,8 @@ def _timer(model: nn.Module, loss: Callable[[], Any]) -> Callable[[int], float]:
     return seconds_per_step
 
 
-def small_gpt(device: str, quick: bool) -> dict[str, float]:
-    """The time to find a fault's cause, after the last step, is left out."""
+@functools.cache
+def _small_gpt(device: str) -> Callable[[int], float]:
     ends = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WORDS)
     model = nn.Sequential(nn.Embedding(WORDS, WIDTH), Block(), Block(), *ends).to(device)
 
@@ -60,22 +64,21 @@ def small_gpt(device: str, quick: bool) -> dict[str, float]:
         tokens = torch.randint(WORDS, (16, 32)).to(device)
         return nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
 
-    seconds_per_step, count = _timer(model, loss), 3 if quick else 1000
-    before = seconds_per_step(count // 10 + 1)
-    with parity.watch():
-        first, later = seconds_per_step(1), seconds_per_step(count // 50 + 1)
-    between = seconds_per_step(count // 10 + 1)
-    with parity.watch(sample=True):
-        sampled = seconds_per_step(count)
-    plain = (before + between) / 2
-    return {
-        "Seconds for an unchecked step": plain,
-        "The first checked step, over an unchecked one": first / plain,
-        "Later checked steps, over an unchecked one": later / plain,
-        "1,000 steps under `--sample`, over unchecked ones": sampled
-        / (between + seconds_per_step(count // 10 + 1))
-        * 2,
-    }
+    return _timer(model, loss)
+
+
+def small_gpt_steps(device: str, steps: int) -> float:
+    return _small_gpt(device)(steps)
+
+
+def start_watching(device: str, sample: bool) -> None:
+    _small_gpt(device)
+    _watching.enter_context(parity.watch(sample=sample))
+
+
+def stop_watching(device: str) -> None:
+    """This is where a fault's cause is searched for, which is not timed."""
+    _watching.close()
 
 
 def distilgpt2(device: str, quick: bool) -> dict[str, float]:

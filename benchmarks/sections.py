@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 from typing import Any
 
 from devicehub_npu import emulate
@@ -216,14 +216,38 @@ def collectives(run: Run) -> Iterator[Table]:
     yield [("Time over Gloo's", *columns), *rows]
 
 
+def _small_gpt_under_parity(quick: bool) -> dict[str, float]:
+    """Two clients take turns, since a shared machine's speed drifts by more than is measured."""
+
+    def seconds(turns: int, steps: int = 2) -> list[float]:
+        """For a step that is watched, and for one that is not."""
+        times = [
+            [client.call(parity.small_gpt_steps, steps) for client in (watched, plain)]
+            for _ in range(turns)
+        ]
+        return [fmean(each) for each in zip(*times, strict=True)]
+
+    with started(["Q1+c"], "real") as first, started(["Q1+c"], "real") as second:
+        watched, plain = first["Q1+c"], second["Q1+c"]
+        watched.call(parity.start_watching, False)
+        start, later = seconds(1, 1), seconds(1 if quick else 10)
+        watched.call(parity.stop_watching)
+        watched.call(parity.start_watching, True)
+        sampled = seconds(2 if quick else 500)
+        watched.call(parity.stop_watching)
+    return {
+        "Seconds for an unchecked step": sampled[1],
+        "The first checked step, over an unchecked one": start[0] / start[1],
+        "Later checked steps, over an unchecked one": later[0] / later[1],
+        "1,000 steps under `--sample`, over unchecked ones": sampled[0] / sampled[1],
+    }
+
+
 def parity_tool(run: Run) -> Iterator[Table]:
-    for heading, client, measure in (
-        ("A small GPT under torch_npu", "Q1+c", parity.small_gpt),
-        ("distilgpt2 on cpu_ref", "cpu_ref", parity.distilgpt2),
-    ):
-        with started([client], "real") as clients:
-            figures = clients[client].call(measure, run.quick)
-        yield [(heading, "Figure"), *figures.items()]
+    yield [("A small GPT under torch_npu", "Figure"), *_small_gpt_under_parity(run.quick).items()]
+    with started(["cpu_ref"], "real") as clients:
+        figures = clients["cpu_ref"].call(parity.distilgpt2, run.quick)
+    yield [("distilgpt2 on cpu_ref", "Figure"), *figures.items()]
 
 
 SECTIONS = {
