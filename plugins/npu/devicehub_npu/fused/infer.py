@@ -11,7 +11,7 @@ from torch import Tensor
 
 from devicehub_npu.fused import attend
 from devicehub_npu.fused.common import check, widened
-from devicehub_npu.fused.paged_cache import by_tokens
+from devicehub_npu.fused.paged_cache import read_tokens
 
 #: A letter for each axis: batch, head (N), position (S), feature (D). H is N and D in one, and T
 #: is the positions of all sequences. After an underscore comes the output's layout.
@@ -158,8 +158,8 @@ def _keys(r: Request, x: Tensor, index: int, span: slice) -> Tensor:
     """One sequence's, as NSD."""
     if r.table is None:
         return r.by_heads(x, r.layout, r.key_heads)[0 if r.packed else index, :, span]
-    blocks = r.table[index, : -(-span.stop // r.block_size)].long()
-    tokens = by_tokens(x, in_pieces=True)[blocks].flatten(0, 1)[span]
+    # In each of a cache's layouts here, the token is the last axis but one.
+    tokens = read_tokens(x.movedim(-2, 1), r.table[index], span.stop)
     return tokens.reshape(span.stop, r.key_heads, -1).transpose(0, 1)
 
 

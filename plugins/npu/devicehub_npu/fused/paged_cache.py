@@ -24,6 +24,11 @@ def by_tokens(cache: Tensor, in_pieces: bool) -> Tensor:
     return cache.movedim(-2, 1) if in_pieces else cache
 
 
+def read_tokens(cache: Tensor, table: Tensor, count: int) -> Tensor:
+    """The first tokens of the blocks that a sequence's table lists, from a cache ``by_tokens``."""
+    return cache[table[: -(-count // cache.shape[1])].long()].flatten(0, 1)[:count]
+
+
 def _checked(name: str, cache: Tensor, tokens: Tensor, in_pieces: bool) -> Tensor:
     check(name, cache.dtype == tokens.dtype, "a cache and its tokens differ in dtype")
     fits = cache.shape[2:] == tokens.shape[1:] and cache.dim() == 4
