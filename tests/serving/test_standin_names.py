@@ -32,6 +32,8 @@ def test_options_and_profiles(device, monkeypatch, tmp_path):
     assert 220 <= get_soc_version() <= 225
     with pytest.raises(NotImplementedError, match="msMonitor"):
         dynamic_profile.step()
+    with pytest.raises(NotImplementedError, match="its own"):
+        torch.npu.memory.NPUPluggableAllocator("library.so", "allocate", "free")
     with pytest.raises(NotADirectoryError):
         profiler.analyse(str(tmp_path / "nothing"))
 

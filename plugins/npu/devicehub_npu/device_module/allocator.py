@@ -17,6 +17,16 @@ WITHOUT_EFFECT = {
 }
 
 
+class NPUPluggableAllocator:
+    """Programs name this class in annotations, whether or not they use it."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise NotImplementedError(
+            "Formats and handles live in the blocks of devicehub's allocator, so a program cannot "
+            "bring its own."
+        )
+
+
 def add_to(module: ModuleType) -> None:
     def read_environment() -> None:
         if os.environ.get("PYTORCH_NO_NPU_MEMORY_CACHING") == "1":
@@ -28,6 +38,7 @@ def add_to(module: ModuleType) -> None:
             # It only tunes, and was probably written for another release of torch_npu.
             warnings.warn(f"PYTORCH_NPU_ALLOC_CONF is ignored. {error}", stacklevel=1)
 
+    module.memory.NPUPluggableAllocator = NPUPluggableAllocator
     module.memory.OPTIONS_WITHOUT_EFFECT.update(WITHOUT_EFFECT)
     # Programs set them after `import torch`, but before their first tensor.
     module._lazy_call(read_environment)
