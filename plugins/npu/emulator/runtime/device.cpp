@@ -12,6 +12,7 @@
 #include <thread>
 #include <utility>
 
+#include "runtime/lock.h"
 #include "runtime/stream.h"
 
 namespace emulator {
@@ -56,18 +57,27 @@ void checkId(int id) {
           " are visible");
 }
 
+void takeLock() {
+  if (runtime_mutex.try_lock()) return;
+  const auto take = take_contended_lock.load();
+  take ? take(runtime_mutex) : runtime_mutex.lock();
+}
+
 }  // namespace
+
+std::atomic<void (*)(std::mutex&)> take_contended_lock = nullptr;
 
 std::unique_lock<std::mutex> lockRuntime() {
   // The mutex may have been held by a thread that the child does not have.
   requireOwnProcess();
-  return std::unique_lock(runtime_mutex);
+  takeLock();
+  return std::unique_lock(runtime_mutex, std::adopt_lock);
 }
 
 void sleepUnlocked(std::chrono::milliseconds time) {
   runtime_mutex.unlock();
   std::this_thread::sleep_for(time);
-  runtime_mutex.lock();
+  takeLock();
 }
 
 Device& device(int id) {

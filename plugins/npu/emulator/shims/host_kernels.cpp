@@ -1,5 +1,8 @@
-// Kernels that are a client's own functions, run on the host as tasks of a stream. Not CANN's.
+// Kernels that are Python functions, run on the host as tasks of a stream. Not CANN's.
+#include <Python.h>
+
 #include "runtime/graph.h"
+#include "runtime/lock.h"
 #include "runtime/memory.h"
 
 namespace emulator {
@@ -19,13 +22,26 @@ struct Kernel {
 thread_local const Kernel* running = nullptr;
 
 void run(const Kernel& kernel) {
-  if (!mayRunKernel()) return;
+  if (!mayRunKernel() || !Py_IsInitialized()) return;
   char problem[4096] = "";
   running = &kernel;
   const bool succeeded = kernel.runner(kernel.number, problem, sizeof problem);
   running = nullptr;
   require(succeeded, kKernelFault, problem);
 }
+
+// A kernel needs the GIL while its thread holds the runtime's lock, so nobody may wait for the lock
+// with the GIL in hand.
+void takeWithoutGil(std::mutex& mutex) {
+  if (!Py_IsInitialized() || !PyGILState_Check()) return mutex.lock();
+  do {
+    PyThreadState* thread = PyEval_SaveThread();
+    mutex.lock(), mutex.unlock();
+    PyEval_RestoreThread(thread);
+  } while (!mutex.try_lock());
+}
+
+[[gnu::constructor]] void onLoad() { take_contended_lock = takeWithoutGil; }
 
 }  // namespace
 

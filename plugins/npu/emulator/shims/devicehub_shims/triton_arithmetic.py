@@ -4,6 +4,7 @@ It holds bfloat16 as integers, which it would add and compare as such, and it la
 a comparison with its operands' type.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -55,6 +56,19 @@ def patch(interpreter: Any) -> None:
 
     Builder.cast_impl = cast_impl
     Builder.get_bf16 = lambda builder, value: narrow(builder.get_fp32(value))
+
+    # It would spend two fifths of its time on checks for overflow, and then ignore their answers.
+    shared = interpreter.interpreter_builder
+    shared.options = dataclasses.replace(shared.options, sanitize_overflow=shared.options.debug)
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        # A loop's bound is an array of one element, of which NumPy 2.4 no longer makes an int.
+        scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
 
     apply = interpreter.ReduceScanOpInterface.apply
 
