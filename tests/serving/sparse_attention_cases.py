@@ -89,9 +89,8 @@ def indexer(name, layout, key_layout, mode=3, with_values=False):
                 scores = [w[row].double() @ (q[row].double() @ key).relu() for key in seen]
                 best = torch.stack(scores).topk(min(8, len(seen)))
                 values[batch][row, 0, : len(best[0])], indices[batch][row, 0, : len(best[0])] = best
-        return (laid_out(indices, layout, -1), laid_out(values, layout, -math.inf))[
-            : 1 + with_values
-        ]
+        found = laid_out(indices, layout, -1), laid_out(values, layout, -math.inf)
+        return found[: 1 + with_values]
 
     arguments = laid_out(queries, layout), as_keys(keys)
     by_head = laid_out([w[..., None] for w in weights], layout)[..., 0]

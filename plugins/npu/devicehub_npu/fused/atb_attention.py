@@ -22,8 +22,11 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, out: Tensor, **options: A
     npu._fused_infer_attention_score_into(query, key, value, out, out.new_empty(0), **options)
 
 
-def _by_heads(x: Tensor, heads: int) -> Tensor:
-    return x if x.dim() == 3 else x.unflatten(-1, (heads, -1))
+def _by_heads(
+    query: Tensor, key: Tensor, value: Tensor, out: Tensor, heads: int, key_heads: int
+) -> list[Tensor]:
+    pairs = (query, heads), (key, key_heads), (value, key_heads), (out, heads)
+    return [x if x.dim() == 3 else x.unflatten(-1, (count, -1)) for x, count in pairs]
 
 
 def paged_attention(
@@ -108,7 +111,7 @@ def flash_attention_unpad(
     """Each of the packed sequences attends to all of itself."""
     ends, key_heads = list(itertools.accumulate(seq_len.tolist())), num_kv_heads or num_heads
     _attend(
-        *map(_by_heads, (query, key, value, out), (num_heads, key_heads, key_heads, num_heads)),
+        *_by_heads(query, key, value, out, num_heads, key_heads),
         input_layout="TND",
         num_heads=num_heads,
         num_key_value_heads=key_heads,
@@ -136,13 +139,10 @@ def flash_attention(
         mask.dim() == 2 or (mask.dim() in (3, 4) and len(mask) in (1, len(ends))),
         "the mask must be one matrix, or have one for each sequence",
     )
-    tensors = [
-        *map(_by_heads, (query, key, value, out), (num_heads, key_heads, key_heads, num_heads))
-    ]
+    tensors = _by_heads(query, key, value, out, num_heads, key_heads)
     for index, (start, end) in enumerate(spans(ends)):
-        bias = (mask if mask.dim() == 2 else mask[index % len(mask)])[
-            ..., : end - start, : end - start
-        ]
+        bias = mask if mask.dim() == 2 else mask[index % len(mask)]
+        bias = bias[..., : end - start, : end - start]
         if mask.dtype != torch.float16:
             bias = query.new_zeros(bias.shape).masked_fill(bias != 0, torch.finfo(query.dtype).min)
         _attend(

@@ -105,10 +105,8 @@ def sparse_attention(
 ) -> tuple[Tensor, ...]:
     """An index stands for a run of keys, and the first negative one ends a query's list."""
     out, *statistics = _attention_outputs(query, key, value, indices, scale, **options)
-    run, lying = (
-        options["sparse_block_size"],
-        (options["layout_kv"], options["actual_seq_lengths_kv"]),
-    )
+    run = options["sparse_block_size"]
+    lying = options["layout_kv"], options["actual_seq_lengths_kv"]
     for queries, keys, visible in _sequences(ATTENTION, query, key, *lying, options):
         q = widened(torch.cat([queries(query), queries(options["query_rope"])], -1))
         k = widened(torch.cat([keys(key), keys(options["key_rope"])], -1))[:, 0]
