@@ -147,6 +147,26 @@ def _attention(name: str, compute: Callable[[infer.Request], Any]) -> Callable[.
     return run
 
 
+def for_parity(name: str) -> Callable[..., Any]:
+    """The definition, for the calls whose whole result torch_npu defines."""
+
+    def compute(r: infer.Request) -> tuple[Tensor, Tensor]:
+        if (
+            r.packed
+            and r.query_lengths
+            and r.query_lengths[-1] < r.query.shape[r.layout.index("T")]
+        ):
+            raise NotImplementedError("it leaves the tokens after the last sequence unwritten")
+        return infer.compute(r)
+
+    def run(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
+        if "out" in options:
+            raise NotImplementedError("it writes to given tensors")
+        return _attention(name, compute)(query, key, value, **options)
+
+    return run
+
+
 def _forms_for_graphs(name: str, options: str) -> list[VendorOperator]:
     """The overload that writes to given tensors, and the workspace that it is given."""
     inner = f"{name.removeprefix('npu')}_into"
