@@ -24,6 +24,7 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is abse
 
 # Dtypes that CANN's documents leave out, and that torch_npu passes in its everyday work.
 UNDOCUMENTED_DTYPES = {
+    ("aclnnFusedInferAttentionScoreV4", "softmaxLse"): {"FLOAT16", "BFLOAT16"},
     ("aclnnMinDim", "indices"): {"INT64"},
     ("aclnnInplaceUniformTensor", "seedTensor"): {"INT64"},
     ("aclnnInplaceUniformTensor", "offsetTensor"): {"INT64"},
@@ -46,7 +47,8 @@ ACCEPTED_BY_SOURCE = {
 
 @functools.cache
 def documents():
-    return json.loads((SHARED / "data" / "aclnn.json").read_text())
+    files = sorted((SHARED / "data").glob("aclnn*.json"))
+    return {name: entry for file in files for name, entry in json.loads(file.read_text()).items()}
 
 
 def documented_dtypes(operator, parameter):

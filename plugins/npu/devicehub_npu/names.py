@@ -89,6 +89,24 @@ DIFFERENT: list[tuple[str, str, str]] = [
         "they lack the same, and refuse dropout, whose mask they cannot draw again from a seed. "
         "The gradient of `pse` is None",
     ),
+    (
+        "torch_npu",
+        "npu_fused_infer_attention_score npu_fused_infer_attention_score_v2 "
+        "npu_prompt_flash_attention npu_incre_flash_attention",
+        "they lack left padding, shared prefixes, tree masks, int8 queries and outputs, int4 "
+        "caches, and antiquant modes above 1. They need no `workspace`, and have gradients",
+    ),
+    (
+        "torch_npu",
+        "npu_scatter_pa_kv_cache",
+        "it does not compress, and a cache in format FRACTAL_NZ is unpacked and packed again",
+    ),
+    (
+        "torch_npu",
+        "_npu_paged_attention _npu_paged_attention_mla _npu_reshape_and_cache _npu_flash_attention "
+        "_npu_flash_attention_unpad",
+        "they run on CANN's inference attention, and not on ATB",
+    ),
     ("torch_npu", "npu_cross_entropy_loss", "it refuses the z-loss, which an A2 ignores"),
     (
         "torch_npu",
@@ -140,6 +158,7 @@ SERVING = "operators and graph updates for serving are not implemented"
 MISSING: list[tuple[str, str, str]] = [
     ("torch.npu", "get_npu_overflow_flag clear_npu_overflow_flag", OLD_CHIPS),
     ("torch_npu", "npu_get_float_status npu_clear_float_status npu_alloc_float_status", OLD_CHIPS),
+    ("torch_npu", "npu_scatter_pa_cache", "it needs an Ascend 950; use `npu_scatter_pa_kv_cache`"),
     ("torch_npu", "npu_dynamic_mx_quant", "an A2 or A3 has no MX formats; it needs an Ascend 950"),
     (
         "torch.npu",
@@ -179,8 +198,7 @@ MISSING: list[tuple[str, str, str]] = [
     ),
     (
         "torch_npu",
-        "npu_fused_infer_attention_score npu_incre_flash_attention npu_mrope "
-        "npu_prompt_flash_attention",
+        "npu_mrope",
         SERVING,
     ),
     ("torch_npu", "npu_cross_entropy_loss_backward", "autograd gives the loss's gradient"),

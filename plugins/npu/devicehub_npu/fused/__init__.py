@@ -28,6 +28,6 @@ def function(name: str) -> Callable[..., Any] | None:
     if name in ("npu_apply_adam_w", "npu_bert_apply_adam"):
         return getattr(updates, name)
     for operator in OPERATORS if name.startswith(("npu_", "_npu_")) else ():
-        if operator.schema.startswith((f"npu::{name}(", f"npu::{name}.")):
+        if operator.schema.startswith((f"npu::{name}(", f"npu::{name}.", f"atb::{name}(")):
             return operator.definition if operator.composite else getattr(torch.ops.npu, name)
     return None

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from devicehub_npu.fused import attend, attention, layers, losses, quantization, routing
+from devicehub_npu.fused import attend, attention, inference, layers, losses, quantization, routing
 
 BFLOAT16 = 15  # torch_npu's schemas take a dtype by torch's number for it
 
@@ -80,6 +80,7 @@ def _in_order(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 DEFINITIONS = {
+    **{f"npu::{name}": inference.for_parity(name) for name in inference.OPTIONS},
     **dict.fromkeys(["npu::npu_fusion_attention", "npu::npu_fusion_attention_v3"], _attend),
     "npu::npu_fusion_attention_grad": _attend_backward,
     "npu::npu_fusion_attention_grad_v3": _attend_backward,
