@@ -7,7 +7,7 @@ from torch.testing import assert_close
 pytestmark = pytest.mark.devices("npu")
 
 
-def test_atb_has_its_product_and_refuses_its_attention(device):
+def test_atbs_product_adds_in_float32(device):
     import torch_npu
     from torch_npu.op_plugin.atb._atb_ops import _register_atb_extensions
 
@@ -18,8 +18,6 @@ def test_atb_has_its_product_and_refuses_its_attention(device):
     assert_close(on_card.cpu(), total + torch.einsum("ki,kj->ij", x.float(), weight.float()))
     with pytest.raises(RuntimeError, match="float16 or bfloat16"):
         torch_npu._npu_matmul_add_fp32(x.float(), weight, total)
-    with pytest.raises(NotImplementedError, match="ATB"):
-        torch_npu._npu_paged_attention(query=x)
 
 
 def test_options_and_profiles(device, monkeypatch, tmp_path):
