@@ -142,6 +142,27 @@ def test_a_compiled_step_is_updated_and_a_misspelt_length_is_noticed(device, pro
 
 
 @on_npu
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_atbs_paged_attention_is_updated(device, programs, mode):
+    torch.manual_seed(0)
+    decoder, graph = programs.Decoder(), torch.npu.NPUGraph()
+    cache = [each.unflatten(-1, (2, 16)) for each in (decoder.keys, decoder.values)]
+    x, table = decoder.query, decoder.options["block_table"]
+
+    def step(changes):
+        graph.update([{"context_lens": torch.tensor(*changes.values())}])
+        graph.replay()
+
+    with mode():
+        with torch.npu.graph(graph, auto_dispatch_capture=True):
+            for _ in range(2):
+                out, lengths = torch.empty_like(x), torch.tensor([1, 1])
+                torch.ops.atb._npu_paged_attention(x, *cache, 2, 4, 0.25, table, lengths, out)
+                x = out * 2
+        decoder.decode(step, out)
+
+
+@on_npu
 def test_a_stream_can_be_told_to_wait(device):
     x, event, side = torch.ones(3, device=device), torch.npu.ExternalEvent(), torch.npu.Stream()
     side.wait_event(side.record_event())

@@ -111,11 +111,20 @@ def register_npu_graph_handler(op_names: str | Sequence[str]) -> Callable[[Any],
 _ATTENTION = ("fused_infer_attention_score", "fused_infer_attention_score_v2")
 
 
-# The overload `out` calls the inner operator, and only in inference mode is it seen itself.
+# `out` and ATB's paged attention call the inner operator. Only in inference mode are they seen.
+@register_npu_graph_handler("_npu_paged_attention.default")
 @register_npu_graph_handler([f"npu_{name}.out" for name in _ATTENTION])
 @register_npu_graph_handler([f"_{name}_into.default" for name in _ATTENTION])
 class _AttentionInto(NpuGraphOpHandler):
-    """Its lengths are keywords, which an update replaces without a spec."""
+    """CANN's lengths are keywords, which an update replaces without a spec."""
+
+    UPDATE_SPECS: ClassVar = {"_npu_paged_attention.default": [("arg", 7, "context_lens")]}
+
+    @classmethod
+    def update_args(cls, dispatch_record: Record, update_input: Mapping[str, Any]) -> None:
+        super().update_args(dispatch_record, update_input)
+        if "context_lens" in update_input and "actual_seq_lengths_kv" in dispatch_record.kwargs:
+            dispatch_record.kwargs["actual_seq_lengths_kv"] = update_input["context_lens"].tolist()
 
 
 @register_npu_graph_handler([f"npu_{name}.default" for name in _ATTENTION])
@@ -174,7 +183,8 @@ class UpdatableCalls(TorchDispatchMode):
             record.kwargs.update({key: changes[key] for key in changes if key in record.kwargs})
             _handlers[name].update_args(record, changes)
             # Only of its own handler is it known which keys it reads.
-            unused -= set(record.kwargs if _handlers[name] is _AttentionInto else changes)
+            known = [*record.kwargs, "context_lens"]
+            unused -= set(known if _handlers[name] is _AttentionInto else changes)
             _launch_again(record)
         if unused:
             warnings.warn(
