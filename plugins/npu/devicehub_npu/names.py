@@ -46,8 +46,7 @@ DIFFERENT: list[tuple[str, str, str]] = [
     (
         "torch_npu.op_plugin.atb._atb_ops",
         "_register_atb_extensions",
-        "ATB is never loaded. `_npu_matmul_add_fp32` is computed without it, and "
-        "`_npu_paged_attention` raises an error when it is called",
+        "ATB is never loaded. `_npu_matmul_add_fp32` and its attention are computed without it",
     ),
     (
         "torchair",
