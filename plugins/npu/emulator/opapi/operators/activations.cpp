@@ -165,6 +165,11 @@ ACLNN(Swish, elementwise({FLOATS}),
       [](In x, OptScalar beta, Out) { return x * (x * beta.value_or(1)).sigmoid(); });
 ACLNN(SwishBackward, elementwise({FLOATS}),
       [](In grad, In x, OptScalar beta, Out) { return swishGradient(grad, x, beta.value_or(1)); });
+// npu_silu and its gradient, which names no scale.
+LEGACY(Swish, "scale", takes({FLOATS}),
+       [](In x, Out, float scale) { return x * (x * scale).sigmoid(); });
+LEGACY(SwishGrad, "", takes({FLOATS}),
+       [](In grad, In x, In, Out) { return at::silu_backward(grad, x); });
 ACLNN_TWINS(Mish, elementwise({FLOATS}).check(agree::allInDtype),
             [](In x, Out) { return at::mish(x); });
 ACLNN(MishBackward, elementwise({FLOATS}),

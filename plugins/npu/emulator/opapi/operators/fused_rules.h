@@ -14,6 +14,6 @@ void requireFirstDtypeThroughout(const Call& call, Status status);
 void halvesForGate(const Call& call);
 void suitsRouting(const Call& call);
 
-void suitsInitRouting(const Call& call);
+void suitsClippedGate(const Call& call);
 
 }  // namespace emulator

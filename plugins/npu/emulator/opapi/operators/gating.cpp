@@ -1,4 +1,5 @@
 // Choosing each token's experts from the router's logits.
+#include <ATen/ops/arange.h>
 #include <ATen/ops/ones_like.h>
 
 #include <cmath>
@@ -42,6 +43,19 @@ void suitsGating(const Call& call) {
   if (number(8)) agree::withShape(call, {13}, {tokens, experts});
 }
 
+void suitsSoftmaxGating(const Call& call) {
+  constexpr int64_t kMostChosen = 1024;
+  const Layout& x = call.tensor(0);
+  const int64_t k = call.arguments[2].word.integer;
+  require(x.numel() > 0 && 0 < k && k <= std::min(x.shape.back(), kMostChosen), byTiling(call),
+          "it chooses 1 to ", kMostChosen, " experts, and cannot choose ", k, " from ", x.shape);
+  Shape shape(x.shape.begin(), x.shape.end() - 1);
+  agree::withShape(call, {1}, shape);
+  shape.push_back(k);
+  agree::withShape(call, {3, 4, 5}, shape);
+  agree::inDtype<0, 3>(call);
+}
+
 }  // namespace
 
 // The bias sways the choice, but not the weights. Only sigmoids are scaled to a sum of one.
@@ -55,6 +69,18 @@ ACLNN(MoeGatingTopK,
         Tensor weights = scores.gather(1, chosen);
         if (sigmoid) weights /= weights.sum(1, true) + epsilon;
         return std::tuple(weights * factor, chosen, with_scores ? scores : Tensor());
+      });
+
+// A finished token gets an expert past the last. The third result numbers the choices, every
+// token's first choice first.
+ACLNN(MoeGatingTopKSoftmax,
+      takes({FLOATS, BOOL, FLOATS, I32}).rank(2, 3).generated().check(suitsSoftmaxGating),
+      [](In x, Opt finished, int64_t k, Out, Out, Out) {
+        const Tensor scores = x.softmax(-1), chosen = bestPlaces(scores, k);
+        return std::tuple(
+            scores.gather(-1, chosen),
+            finished ? chosen.masked_fill(finished->unsqueeze(-1), x.size(-1)) : chosen,
+            at::arange(chosen.numel()).view({k, -1}).t().reshape(chosen.sizes()));
       });
 
 }  // namespace emulator

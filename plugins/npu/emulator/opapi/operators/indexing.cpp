@@ -18,6 +18,18 @@ c10::List<std::optional<Tensor>> indexList(List indices) {
   return list;
 }
 
+void suitsScatterNd(const Call& call) {
+  const Shape &x = call.tensor(0).shape, &indices = call.tensor(1).shape;
+  agree::inDtype<0, 2>(call);
+  require(call.tensor(0).dtype != kInt32 || settings.cann >= kCann90, kRefused,
+          "it updates int32 since CANN 9.0");
+  require(!indices.empty() && indices.back() <= std::ssize(x), byTiling(call), indices,
+          " cannot hold indices into ", x);
+  Shape updates(indices.begin(), indices.end() - 1);
+  updates.insert(updates.end(), x.begin() + indices.back(), x.end());
+  agree::withShape(call, {2}, updates);
+}
+
 Text reductionName(int64_t code, int64_t most) {
   require(1 <= code && code <= most, kRefused, "there is no reduction ", code);
   return std::array{"sum", "prod", "amax", "amin", "mean"}[code - 1];
@@ -214,9 +226,15 @@ ACLNN_TWINS(ScatterReduce, takes({F32, INDEX, F32}).inPlace(STANDARD),
               return x.scatter_reduce(dim, wide(index), source, reductionName(reduce, 5),
                                       with_self);
             });
-ACLNN(ScatterNdUpdate, moves({FLOATS | INDEX | I8 | BOOL, INDEX, FLOATS | INDEX | I8 | BOOL}),
+// A negative index does not count from the end: vllm-ascend gives -1 to rows of padding.
+ACLNN(ScatterNdUpdate,
+      moves({FLOATS | INDEX | I8 | I16 | BOOL, INDEX, FLOATS | INDEX | I8 | I16 | BOOL})
+          .since(kCann90, I16)
+          .check(suitsScatterNd),
       [](InOut x, In indices, In updates) {
-        x.index_put_(indexList(indices.unbind(-1)), updates);
+        if (indices.numel() == 0) return;
+        const Tensor used = (indices >= 0).all(-1);
+        x.index_put_(indexList(indices.index({used}).unbind(-1)), updates.index({used}));
       });
 ACLNN(InplaceMaskedFillScalar, pointwise({FLOATS | INDEX | I8 | BOOL, BOOL}),
       [](InOut x, In mask, Scalar value) {

@@ -211,6 +211,13 @@ ACLNN(RmsNorm,
           .check(normWeightSuits<0, 1>)
           .check(rmsEpsIsNotNegative<2>),
       [](In x, In gamma, double eps, Out, Out) { return rmsNorm(x, gamma, eps); });
+ACLNN(GemmaRmsNorm,
+      takes({FLOATS, FLOATS, FLOATS, F32})
+          .rank(1, 8)
+          .generated()
+          .check(agree::inDtype<0, 1, 3>)
+          .check(rmsEpsIsNotNegative<2>),
+      [](In x, In gamma, double eps, Out, Out) { return rmsNorm(x, gamma + 1, eps); });
 ACLNN(AddRmsNorm,
       takes({FLOATS, FLOATS, FLOATS, FLOATS, F32, FLOATS})
           .rank(1, 8)

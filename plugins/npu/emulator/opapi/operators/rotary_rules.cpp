@@ -1,5 +1,6 @@
 #include "opapi/operators/rotary_rules.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "nnopbase/agreement.h"
@@ -7,6 +8,9 @@
 
 namespace emulator {
 namespace {
+
+// The two parts of a token in latent attention.
+constexpr int64_t kLatentNormal = 512, kLatentRotated = 64;
 
 // Packed tokens come without a batch.
 Shape rotaryShape(const Layout& tensor) {
@@ -97,6 +101,82 @@ void suitsCachedRotary(const Call& call) {
   require(!sectioned || (areKnownSections(sections, cache_mode) &&
                          2 * std::reduce(sections.begin(), sections.end()) == turned),
           kRefused, "an A2 has no sections ", sections, " for ", turned / 2, " pairs in this mode");
+}
+
+void suitsRotaryInPlace(const Call& call) {
+  constexpr int64_t kBsnd = 1, kTnd = 4;
+  const Status status = byTiling(call);
+  const bool recent = settings.cann >= kCann90;
+  const int64_t layout = call.arguments[4].word.integer;
+  requireFirstDtypeThroughout(call, status);
+  require(layout == kBsnd || (layout == kTnd && recent), status, "there is no layout ", layout);
+  const Shape &query = call.tensor(0).shape, &cos = call.tensor(2).shape;
+  for (const Layout& tensor : call.tensors) {
+    require(tensor.rank() == (layout == kBsnd ? 4 : 3) && tensor.numel() > 0 &&
+                std::equal(query.begin(), query.end() - 2, tensor.shape.begin()),
+            status, tensor.shape, " does not have the tokens of ", query, " in this layout");
+    require(tensor.shape.back() == 128 || (tensor.shape.back() == 64 && recent), status,
+            "a head must have 128 elements, or 64 since CANN 9.0");
+  }
+  require(cos == call.tensor(3).shape && cos.end()[-2] == 1 && cos.back() <= query.back() &&
+              call.tensor(1).shape.back() == query.back(),
+          status, "all heads must be alike, and share the factors");
+  // Not a refusal, since CANN makes none.
+  require(!call.arguments[5].present || call.arguments[5].string == "half", kUnsupported,
+          "an A2 would rotate by halves all the same");
+}
+
+void suitsInterleavedRotary(const Call& call) {
+  const Shape &x = call.tensor(0).shape, &cos = call.tensor(1).shape;
+  requireFirstDtypeThroughout(call, byTiling(call));
+  require(x[3] == kLatentRotated && product(x) > 0 && cos == call.tensor(2).shape &&
+              (cos == Shape{x[0], 1, x[2], x[3]} || cos == Shape{x[0], 1, 1, x[3]}),
+          byTiling(call), "it takes heads of ", kLatentRotated, ", which share the factors");
+  agree::inShape<0, 3>(call);
+}
+
+LatentMode latentMode(std::string_view name) {
+  const bool by_blocks = name == "PA_BLK_BNSD" || name == "PA_BLK_NZ",
+             paged = by_blocks || name == "PA" || name == "PA_BNSD" || name == "PA_NZ";
+  // Not a refusal, since CANN makes none.
+  require(paged || name == "Norm" || name.empty(), kUnsupported, "a card would take cache mode ",
+          name, " for Norm");
+  return {paged, by_blocks, name.ends_with("NZ")};
+}
+
+void suitsLatentCache(const Call& call) {
+  const Status status = byTiling(call);
+  const auto given = [&](size_t argument) { return call.arguments[argument].present; };
+  const LatentMode mode = latentMode(call.arguments[12].string);
+  const Layout& kv = call.tensor(0);
+  const int64_t batch = kv.shape[0], tokens = kv.shape[2];
+  require(kv.shape[1] == 1 && kv.shape[3] == kLatentNormal + kLatentRotated && kv.numel() > 0,
+          status, "it takes one head of ", kLatentNormal, " + ", kLatentRotated, " elements");
+  agree::inDtype<0, 1, 2, 3, 14, 15>(call);
+  agree::withShape(call, {1}, {kLatentNormal});
+  const bool shares_factors = call.tensor(2).shape == Shape{batch, 1, 1, kLatentRotated};
+  agree::withShape(call, {2, 3}, {batch, 1, shares_factors ? 1 : tokens, kLatentRotated});
+
+  const Shape& first = call.tensor(5).shape;
+  require(first.size() == 4 && product(first) > 0, status, "a cache must have four dimensions");
+  for (const size_t i : {0, 1}) {
+    const int64_t size = i ? kLatentNormal : kLatentRotated;
+    agree::withShape(
+        call, {5 + i},
+        mode.paged ? Shape{first[0], first[1], 1, size} : Shape{batch, 1, first[2], size});
+    agree::withDtype(call.tensor(5 + i), given(7 + i) ? kInt8 : kv.dtype);
+    agree::withShape(call, {14 + i}, {batch, 1, tokens, size});
+    if (!given(7 + i)) continue;
+    require(mode.paged, status, "only a paged cache can be quantised");
+    if (call.tensor(7 + i).shape != Shape{1, size}) agree::withShape(call, {7 + i}, {size});
+  }
+  const int64_t slots = batch * (mode.by_blocks ? (tokens + first[1] - 1) / first[1] : tokens);
+  require(call.tensor(4).numel() == slots, status, "there must be ", slots, " indices");
+  // Not refusals, since CANN makes none.
+  require(!given(9) && !given(10), kUnsupported, "an A2 would ignore the offsets");
+  require(
+      !shares_factors || tokens == 1 || (!mode.by_blocks && !mode.packed && !given(7) && !given(8)),
+      kUnsupported, "in this mode a card needs factors for each token");
 }
 
 }  // namespace emulator
