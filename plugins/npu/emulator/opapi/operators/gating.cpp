@@ -27,8 +27,9 @@ void suitsGating(const Call& call) {
   const auto is_flag = [&](size_t argument) { return uint64_t(number(argument)) <= 1; };
   const int64_t tokens = call.tensor(0).shape[0], experts = call.tensor(0).shape[1], k = number(2),
                 kept = number(3), groups = number(4);
-  require(is_flag(5) && is_flag(7) && number(6) == 0, status,
-          "groupSelectMode and normType must be 0 or 1, and renorm 0");
+  require(is_flag(5) && is_flag(6) && is_flag(7), status,
+          "groupSelectMode, renorm and normType must be 0 or 1");
+  require(!number(6) || settings.cann >= kCann91, status, "renorm comes with CANN 9.1");
   require(experts <= kMostExperts && 0 < kept && kept <= groups && experts % groups == 0, status,
           "it takes up to ", kMostExperts, " experts in equal groups, and keeps some of those");
   const int64_t size = experts / groups;
@@ -58,16 +59,16 @@ void suitsSoftmaxGating(const Call& call) {
 
 }  // namespace
 
-// The bias sways the choice, but not the weights. Only sigmoids are scaled to a sum of one.
+// The bias sways the choice, but not the weights. Sigmoids are always scaled to a sum of one.
 ACLNN(MoeGatingTopK,
       takes({FLOATS, FLOATS, FLOATS, I32, F32}).rank(2, 2).generated().check(suitsGating),
-      [](In x, Opt bias, int64_t k, int64_t kept, int64_t groups, int64_t by_two, int64_t,
+      [](In x, Opt bias, int64_t k, int64_t kept, int64_t groups, int64_t by_two, int64_t renorm,
          int64_t sigmoid, bool with_scores, double factor, double epsilon, Out, Out, Out) {
         const Tensor scores = sigmoid ? x.sigmoid() : x.softmax(1);
         const Tensor chosen =
             bestPlaces(withinBestGroups(bias ? scores + *bias : scores, kept, groups, by_two), k);
         Tensor weights = scores.gather(1, chosen);
-        if (sigmoid) weights /= weights.sum(1, true) + epsilon;
+        if (sigmoid || renorm) weights /= weights.sum(1, true) + epsilon;
         return std::tuple(weights * factor, chosen, with_scores ? scores : Tensor());
       });
 
