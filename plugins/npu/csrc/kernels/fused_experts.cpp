@@ -15,9 +15,6 @@ const auto Unpermute =
 const auto UnpermuteGrad =
     aclnn<In, In, Aux, Aux, Flag, Ints, Out, AuxOut>("MoeTokenUnpermuteGrad", kCoreFloats, 2)
         .generated();
-const auto InitRouting =
-    aclnn<In, Aux, Aux, Aux, Int, Int, Int, Int, Int, Flag, Int, Ints, Int, AuxOut, AuxOut, AuxOut,
-          AuxOut>("MoeInitRoutingV3", kCoreFloats | kI8, 2);
 
 constexpr int64_t kMostChoices = 512;
 
@@ -86,38 +83,6 @@ void unpermute_grad(Plan& plan, const Tensor& permuted, const Tensor& grad, cons
   plan.call(UnpermuteGrad, {permuted, grad, places, probs, false, Dims{1}, of_tokens, of_probs});
 }
 
-// Its first versions take only these settings: every row, no capacity, and counts.
-void route(Plan& plan, const Tensor& x, const Tensor& experts, const Tensor& scale, int64_t count,
-           bool quantize, bool sources) {
-  constexpr int64_t kMostExperts = 10240, kNone = -1, kDropless = 0, kCounts = 1, kDynamic = 1;
-  check_tokens(x, false);
-  decline_if(!x.is(InitRouting->dtypes) || !experts.is(kI32) || (scale && !scale.is(kF32)),
-             "CANN's routing does not take these dtypes");
-  decline_if(experts.numel() == 0 || count > kMostExperts, "it takes 1 to 10240 experts");
-  const int64_t all = experts.numel();
-  Tensor rows = plan.make_output(quantize ? DH_INT8 : x.dtype, {all, x.sizes[1]});
-  Tensor indices = plan.make_output(DH_INT32, {all}), counts = plan.make_output(DH_INT64, {count});
-  Tensor scales = plan.make_output(DH_FLOAT32, {all});
-  plan.call(InitRouting, {x,
-                          experts,
-                          scale,
-                          {},
-                          all,
-                          kNone,
-                          count,
-                          kDropless,
-                          kCounts,
-                          true,
-                          quantize ? kDynamic : kNone,
-                          Dims{0, count},
-                          int{sources},
-                          rows,
-                          indices,
-                          counts,
-                          scales});
-  if (!quantize && !scale) plan.fill(scales, 0);
-}
-
 const Kernels kernels{
     {"npu::npu_moe_token_permute", "tokens indices num_out_tokens padded_mode", DH_MAKES_OUTPUTS,
      permute},
@@ -129,7 +94,6 @@ const Kernels kernels{
     {"npu::npu_moe_token_unpermute_grad",
      "permuted_tokens grad_unpermuted_tokens sorted_indices probs padded_mode restore_shape",
      DH_MAKES_OUTPUTS, unpermute_grad},
-    {"npu::_route", "x experts scale count quantize sources", kOwnOutputs, route},
 };
 
 }  // namespace

@@ -8,6 +8,13 @@ namespace {
 
 const auto AddRmsNorm =
     aclnn<In, In, In, Double, Out, AuxOut, Out>("AddRmsNorm", kCoreFloats).generated();
+const auto GemmaRmsNorm =
+    aclnn<In, In, Double, Out, AuxOut>("GemmaRmsNorm", kCoreFloats).generated();
+const auto FastGelu = aclnn<In, Out>("FastGelu", kCoreFloats);
+const auto FastGeluGrad = aclnn<In, In, Out>("FastGeluBackward", kCoreFloats);
+const auto ClippedSwiGlu =
+    aclnn<In, Aux, Int, Double, Double, Double, Flag, Out>("ClippedSwiglu", kCoreFloats)
+        .generated();
 const auto Rotary =
     aclnn<In, In, In, Int, Out>("RotaryPositionEmbedding", kCoreFloats, 4).generated();
 const auto RotaryGrad =
@@ -52,7 +59,12 @@ Dims rstd_sizes(const Tensor& x, const Tensor& gamma) {
 void rms_norm(Plan& plan, const Tensor& x, const Tensor& gamma, double epsilon) {
   decline_if(epsilon < 0, "CANN refuses a negative epsilon");
   Tensor y = output_like(plan, x), rstd = plan.make_output(DH_FLOAT32, rstd_sizes(x, gamma));
-  plan.call(RmsNorm, {x, gamma, epsilon, y, rstd});
+  plan.call_listed(plan.kernel.aclnn, {x, gamma, epsilon, y, rstd});
+}
+
+void gemma_rms_norm(Plan& plan, const Tensor& x, const Tensor& gamma, double epsilon) {
+  decline_if(gamma.dtype != x.dtype, "gamma has another dtype");
+  rms_norm(plan, x, gamma, epsilon);
 }
 
 void add_rms_norm(Plan& plan, const Tensor& x1, const Tensor& x2, const Tensor& gamma,
@@ -141,6 +153,23 @@ void swiglu_backward(Plan& plan, const Tensor& grad, const Tensor& x, int64_t di
   plan.call(SwiGluGrad, {grad, x, dim, output_like(plan, x)});
 }
 
+// CANN writes nothing for rows after the groups.
+void clipped_swiglu(Plan& plan, const Tensor& x, const Tensor& groups, int64_t dim, double alpha,
+                    double limit, double bias, bool interleaved) {
+  decline_if(groups && (!groups.is(kI64) || groups.rank() != 1 || groups.numel() == 0),
+             "the groups are no int64 vector");
+  Tensor out = output_like(plan, half_of(x, dim));
+  if (groups) plan.fill(out, 0);
+  plan.call(ClippedSwiGlu, {x, groups, dim, alpha, limit, bias, interleaved, out});
+}
+
+void fast_gelu(Plan& plan, const Tensor& x) { plan.call(FastGelu, {x, output_like(plan, x)}); }
+
+void fast_gelu_backward(Plan& plan, const Tensor& grad, const Tensor& x) {
+  require_alike(grad, x);
+  plan.call(FastGeluGrad, {grad, x, output_like(plan, x)});
+}
+
 int64_t checked_approximation(int64_t number) {
   decline_if(number != 0 && number != 1, "there is no such approximation");
   return number;
@@ -203,7 +232,8 @@ const Kernels kernels{
      cross_entropy},
     {"npu::_cross_entropy_backward", "grad log_prob target weight reduction ignored smoothing",
      kOwnOutputs, cross_entropy_backward},
-    {"npu::npu_rms_norm", "self gamma epsilon", kOwnOutputs, rms_norm},
+    {"npu::npu_rms_norm", "self gamma epsilon", kOwnOutputs, rms_norm, RmsNorm},
+    {"npu::npu_gemma_rms_norm", "self gamma epsilon", kOwnOutputs, gemma_rms_norm, GemmaRmsNorm},
     {"npu::npu_add_rms_norm", "x1 x2 gamma epsilon", kOwnOutputs, add_rms_norm},
     {"npu::npu_rms_norm_backward", "dy self gamma rstd", kOwnOutputs, rms_norm_backward},
     {"npu::npu_rotary_mul", "self r1 r2 rotary_mode rotate", kOwnOutputs, rotary_mul},
@@ -211,6 +241,10 @@ const Kernels kernels{
      rotary_mul_backward},
     {"npu::npu_swiglu", "self dim", DH_MAKES_OUTPUTS, swiglu},
     {"npu::npu_swiglu_backward", "grad_output self dim", DH_MAKES_OUTPUTS, swiglu_backward},
+    {"npu::npu_clipped_swiglu", "x group_index dim alpha limit bias interleaved", kOwnOutputs,
+     clipped_swiglu},
+    {"npu::npu_fast_gelu", "self", kOwnOutputs, fast_gelu},
+    {"npu::npu_fast_gelu_backward", "grad self", kOwnOutputs, fast_gelu_backward},
     {"npu::npu_geglu", "self dim approximate activate_left", kOwnOutputs, geglu},
     {"npu::npu_geglu_grad", "grad_output self gelu dim approximate activate_left", kOwnOutputs,
      geglu_grad},

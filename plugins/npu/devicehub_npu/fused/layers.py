@@ -39,6 +39,10 @@ def _rms_norm_gradients(gradients: Any, call: Any, rstd: Tensor) -> Gradients:
     return {"self": of_x, "gamma": of_gamma}
 
 
+def gemma_rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    return rms_norm(x, widened(gamma) + 1, epsilon)
+
+
 def add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, ...]:
     if x1.shape != x2.shape:
         raise RuntimeError(f"x1 {list(x1.shape)} and x2 {list(x2.shape)} must have one shape.")
@@ -58,7 +62,7 @@ def _add_rms_norm_gradients(gradients: Any, call: Any, rstd: Tensor) -> Gradient
     return {"x1": of_total, "x2": of_total, "gamma": of_gamma}
 
 
-def _quarter_turn(x: Tensor, mode: str) -> Tensor:
+def quarter_turn(x: Tensor, mode: str) -> Tensor:
     """Each pair (a, b) becomes (-b, a). Pairs span the two halves, or are neighbours."""
     if mode not in ("half", "interleave"):
         raise RuntimeError(f"rotary_mode must be 'half' or 'interleave', not {mode!r}.")
@@ -72,7 +76,7 @@ def _quarter_turn(x: Tensor, mode: str) -> Tensor:
 
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, mode: str, rotate: Tensor | None) -> Tensor:
     wide = widened(x)
-    turned = _quarter_turn(wide, mode) if rotate is None else wide @ rotate.to(wide.dtype)
+    turned = quarter_turn(wide, mode) if rotate is None else wide @ rotate.to(wide.dtype)
     cos, sin = (factor.to(x.dtype).expand_as(x) for factor in (cos, sin))
     return (wide * cos + turned * sin).to(x.dtype)
 
@@ -82,10 +86,10 @@ def rotary_mul_backward(
 ) -> tuple[Tensor, ...]:
     """Without ``x``, the gradients of the two factors are left out."""
     wide, dtype = widened(grad), grad.dtype
-    of_x = (wide * cos.to(dtype) - _quarter_turn(wide * sin.to(dtype), mode)).to(dtype)
+    of_x = (wide * cos.to(dtype) - quarter_turn(wide * sin.to(dtype), mode)).to(dtype)
     if x is None:
         return of_x, grad.new_empty(0), grad.new_empty(0)
-    of_cos, of_sin = wide * x, wide * _quarter_turn(x, mode)
+    of_cos, of_sin = wide * x, wide * quarter_turn(x, mode)
     return of_x, of_cos.sum_to_size(cos.shape).to(dtype), of_sin.sum_to_size(sin.shape).to(dtype)
 
 
@@ -172,6 +176,12 @@ OPERATORS = [
         "npu::npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd)"
         " -> (Tensor, Tensor)",
         rms_norm_backward,
+    ),
+    VendorOperator(
+        "npu::npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06)"
+        " -> (Tensor, Tensor)",
+        gemma_rms_norm,
+        side_results=(1,),
     ),
     VendorOperator(
         "npu::npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06)"
