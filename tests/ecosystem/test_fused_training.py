@@ -71,7 +71,7 @@ def test_routing_follows_a_loop_over_the_experts_in_range(device, torch_npu, pla
                 row_idx_type=sources,
                 **options,
             )
-        assert routes.native["npu::_route"] == (place == "npu")
+        assert routes.native["npu::npu_moe_init_routing_v2"] == (place == "npu")
         assert counts.tolist() == totals[kind]
         if sources:
             assert indices[:4].tolist() == chosen
@@ -145,8 +145,8 @@ INVALID = [
     ("fusion_attention_grad", QKV, {"keep_prob": 0.9}, "dropout mask again"),
     ("fusion_attention_grad", QKV, {"softmax_layout": "TND"}, "softmax_layout"),
     ("moe_init_routing_v2", (X, EXPERTS), {}, "within expert_num"),
-    ("moe_init_routing_v2", (X, EXPERTS), {"drop_pad_mode": 1}, "option drop_pad_mode"),
-    ("moe_init_routing_v2", (X, EXPERTS), {"quant_mode": 0}, "quant_mode other than"),
+    ("moe_init_routing_v2", (X, EXPERTS), {"drop_pad_mode": 1, "expert_num": 4}, "expert_capacity"),
+    ("moe_init_routing_v2", (X, EXPERTS), {"quant_mode": 2}, "quant_mode other than"),
     ("anti_quant", (X, X[0]), {}, "int8 or int32"),
     ("anti_quant", (X.int(), X[0]), {}, "each column"),
 ]
