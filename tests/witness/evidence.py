@@ -45,10 +45,24 @@ ACCEPTED_BY_SOURCE = {
 }
 
 
+# What the summary lacks, from later documents: the first release, and the parameters, T for tensor.
+UNSUMMARISED = {
+    "KvRmsNormRopeCache": ("8.5", "T T T T T T T T T T T double char* bool T T"),
+    "MoeComputeExpertTokens": ("8.5", "T int64_t T"),
+    "MoeGatingTopKSoftmax": ("8.5", "T T int64_t T T T"),
+    "MoeInitRouting": ("8.5", "T T T int64_t T T T"),
+    "RopeWithSinCosCacheV2": ("9.0", "T T T T aclIntArray* int64_t bool int64_t T T"),
+}
+
+
 @functools.cache
 def documents():
     files = sorted((SHARED / "data").glob("aclnn*.json"))
-    return {name: entry for file in files for name, entry in json.loads(file.read_text()).items()}
+    entries = {name: item for file in files for name, item in json.loads(file.read_text()).items()}
+    for name, (release, types) in UNSUMMARISED.items():
+        parameters = [("aclTensor*" if each == "T" else each, "") for each in types.split()]
+        entries.setdefault(f"aclnn{name}", {"params": parameters, "a2": True, "seen_in": release})
+    return entries
 
 
 def documented_dtypes(operator, parameter):

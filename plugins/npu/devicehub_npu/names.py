@@ -110,7 +110,28 @@ DIFFERENT: list[tuple[str, str, str]] = [
     (
         "torch_npu",
         "npu_moe_init_routing_v2",
-        "it lacks `drop_pad_mode` and static quantization, and has a gradient",
+        "it has a gradient. Experts outside the range get rows of zeros and the index -1",
+    ),
+    (
+        "torch_npu",
+        "npu_moe_gating_top_k",
+        "it lacks `norm_type` 2 and the lookup by `tid2eid`, and always gives the scores",
+    ),
+    (
+        "torch_npu",
+        "npu_kv_rmsnorm_rope_cache npu_kv_rmsnorm_rope_cache_v2",
+        "they lack `v`, and refuse the offsets, which an A2 ignores",
+    ),
+    (
+        "torch_npu",
+        "npu_apply_rotary_pos_emb",
+        "it also has `rotary_mode` interleave, but not quarter",
+    ),
+    ("torch_npu", "npu_transpose_batchmatmul", "it lacks `scale`, and unpacks a packed weight"),
+    (
+        "torch_npu",
+        "npu_scatter_nd_update npu_scatter_nd_update_",
+        "an update with a negative index is left out, which torch_npu does not document",
     ),
     ("torch_npu", "npu_bert_apply_adam", "it is not in `torch.ops`"),
     (
@@ -152,7 +173,6 @@ DIFFERENT: list[tuple[str, str, str]] = [
 ]
 
 OLD_CHIPS = "it reads the overflow flag of older chips, where an A2 gives infinities instead"
-SERVING = "operators and graph updates for serving are not implemented"
 #: The module, the names in it, and why they are missing.
 MISSING: list[tuple[str, str, str]] = [
     ("torch.npu", "get_npu_overflow_flag clear_npu_overflow_flag", OLD_CHIPS),
@@ -194,11 +214,6 @@ MISSING: list[tuple[str, str, str]] = [
         "torch.npu",
         "_launch_host_func _subscribe_report _unsubscribe_report",
         "the plugin runs no host function on a stream",
-    ),
-    (
-        "torch_npu",
-        "npu_mrope",
-        SERVING,
     ),
     ("torch_npu", "npu_cross_entropy_loss_backward", "autograd gives the loss's gradient"),
     ("torch_npu", "dynamo", "it is torchair's compiler; use `torch.compile`'s default backend"),

@@ -57,16 +57,16 @@ def _anti_quant(**a: Any) -> Any:
 
 def _init_routing(**a: Any) -> Any:
     """Only what torch_npu defines is compared."""
-    rows, indices, counts, scales = routing.init_routing(routing.route, **a)
+    rows, indices, counts, scales = routing.init_routing(**a)
     first, end = a["active_expert_range"] or (0, a["expert_num"])
     whole = ((first <= a["expert_idx"]) & (a["expert_idx"] < end)).all()
     counted = a["expert_tokens_num_flag"] and a["expert_tokens_num_type"] != routing.PAIRS
-    quantized = a["quant_mode"] == routing.DYNAMIC
+    quantized, static = a["quant_mode"] != routing.PLAIN, a["quant_mode"] == routing.STATIC
     return (
         rows if whole and not quantized else None,  # a tie may round either way
         indices if whole or a["row_idx_type"] == 0 else None,
         counts if counted else None,
-        scales if whole and (quantized or a["scale"] is not None) else None,
+        scales if whole and not static and (quantized or a["scale"] is not None) else None,
     )
 
 
