@@ -97,6 +97,11 @@ REFUSALS = [
     ("561002.*sink for each", lambda: attention(sinks=[2])),
     ("561002.*comes with scales", lambda: attention(**INT8 | {"scales": None})),
     ("561002.*single or by channel", lambda: attention(**INT8 | {"scales": (2, 32)})),
+    ("int8 query is not emulated", lambda: attention(**PADDED, dtype="int8")),
+    (
+        "int4 cache is not emulated",
+        lambda: attention(**INT8 | {"k": (2, 2, 7, 4), "stored": "int32"}),
+    ),
     ("left padding is not emulated", lambda: attention(**PADDED, padding=[1])),
     ("161002.*dtype among", lambda: scatter(dtype="float32")),
     ("561103.*need a cache of shape", lambda: scatter(cache=(3, 2, 16, 16))),

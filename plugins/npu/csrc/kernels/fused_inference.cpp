@@ -11,6 +11,7 @@ namespace npu {
 namespace {
 
 constexpr Dtypes kHalves = kF16 | kBf16;
+const Arg kAbsent;
 
 template <Parameter... Middle>
 auto fused_operator(const char* name) {
@@ -94,6 +95,9 @@ class Attention {
       decline_if(at(index).integer() > 1, "it scales an int8 cache only by channel or by token");
     decline_if(at(f_.mode).integer() == 9, "it has no tree masks");
     decline_if(packed_ && at(f_.bias).is_tensor(), "CANN would drop the mask for the bias");
+    decline_if(key_.dtype != query_.dtype && !key_.is(kI8), "its cache is as the query, or int8");
+    decline_if(f_.out >= 0 && at(f_.out).tensor().dtype != query_.dtype,
+               "it does not quantise its output");
     decline_if(key_.is(kI8) && at(f_.sinks).is_tensor(), "it has no sinks for an int8 cache");
     decline_if(heads_ <= 0 || key_heads_ <= 0 || query_.rank() != std::ssize(layout_) ||
                    value_.rank() < 3 || layout_ == "NSD",
@@ -113,27 +117,27 @@ class Attention {
                                at(f_.mask),
                                at(f_.lengths),
                                at(f_.key_lengths),
-                               {},
-                               {},
-                               {},
-                               {},
-                               {},
+                               kAbsent,
+                               kAbsent,
+                               kAbsent,
+                               kAbsent,
+                               kAbsent,
                                at(f_.scales),
                                at(f_.offsets),
                                at(f_.table),
-                               {},
-                               {},
+                               kAbsent,
+                               kAbsent,
                                at(f_.key_scale),
                                at(f_.key_offset),
                                at(f_.value_scale),
                                at(f_.value_offset),
-                               {},
-                               {},
-                               {},
+                               kAbsent,
+                               kAbsent,
+                               kAbsent,
                                at(f_.query_rope),
                                at(f_.key_rope),
-                               {}};
-    if (v4) arguments.insert(arguments.end(), {{}, at(f_.sinks)});
+                               kAbsent};
+    if (v4) arguments.insert(arguments.end(), {kAbsent, at(f_.sinks)});
     arguments.insert(arguments.end(),
                      {heads_, at(f_.scale), at(f_.before), at(f_.after), at(f_.layout),
                       at(f_.key_heads), at(f_.mode), at(f_.precision), at(f_.block_size),
@@ -158,11 +162,11 @@ class Attention {
                         at(f_.mask),
                         list_or_empty(f_.lengths),
                         list_or_empty(f_.key_lengths),
-                        {},
-                        {},
-                        {},
-                        {},
-                        {},
+                        kAbsent,
+                        kAbsent,
+                        kAbsent,
+                        kAbsent,
+                        kAbsent,
                         heads_,
                         at(f_.scale),
                         at(f_.before),
@@ -176,28 +180,12 @@ class Attention {
   }
 
   void incre() {
-    plan_.call(Incre, {query_,
-                       key_,
-                       value_,
-                       at(f_.bias),
-                       at(f_.mask),
-                       at(f_.lengths),
-                       {},
-                       {},
-                       {},
-                       {},
-                       {},
-                       at(f_.scales),
-                       at(f_.offsets),
-                       at(f_.table),
-                       {},
-                       heads_,
-                       at(f_.scale),
-                       at(f_.layout),
-                       at(f_.key_heads),
-                       at(f_.block_size),
-                       at(f_.precision),
-                       make_output()});
+    plan_.call(Incre, {query_,           key_,           value_,           at(f_.bias),
+                       at(f_.mask),      at(f_.lengths), kAbsent,          kAbsent,
+                       kAbsent,          kAbsent,        kAbsent,          at(f_.scales),
+                       at(f_.offsets),   at(f_.table),   kAbsent,          heads_,
+                       at(f_.scale),     at(f_.layout),  at(f_.key_heads), at(f_.block_size),
+                       at(f_.precision), make_output()});
   }
 
  private:

@@ -45,6 +45,7 @@ enum Name {
   // Tensors that are not emulated. Each name stands for several.
   kInt8Query,
   kInt8Output,
+  kInt8Rope,
   kLeftPadding,
   kPrefix,
 };

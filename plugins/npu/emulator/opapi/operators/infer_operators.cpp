@@ -42,17 +42,19 @@ consteval auto typeOf() {
     return type_identity<int64_t>();
 }
 
-// None for what is not a tensor.
+// None for what is not a tensor. An int32 cache holds int4.
 constexpr Dtypes dtypesOf(Name name, bool lists) {
-  if (name == kKey || name == kValue) return kHalves | (lists ? I8 : 0);
+  if (name == kKey || name == kValue) return kHalves | I8 | (lists ? I32 : 0);
+  if (name == kQuery || name == kOut || name == kPrefix) return kHalves | I8;
   if (name == kMask) return BOOL | BYTES;
   if (name == kTable) return I32;
   // CANN does not look at a logsumexp that was not asked for.
   if (name == kLse) return FLOATS;
-  if (name <= kOut || name == kPrefix) return kHalves;
-  if (name <= kValueOffset) return FLOATS;
+  if (name < kOut) return kHalves;
+  if (name <= kValueOffset || name == kInt8Rope) return FLOATS;
   if (name == kLeftPadding) return I64;
-  return name >= kInt8Query ? F32 : 0;
+  if (name == kInt8Output) return F32 | BF16;
+  return name == kInt8Query ? F32 : 0;
 }
 
 // An operator, by the names of its parameters.
@@ -78,7 +80,7 @@ template <Name... rest>
 using Fused = Form<true, kQuery, kKey, kValue, kBias, kMask, kQueryLengths, kKeyLengths, kInt8Query,
                    kInt8Query, kInt8Query, kInt8Output, kInt8Output, kScales, kOffsets, kTable,
                    kLeftPadding, kLeftPadding, kKeyScale, kKeyOffset, kValueScale, kValueOffset,
-                   kPrefix, kPrefix, kPrefixLength, kQueryRope, kKeyRope, kInt8Query, rest...>;
+                   kPrefix, kPrefix, kPrefixLength, kQueryRope, kKeyRope, kInt8Rope, rest...>;
 using V3 = Fused<kHeads, kScale, kBefore, kAfter, kLayout, kKeyHeads, kMode, kPrecision, kBlockSize,
                  kScalesMode, kWantsLse, kKeyScaleMode, kValueScaleMode, kOut, kLse>;
 using V4 = Fused<kInt8Query, kSinks, kHeads, kScale, kBefore, kAfter, kLayout, kKeyHeads, kMode,

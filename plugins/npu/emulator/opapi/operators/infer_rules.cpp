@@ -43,10 +43,13 @@ class Check {
   void refuseUnemulated() const {
     constexpr std::pair<Name, const char*> kUnemulated[] = {{kInt8Query, "a quantised query"},
                                                             {kInt8Output, "a quantised output"},
+                                                            {kInt8Rope, "a quantised keyRope"},
                                                             {kLeftPadding, "left padding"},
                                                             {kPrefix, "a shared prefix"}};
     for (const auto& [name, what] : kUnemulated)
       require(!r_.tensor(name), kInternal, what, " is not emulated");
+    require(dtype_ != kInt8, kInternal, "an int8 query is not emulated");
+    require(r_.tensor(kKey)->dtype != kInt32, kInternal, "an int4 cache is not emulated");
     require(r_.sparsity.mode != 9, kInternal, "a tree mask is not emulated");
     require(!r_.packed || !r_.tensor(kBias), kInternal, "a bias in layout ", layouts_,
             " is not emulated");
@@ -54,8 +57,8 @@ class Check {
 
   void checkTensors() const {
     const DataType of_key = r_.tensor(kKey)->dtype;
-    need((quantised_ || of_key == dtype_) && r_.tensor(kValue)->dtype == of_key &&
-             r_.tensor(kOut)->dtype == dtype_,
+    need((of_key == dtype_ || (quantised_ && r_.takes(kTable))) &&
+             r_.tensor(kValue)->dtype == of_key && r_.tensor(kOut)->dtype == dtype_,
          "query, key, value and output differ in dtype");
     need(quantised_ == (r_.tensor(kScales) || r_.tensor(kKeyScale)),
          "an int8 cache, and no other, comes with scales");

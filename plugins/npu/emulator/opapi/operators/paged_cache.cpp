@@ -139,6 +139,7 @@ ACLNN(ScatterPaKvCache,
 
 ACLNN(GatherPaKvCache,
       moves({kPageable, kPageable, I32, I32, kPageable, kPageable, I32})
+          .rank(4, 4)
           .packed({0, 1})
           .check(suitsPagedGather),
       [](RawIn key_cache, RawIn value_cache, In table, In given, InOut key, InOut value,
