@@ -89,6 +89,18 @@ def test_tokens_after_the_last_sequence_get_zeros(device):
     assert (lse[5:] == math.inf).all()
 
 
+def test_room_is_made_for_the_results(device):
+    import torch_npu
+
+    query, _, value, options = mirror(CASES["decode"].arguments, device)
+    names = "input_layout", "block_table", "num_heads", "num_key_value_heads"
+    room = torch_npu._npu_fused_infer_attention_score_infer_output(
+        query, value, softmax_lse_flag=True, **{name: options[name] for name in names}
+    )
+    results = attend("decode", device, softmax_lse_flag=True)
+    assert [(x.shape, x.dtype) for x in room] == [(x.shape, x.dtype) for x in results]
+
+
 def decode_step(query, key, caches, slots, table, length):
     import torch_npu
 

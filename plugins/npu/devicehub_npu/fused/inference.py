@@ -76,6 +76,22 @@ OPTIONS = {
         "int num_key_value_heads=0, int block_size=0, int inner_precise=1",
     ),
 }
+#: Of the operators that only make room for the results.
+OUTPUT_OPTIONS = {
+    FUSED: (
+        'str input_layout="BSH"',
+        _optional("quant_scale2 block_table"),
+        "int num_heads=1, int num_key_value_heads=0, bool softmax_lse_flag=False",
+        _optional("query_rope"),
+    ),
+    f"{FUSED}_v2": (
+        _optional("query_dtype value_dtype", "int"),
+        'str input_layout="BSH"',
+        _optional("quant_scale_out block_table"),
+        "int num_query_heads=1, int num_key_value_heads=0, bool return_softmax_lse=False",
+        "Tensor? query_rope=None, int? out_dtype=None",
+    ),
+}
 
 
 def request(name: str, *inputs: Tensor, **options: Any) -> tuple[infer.Request, bool]:
@@ -168,7 +184,7 @@ def for_parity(name: str) -> Callable[..., Any]:
 
 
 def _forms_for_graphs(name: str, options: str) -> list[VendorOperator]:
-    """The overload that writes to given tensors, and the workspace that it is given."""
+    """The overload that writes to given tensors, and what makes those and its workspace."""
     inner = f"{name.removeprefix('npu')}_into"
 
     def into(query: Tensor, key: Tensor, value: Tensor, *outs: Tensor, **given: Any) -> None:
@@ -192,6 +208,9 @@ def _forms_for_graphs(name: str, options: str) -> list[VendorOperator]:
         """It is empty: the plugin gives CANN the workspace that each call needs."""
         return query.new_empty(0)
 
+    def outputs(query: Tensor, value: Tensor, **given: Any) -> Any:
+        return _attention(name, _uncomputed)(query, value, value, **given)
+
     return [
         VendorOperator(
             f"npu::{name}.out({INPUTS}, *, {options}, Tensor? workspace=None, Tensor[] out)"
@@ -207,6 +226,12 @@ def _forms_for_graphs(name: str, options: str) -> list[VendorOperator]:
         VendorOperator(
             f"npu::_{name}_get_max_workspace({INPUTS}, *, {options}) -> Tensor",
             workspace,
+            composite=True,
+        ),
+        VendorOperator(
+            f"npu::_{name}_infer_output(Tensor query, Tensor value, *,"
+            f" {', '.join(OUTPUT_OPTIONS[name])}) -> (Tensor, Tensor)",
+            outputs,
             composite=True,
         ),
     ]
