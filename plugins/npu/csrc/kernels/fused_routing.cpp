@@ -83,7 +83,7 @@ void check_route_scales(const Tensor& x, const Tensor& scale, const Tensor& offs
       "static quantization takes a scale and an offset, and no other mode takes an offset");
 }
 
-// What CANN leaves unwritten is filled first, and the counts are always asked for.
+// What CANN leaves unwritten is zeroed first, and the counts are always asked for.
 void route(Plan& plan, const Tensor& x, const Tensor& experts, const Tensor& scale,
            const Tensor& offset, int64_t active, int64_t capacity, int64_t count, int64_t padded,
            int64_t count_type, bool counted, int64_t quantization, const Dims& given_range,
@@ -118,7 +118,6 @@ void route(Plan& plan, const Tensor& x, const Tensor& experts, const Tensor& sca
   Tensor counts = plan.make_output(DH_INT64, count_type == kPairs ? Dims{count, 2} : Dims{span});
   Tensor scales = plan.make_output(DH_FLOAT32, {rows.numel() / size});
   if (!whole) plan.fill(rows, 0);
-  if (!whole && sources) plan.fill(indices, -1);
   if (count_type == kPairs) plan.fill(counts, 0);
   if (!whole || quantization == kStatic || (quantization == kPlain && !scale)) plan.fill(scales, 0);
   plan.call(Route, {x, experts, scale, offset, active, capacity, count, padded, count_type, true,

@@ -90,7 +90,7 @@ def init_routing(
 ) -> tuple[Tensor, ...]:
     """The rows, each choice's row or else each row's choice, the counts, and the rows' scales.
 
-    Experts outside the range, whose rows torch_npu leaves undefined, get zeros and the index -1.
+    The rows of experts outside the range, which torch_npu leaves undefined, come last as zeros.
     """
     name = "npu_moe_init_routing_v2"
     retyped = x_dtype is not None and DTYPES.get(x_dtype) != x.dtype
@@ -102,6 +102,9 @@ def init_routing(
     check(name, 0 <= first < end <= expert_num, "active_expert_range must lie within expert_num")
     known = expert_tokens_num_type in (RUNNING_TOTALS, COUNTS, PAIRS) and row_idx_type in (0, 1)
     check(name, known, "expert_tokens_num_type is 0, 1 or 2, and row_idx_type 0 or 1")
+
+    if x.shape[0] == 0 and quant_mode != STATIC:
+        scale = None  # as in torch_npu, whose own test passes one of the wrong shape
 
     # The choices outside the range get an expert past its last.
     span, experts = end - first, expert_idx.flatten().long()
@@ -124,8 +127,7 @@ def init_routing(
         paired = expert_tokens_num_type == PAIRS
         counts = _pairs(counts, first, expert_num) if paired else counts.cumsum(0)
     kept = active_num if active_num > 0 else None
-    indices = order.masked_fill(outside, -1) if row_idx_type else places
-    return rows[:kept], indices.int(), counts, scales[:kept]
+    return rows[:kept], (order if row_idx_type else places).int(), counts, scales[:kept]
 
 
 def route_numbered(

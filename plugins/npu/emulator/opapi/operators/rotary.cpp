@@ -1,6 +1,5 @@
 // Rotary position embedding, in its several forms.
 #include <ATen/ops/arange.h>
-#include <ATen/ops/rms_norm.h>
 #include <ATen/ops/stack.h>
 
 #include "opapi/operators/quantisation.h"
@@ -132,7 +131,8 @@ ACLNN(KvRmsNormRopeCache,
          bool with_outputs, Out, Out) {
         const LatentMode mode = latentMode(mode_name);
         const Tensors parts = kv.to(at::kFloat).split(gamma.numel(), -1);
-        const Tensor normal = at::rms_norm(parts[0], gamma.sizes(), {}, epsilon) * gamma,
+        const Tensor normal =
+                         parts[0] / (parts[0].square().mean(-1, true) + epsilon).sqrt() * gamma,
                      turned = rotatedIntoHalves(parts[1], cos, sin);
         writeLatents(rotated_cache, turned, rotated_scale, index, mode);
         writeLatents(normal_cache, normal, normal_scale, index, mode);

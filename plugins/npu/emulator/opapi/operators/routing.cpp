@@ -33,8 +33,8 @@ std::pair<Tensor, Tensor> routedRows(In x, In tokens, In experts, int64_t span, 
 
 }  // namespace
 
-// Without a capacity it writes only the rows, or sources, of the experts in the range. It writes
-// no scales unless it is given or makes some.
+// Without a capacity it writes only the rows of the experts in the range. It writes no scales
+// unless it is given or makes some.
 ACLNN(MoeInitRoutingV3,
       moves({FLOATS | I8, I32, F32, F32, FLOATS | I8, I32, I64, F32})
           .rank(2, 2)
@@ -58,11 +58,8 @@ ACLNN(MoeInitRoutingV3,
           kept = kept.masked_select(turns < capacity);
         }
         const Tensor choices = order.index_select(0, kept);
-        if (index_type) {
-          assign(indices.slice(0, 0, choices.numel()), choices);
-        } else {
-          assign(indices, order.new_full(order.sizes(), -1).index_copy(0, choices, places));
-        }
+        const Tensor nowhere = order.new_full(order.sizes(), -1);
+        assign(indices, index_type ? order : nowhere.index_copy(0, choices, places));
 
         const auto [tokens, factors] =
             routedRows(x, choices.floor_divide(experts.size(1)), own.index_select(0, kept),
