@@ -1,5 +1,7 @@
 """Small steps of generating a token, beside loops and einsum."""
 
+import itertools
+
 import torch
 from serving.cases import Case
 from serving.quantized import nz
@@ -57,10 +59,36 @@ def products(name, equation, x, weight, packed=False, **options):
     return Case(f"transpose_batchmatmul.{name}", call, plain, (x, weight))
 
 
+def delta_rule(name, g):
+    """Two key heads serve four value heads, in sequences of three tokens and of two."""
+
+    def call(torch_npu, q, k, v, beta, states, lengths, g):
+        return torch_npu.npu_chunk_gated_delta_rule(
+            q, k, v, beta=beta, initial_state=states, actual_seq_lengths=lengths, scale=0.5, g=g
+        )
+
+    def plain(*tensors):
+        q, k, v, beta, states = (x.float() for x in tensors[:5])
+        out = torch.empty_like(v)
+        for (t, sequence), head in itertools.product(enumerate([0, 0, 0, 1, 1]), range(4)):
+            key, strength, state = k[t, head // 2], beta[t, head], states[sequence, head]
+            decay, erased = 1 if g is None else g[t, head].exp(), strength * key.outer(key)
+            state.copy_(decay * state @ (torch.eye(8) - erased) + strength * v[t, head].outer(key))
+            out[t, head] = state @ q[t, head // 2] / 2
+        return out.bfloat16(), states.bfloat16()
+
+    floats = data(5, 2, 8), data(5, 2, 8, seed=1) / 3, data(4, 5, 6).transpose(0, 1)
+    floats += data(5, 4).sigmoid(), data(2, 4, 6, 8)
+    arguments = *(x.bfloat16() for x in floats), torch.tensor([3, 2], dtype=torch.int32), g
+    return Case(f"chunk_gated_delta_rule.{name}", call, plain, arguments)
+
+
 LOGITS, WEIGHT, TOKENS_FIRST = data(4, 24), data(4, 16, 32, seed=1), {"perm_x1": (1, 0, 2)}
 P, K = torch.tensor([0.9, 0.0, 0.5, 1.0]), torch.tensor([5, 24, 1, 9], dtype=torch.int32)
 
 CASES = [
+    delta_rule("decaying", -data(5, 4, seed=2).sigmoid()),
+    delta_rule("lasting", None),
     Case("top_k_top_p.both", filtered, filtered_plainly, (LOGITS, P, K)),
     Case("top_k_top_p.ties", filtered, filtered_plainly, (LOGITS.round().half(), None, K)),
     Case(

@@ -65,6 +65,7 @@ def test_a_call_without_a_kernel_gets_the_definition(device, torch_npu, name, ar
 
 ROUTED = {"expert_num": 4}
 INVALID = [
+    ("chunk_gated_delta_rule", [HEADS[0]] * 3, {}, "it needs beta"),
     ("top_k_top_p", (X,), {}, "p, k or both"),
     ("top_k_top_p", (X, X[0]), {}, "an entry for each row"),
     ("top_k_top_p", (X, None, X[:, 0]), {}, "p comes before it"),

@@ -5,7 +5,7 @@ Each function gives a call that is accepted, and each refusal changes one thing 
 
 import pytest
 from emulator import client
-from emulator.client import Tensor, check_refusal, longs
+from emulator.client import Tensor, bfloats, check_refusal, longs
 
 
 def halves(*shape, **view):
@@ -94,8 +94,17 @@ def scattering(columns=3, depth=1):
     return "aclnnScatterNdUpdate", Tensor([4, 3]), ints(2, depth), Tensor([2, columns])
 
 
+def delta_rule(heads=4, size=8, state="bfloat16"):
+    key, value, states = (3, 2, size), (3, heads, 8), (1, heads, 8, size)
+    inputs = *(bfloats(*shape) for shape in (key, key, value, value[:2])), Tensor(states, state)
+    return "aclnnChunkGatedDeltaRule", *inputs, ints(1), None, 1, bfloats(*value), bfloats(*states)
+
+
 SECTIONS = {"turned": 128, "positions": (4, 2), "sections": [16] * 4}
 REFUSED = [
+    (delta_rule, {"heads": 3}, "as many value heads"),
+    (delta_rule, {"size": 256}, "up to 128"),
+    (delta_rule, {"state": "float32"}, "dtype among"),
     (filtering, {"p": None, "k": None}, "p, k or both"),
     (filtering, {"p": "float16"}, "differ in dtype"),
     (filtering, {"k": 3}, r"shape \[2\]"),

@@ -1,4 +1,5 @@
-// Small steps of generating a token, which devicehub_npu/fused/decoding.py defines.
+// Small steps of generating a token, which devicehub_npu/fused/decoding.py and
+// delta_rule.py define.
 #include "kernel.h"
 
 namespace npu {
@@ -10,6 +11,8 @@ const auto ScatterNd =
         .since({9, 0}, kI16 | kI32);
 const auto HeadProducts = aclnn<In, In, In, Aux, Ints, Ints, Ints, MatmulMath, Int32, Out>(
     "TransposeBatchMatMul", kCoreFloats, 3);
+const auto DeltaRule =
+    aclnn<In, In, In, In, In, Aux, Aux, Float, Out, Out>("ChunkGatedDeltaRule", kBf16, 3);
 
 void top_k_top_p(Plan& plan, const Tensor& logits, const Tensor& p, const Tensor& k) {
   decline_if(logits.rank() != 2 || logits.numel() == 0 || (!p && !k), "there is nothing to filter");
@@ -65,8 +68,33 @@ void head_products(Plan& plan, const Tensor& x, const Tensor& weight, Value bias
   plan.call(HeadProducts, {x, weight, {}, {}, first, second, swapped, parts, out});
 }
 
+void delta_rule(Plan& plan, const Tensor& query, const Tensor& key, const Tensor& value,
+                const Tensor& beta, const Tensor& state, const Tensor& lengths, Value scale,
+                const Tensor& log_decay) {
+  constexpr int64_t kMostHeads = 64, kLargestHead = 128;
+  for (const Tensor* tensor : {&query, &key, &value, &beta, &state})
+    decline_if(!*tensor || !tensor->is(kBf16) || tensor->numel() == 0, "it takes bfloat16 tensors");
+  decline_if(!lengths || !lengths.is(kIndices) || lengths.rank() != 1 || scale.is_none() ||
+                 key.rank() != 3 || value.rank() != 3 || query.sizes != key.sizes,
+             "it takes tokens with heads, a vector of lengths and a scale");
+  const int64_t heads = value.sizes[1];
+  const Dims gates{key.sizes[0], heads};
+  decline_if(value.sizes[0] != key.sizes[0] || heads % key.sizes[1] || beta.sizes != gates ||
+                 (log_decay && (log_decay.sizes != gates || !log_decay.is(kCoreFloats))) ||
+                 state.sizes != Dims{lengths.numel(), heads, value.sizes[2], key.sizes[2]},
+             "the tensors do not suit each other");
+  decline_if(heads > kMostHeads || key.sizes[2] > kLargestHead || value.sizes[2] > kLargestHead,
+             "it takes up to 64 heads of up to 128 elements");
+  Tensor out = plan.make_output(value.dtype, value.sizes);
+  plan.call(DeltaRule, {query, key, value, beta, state, plan.as(DH_INT32, lengths),
+                        plan.as(DH_FLOAT32, log_decay), scale, out,
+                        plan.make_output(state.dtype, state.sizes)});
+}
+
 const Kernels kernels{
     {"npu::npu_top_k_top_p", "logits p k", kOwnOutputs, top_k_top_p},
+    {"npu::npu_chunk_gated_delta_rule",
+     "query key value beta initial_state actual_seq_lengths scale g", kOwnOutputs, delta_rule},
     {"npu::_scatter_nd_", "x indices updates", kOwnOutputs, scatter_nd},
     {"npu::npu_transpose_batchmatmul",
      "input weight bias scale perm_x1 perm_x2 perm_y batch_split_factor", kOwnOutputs,
