@@ -47,6 +47,7 @@ ACCEPTED_BY_SOURCE = {
 
 # What the summary lacks, from later documents: the first release, and the parameters, T for tensor.
 UNSUMMARISED = {
+    "ChunkGatedDeltaRule": ("9.1", "T T T T T T T float T T"),
     "KvRmsNormRopeCache": ("8.5", "T T T T T T T T T T T double char* bool T T"),
     "MoeComputeExpertTokens": ("8.5", "T int64_t T"),
     "MoeGatingTopKSoftmax": ("8.5", "T T int64_t T T T"),

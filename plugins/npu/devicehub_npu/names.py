@@ -110,7 +110,7 @@ DIFFERENT: list[tuple[str, str, str]] = [
     (
         "torch_npu",
         "npu_moe_init_routing_v2",
-        "it has a gradient. Experts outside the range get rows of zeros and the index -1",
+        "it has a gradient. Experts outside the range get rows of zeros",
     ),
     (
         "torch_npu",
@@ -125,7 +125,7 @@ DIFFERENT: list[tuple[str, str, str]] = [
     (
         "torch_npu",
         "npu_apply_rotary_pos_emb",
-        "it also has `rotary_mode` interleave, but not quarter",
+        "it has the mode interleave, but not quarter",
     ),
     ("torch_npu", "npu_transpose_batchmatmul", "it lacks `scale`, and unpacks a packed weight"),
     (
