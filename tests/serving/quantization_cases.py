@@ -1,6 +1,7 @@
-"""Between floats and small integers, alone and after a norm."""
+"""Between floats and small integers, alone and after a norm or a gate."""
 
 import torch
+import torch.nn.functional as F
 from serving.cases import Case
 from serving.quantized import (
     BFLOAT,
@@ -174,4 +175,114 @@ add(
     ),
     norm_dynamic_quant_twice,
     *norm_inputs(HALF),
+)
+add(
+    "rms_norm_quant",
+    lambda npu, x, _, *factors: npu.npu_rms_norm_quant(x, *factors, 1e-3),
+    lambda x, _, gamma, beta, s, z: saturated(normed(x, 0, gamma, beta)[0] / s + z),
+    *(*norm_inputs(HALF), scales(1, dtype=HALF), torch.tensor([-9], dtype=torch.int8)),
+)
+
+
+def by_blocks(x):
+    numbers, scales = zip(*map(by_rows, x.float().split(128, -1)), strict=True)
+    return torch.cat(numbers, -1), torch.stack(scales, -1)
+
+
+def kronecker(x, left, right):
+    y = x.double().flatten(1) @ torch.kron(left.T.double().contiguous(), right.double())
+    scale = y.abs().amax(1) * 0.75 / 7
+    return saturated(y / scale[:, None], 7).view(3, 5, 2), scale.float()
+
+
+add(
+    "dynamic_block_quant",
+    lambda npu, x: npu.npu_dynamic_block_quant(x),
+    by_blocks,
+    floats(2, 3, 200, dtype=HALF),
+)
+add(
+    "kronecker_quant",
+    lambda npu, *matrices: npu.npu_kronecker_quant(*matrices, 0.75),
+    kronecker,
+    *(floats(3, 5, 16, dtype=HALF), floats(5, 5, dtype=HALF), floats(16, 16, dtype=HALF)),
+)
+
+SIZES = torch.tensor([2, 0, 3])
+GROUP = torch.tensor([0, 0, 2, 2, 2])
+
+
+def gated(y, left):
+    first, second = y.double().chunk(2, -1)
+    return F.silu(first) * second if left else first * F.silu(second)
+
+
+def swiglu_dynamic(x, factors, ends):
+    numbers, scale = by_rows(gated(x, False) * factors[GROUP])
+    return numbers, 1 / scale
+
+
+add(
+    "swiglu_quant_dynamic",
+    lambda npu, x, s, ends: npu.npu_swiglu_quant(
+        x, smooth_scales=s, group_index=ends, quant_mode=1
+    ),
+    swiglu_dynamic,
+    *(floats(5, 48, dtype=BFLOAT), scales(3, 24, size=1), SIZES.cumsum(0).int()),
+)
+add(
+    "swiglu_quant_static_int4",
+    lambda npu, x, s, z, sizes: npu.npu_swiglu_quant(
+        x,
+        smooth_scales=s,
+        offsets=z,
+        group_index=sizes,
+        activate_left=True,
+        group_list_type=1,
+        dst_type=torch.quint4x2,
+    )[0],
+    lambda x, s, z, _: saturated(gated(x, True) * s[GROUP, None] + z[GROUP, None], 7).view(
+        torch.int8
+    ),
+    *(floats(5, 48), scales(3, size=5), floats(3), SIZES.int()),
+)
+
+SUMS = integers(5, 64, most=9999, dtype=torch.int32)
+
+
+def clamped(x, weight_scale, by_token, factors, _):
+    y = x.double() * weight_scale[GROUP] * by_token[:, None]
+    gate, value = y[:, ::2].clamp(max=3), y[:, 1::2].clamp(-3, 3)
+    return by_rows(gate * (1.5 * gate).sigmoid() * (value + 0.5) * factors[GROUP])
+
+
+def add_dequant(name, plain, **options):
+    def call(npu, x, weight_scale, by_token, factors, sizes):
+        tables = {"weight_scale": weight_scale, "quant_scale": factors, "group_index": sizes}
+        return npu.npu_dequant_swiglu_quant(
+            x, activation_scale=by_token, activate_left=True, quant_mode=1, **tables, **options
+        )
+
+    add(name, call, plain, SUMS, scales(3, 64), scales(5, size=0.1), scales(3, 32, size=1), SIZES)
+
+
+add_dequant(
+    "dequant_swiglu_quant",
+    lambda x, w, t, s, _: by_rows(gated(x.double() * w[GROUP] * t[:, None], True) * s[GROUP]),
+)
+add_dequant(
+    "dequant_swiglu_quant_clamped",
+    clamped,
+    swiglu_mode=1,
+    clamp_limit=3,
+    glu_alpha=1.5,
+    glu_bias=0.5,
+)
+add(
+    "dequant_swiglu_quant_static",
+    lambda npu, x, w, b, s, z: npu.npu_dequant_swiglu_quant(
+        x, weight_scale=w, bias=b, quant_scale=s, quant_offset=z
+    )[0],
+    lambda x, w, b, s, z: saturated(gated((x + b).double() * w, False) / s + z),
+    *(SUMS, scales(64, size=3e-4), SUMS[0].flip(0), scales(1, size=0.1), floats(1)),
 )

@@ -52,7 +52,7 @@ for name, lay in LAYOUTS.items():
         lambda npu, x, w, s, z, b, lay=lay: npu.npu_weight_quant_batchmatmul(
             x, lay(npu, w), s, z, bias=b
         ),
-        lambda x, w, s, z, b: (exact(x, (w + z.double()) * s) + b).to(HALF),
+        lambda x, w, s, z, b: (exact(x, (w + z) * s) + b).to(HALF),
         *(floats(M, K, dtype=HALF), WEIGHT, scales(N, dtype=HALF), integers(N, dtype=HALF)),
         floats(N, dtype=HALF),
     )
@@ -130,7 +130,7 @@ def add_int4(name, depth, group, transposed=False, blocked=False):
 
     def plain(x, weight, scale, offset, bias):
         rows = torch.arange(depth) // (group or depth)
-        return (exact(x, (weight + offset[rows].double()) * scale[rows]) + bias).to(BFLOAT)
+        return (exact(x, (weight + offset[rows]) * scale[rows]) + bias).to(BFLOAT)
 
     shape = -(-depth // (group or depth)), 128
     factors = scales(*shape, dtype=BFLOAT, size=0.1), nibbles(*shape, seed=8).to(BFLOAT)

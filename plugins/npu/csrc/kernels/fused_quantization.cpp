@@ -11,6 +11,10 @@ const auto DynamicQuant =
 const auto AscendQuant =
     aclnn<In, Aux, Aux, Flag, Text, Int32, Int32, AuxOut>("AscendQuantV3", kCoreFloats);
 const auto Quantize = aclnn<In, Aux, Aux, Dtype, Int32, AuxOut>("Quantize", kCoreFloats);
+const auto BlockQuant =
+    aclnn<In, Double, Text, Int, Int, Int, AuxOut, AuxOut>("DynamicBlockQuant", kHalves, 3)
+        .generated();
+const auto FlatQuant = aclnn<In, In, In, Double, AuxOut, AuxOut>("FlatQuant", kHalves, 3);
 
 // torch's numbers for its quantized dtypes, and torch_npu's for int4.
 enum : int64_t { kQint8 = 12, kQuint8 = 13, kQint32 = 14, kQuint4x2 = 16, kInt4 = 285 };
@@ -84,6 +88,35 @@ void quantize(Plan& plan, const Tensor& x, const Tensor& scale, const Tensor& ze
                           "round", facts(out.dtype).acl, axis, out});
 }
 
+void block_quant(Plan& plan, const Tensor& x, double least, std::string_view rounding,
+                 int64_t dtype, int64_t rows, int64_t columns, double largest) {
+  decline_if(x.rank() < 2 || x.numel() == 0 || least != 0 || rounding != "rint" ||
+                 dtype != DH_INT8 || rows != 1 || columns != 128 || largest != 0,
+             "an A2 rounds blocks of 1 by 128 to the nearest int8");
+  Dims blocks = x.sizes;
+  blocks[-1] = (blocks[-1] + columns - 1) / columns;
+  const Tensor out = plan.make_output(DH_INT8, x.sizes);
+  plan.call(BlockQuant, {x, least, "rint", facts(DH_INT8).acl, rows, columns, out,
+                         plan.make_output(DH_FLOAT32, blocks)});
+}
+
+void kronecker_quant(Plan& plan, const Tensor& x, const Tensor& left, const Tensor& right,
+                     Value clip, Value wanted, Value largest) {
+  const Dims& sizes = x.sizes;
+  decline_if(
+      x.rank() != 3 || x.numel() == 0 || sizes[0] > 262144 || sizes[1] > 256 || sizes[2] > 256,
+      "it takes 1 to 262144 matrices of up to 256 by 256");
+  decline_if(left.sizes != Dims{sizes[1], sizes[1]} || right.sizes != Dims{sizes[2], sizes[2]} ||
+                 left.dtype != x.dtype || right.dtype != x.dtype,
+             "the factors do not suit the input");
+  const double ratio = clip.real(1);
+  decline_if(!(ratio > 0 && ratio <= 1) || largest.real() != 0 ||
+                 (!wanted.is_none() && holder_of(wanted) != DH_INT32),
+             "an A2 lacks this option");
+  const Tensor out = make_numbers(plan, DH_INT32, sizes);
+  plan.call(FlatQuant, {x, left, right, ratio, out, plan.make_output(DH_FLOAT32, {sizes[0]})});
+}
+
 constexpr const char* kDynamicArguments =
     "input smooth_scales group_index dst_type quant_mode dst_type_max";
 
@@ -92,6 +125,11 @@ const Kernels kernels{
     {"npu::npu_dynamic_quant", kDynamicArguments, kOwnOutputs, dynamic_quant<true>},
     {"npu::npu_dynamic_quant_asymmetric", kDynamicArguments, kOwnOutputs, dynamic_quant<false>},
     {"npu::npu_quantize", "input scales zero_points dtype axis div_mode", kOwnOutputs, quantize},
+    {"npu::npu_dynamic_block_quant",
+     "x min_scale round_mode dst_type row_block_size col_block_size dst_type_max", kOwnOutputs,
+     block_quant},
+    {"npu::npu_kronecker_quant", "x kronecker_p1 kronecker_p2 clip_ratio dst_dtype dst_type_max",
+     kOwnOutputs, kronecker_quant},
 };
 
 }  // namespace

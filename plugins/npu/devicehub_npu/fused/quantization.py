@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from devicehub import formats
 from devicehub.plugin import VendorOperator
 from devicehub_npu.format_numbers import Format
-from devicehub_npu.fused.common import check, widened
+from devicehub_npu.fused.common import check, refuse_options, widened
 
 npu = torch.ops.npu
 
@@ -163,6 +164,47 @@ def quantize(
     return whole.clamp(limits.min, limits.max).to(result)
 
 
+def block_quant(
+    x: Tensor,
+    *,
+    min_scale: float,
+    round_mode: str,
+    dst_type: int,
+    row_block_size: int,
+    col_block_size: int,
+    dst_type_max: float,
+) -> tuple[Tensor, Tensor]:
+    name, size = "npu_dynamic_block_quant", 128
+    refuse_options(name, min_scale=min_scale)
+    check(name, x.dim() in (2, 3), "x must have 2 or 3 dimensions")
+    options = round_mode, dst_type, row_block_size, col_block_size, dst_type_max
+    plain = options == ("rint", 1, 1, size, 0)
+    check(name, plain, "all but int8 by 'rint' in blocks of 1 by 128 needs an Ascend 950")
+    blocks = -(-x.shape[-1] // size)
+    padded = F.pad(widened(x), (0, blocks * size - x.shape[-1]))
+    numbers, scale = quantize_rows(padded.unflatten(-1, (blocks, size)))
+    return numbers.flatten(-2)[..., : x.shape[-1]], scale
+
+
+def kronecker_quant(
+    x: Tensor,
+    left: Tensor,
+    right: Tensor,
+    clip_ratio: float | None,
+    dst_dtype: int | None,
+    dst_type_max: float | None,
+) -> tuple[Tensor, Tensor]:
+    name, ratio = "npu_kronecker_quant", 1 if clip_ratio is None else clip_ratio
+    plain = dst_dtype in (None, *INT4) and not dst_type_max
+    check(name, plain, "dst_type_max, and a dst_dtype other than int4, need an Ascend 950")
+    fits = x.dim() == 3 and (left.shape, right.shape) == tuple((n, n) for n in x.shape[1:])
+    check(name, fits, "x must be [K, M, N], kronecker_p1 [M, M] and kronecker_p2 [N, N]")
+    check(name, 0 < ratio <= 1, "clip_ratio must be above 0, and at most 1")
+    y = widened(left) @ (widened(x) @ widened(right))
+    scale = y.abs().amax((1, 2)) / (7 / ratio)
+    return narrowed(y / scale[:, None, None], torch.int32), scale.float()
+
+
 def npu_convert_weight_to_int4pack(weight: Tensor, inner_k_tiles: int = 0) -> Tensor:
     """torch_npu reserves ``inner_k_tiles``, and never reads it."""
     fits = weight.dtype == torch.int32 and weight.dim() in (2, 3)
@@ -190,6 +232,18 @@ OPERATORS = [
         "npu::npu_quantize(Tensor input, Tensor scales, Tensor? zero_points, int dtype, int axis=1,"
         " bool div_mode=True) -> Tensor",
         quantize,
+    ),
+    VendorOperator(
+        'npu::npu_dynamic_block_quant(Tensor x, *, float min_scale=0., str round_mode="rint",'
+        " int dst_type=1, int row_block_size=1, int col_block_size=128, float dst_type_max=0.)"
+        " -> (Tensor, Tensor)",
+        block_quant,
+    ),
+    VendorOperator(
+        "npu::npu_kronecker_quant(Tensor x, Tensor kronecker_p1, Tensor kronecker_p2,"
+        " float? clip_ratio=None, int? dst_dtype=None, float? dst_type_max=None)"
+        " -> (Tensor, Tensor)",
+        kronecker_quant,
     ),
     VendorOperator(
         "npu::npu_convert_weight_to_int4pack(Tensor weight, int inner_k_tiles=0) -> Tensor",

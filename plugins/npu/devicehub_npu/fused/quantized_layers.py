@@ -23,6 +23,24 @@ def _normed(x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> Te
     return y if beta is None else y + beta
 
 
+def rms_norm_quant(
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    epsilon: float,
+    *,
+    dst_dtype: int | None,
+) -> Tensor:
+    name, row = "npu_rms_norm_quant", x.shape[-1:]
+    fits = row and all(each.shape in (row, (1, *row)) for each in (gamma, beta))
+    check(name, fits, "gamma and beta must be as long as a row")
+    check(name, scale.shape == offset.shape == (1,), "scale and offset must have one entry")
+    y = _normed(widened(x), gamma.flatten(), beta.flatten(), epsilon)
+    return narrowed(y / scale + offset, holder_of(name, dst_dtype))
+
+
 def add_rms_norm_quant(
     x1: Tensor,
     x2: Tensor,
@@ -120,6 +138,11 @@ def npu_add_rms_norm_dynamic_quant(
 
 
 OPERATORS = [
+    VendorOperator(
+        "npu::npu_rms_norm_quant(Tensor x, Tensor gamma, Tensor beta, Tensor scale, Tensor offset,"
+        " float epsilon=1e-06, *, int? dst_dtype=None) -> Tensor",
+        rms_norm_quant,
+    ),
     VendorOperator(
         "npu::npu_add_rms_norm_quant(Tensor x1, Tensor x2, Tensor gamma, Tensor scales1,"
         " Tensor? zero_points1, Tensor? beta=None, Tensor? scales2=None, Tensor? zero_points2=None,"

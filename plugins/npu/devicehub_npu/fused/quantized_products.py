@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -70,8 +70,48 @@ def dequantized(numbers: Tensor, scale: Tensor, offset: Tensor | None, group_siz
             return factors.repeat_interleave(group_size, -2)[..., : numbers.shape[-2], :]
         return factors
 
-    values = numbers if offset is None else numbers + spread(widened(offset))
-    return values * spread(scale_in(scale))
+    # As in torch_npu's references: rounded at each step in float16, and once in bfloat16.
+    scale = scale if scale.is_floating_point() else scale_in(scale)
+    values = numbers.to(torch.float32 if scale.dtype == torch.bfloat16 else scale.dtype)
+    if offset is not None:
+        values = values + spread(offset)
+    return widened((values * spread(scale)).to(scale.dtype))
+
+
+class Scaling(NamedTuple):
+    """What turns a product of small integers into its result."""
+
+    scale: Tensor
+    offset: Tensor | None = None
+    bias: Tensor | None = None
+    by_token: Tensor | None = None
+    #: Against a weight of 4 bits the card takes 8 off each int8, and this is to put it back.
+    correction: Tensor | None = None
+    #: With this, the scale and offset have a row for each that many rows of the weight.
+    group_size: int = 0
+
+
+def scaled_product(left: Tensor, right: Tensor, scaling: Scaling, dtype: torch.dtype) -> Tensor:
+    """A float result is not yet rounded to ``dtype``."""
+    scale, offset, bias, by_token, correction, group_size = scaling
+    if correction is not None:
+        left = left.int() - 8
+    if group_size:
+        y = left.float() @ dequantized(
+            right, scale, None if offset is None else -offset, group_size
+        )
+    else:
+        y = integer_product(left, right)
+        if bias is not None and not bias.is_floating_point():
+            y, bias = y + bias, None
+        if not dtype.is_floating_point:
+            return y if dtype == torch.int32 else requantized(y, scale, offset)
+        y = y * scale_in(scale)
+    if correction is not None:
+        y = y + correction
+    if by_token is not None:
+        y = y * by_token.reshape(-1, 1)
+    return y if bias is None else y + bias
 
 
 def _by_column(factors: Tensor | None, columns: int) -> bool:
@@ -97,7 +137,7 @@ def quant_matmul(
     check(name, x1.dtype in INTEGERS and x1.dim() >= 2, "x1 must be a matrix of int8 or int4")
     left = unpacked(x1)
     right = weight_numbers(name, x2, left.shape[-1])
-    (m, k), n, after = left.shape[-2:], right.shape[-1], None
+    (m, k), n, correction = left.shape[-2:], right.shape[-1], None
     if pertoken_scale is not None:
         check(name, pertoken_scale.shape in ((m,), (m, 1)), f"pertoken_scale must have {m} entries")
         check(name, dtype.is_floating_point, "pertoken_scale needs a floating-point output_dtype")
@@ -108,32 +148,21 @@ def quant_matmul(
     if x1.dtype != x2.dtype:
         fits = x1.dtype == torch.int8 and offset is not None and offset.shape == (n,)
         check(name, fits and dtype.is_floating_point, "only int8 with an offset multiplies int4")
-        # The card takes 8 off each int8, and the caller's offset is to put it back.
-        left, after, offset = left.int() - 8, offset, None
+        correction, offset = offset, None
 
+    size = group_sizes[-1] if group_sizes else 0
     if group_sizes and any(group_sizes):
-        size = group_sizes[-1]
         fits = x2.dtype == torch.int32 and size > 0 and scale.shape == (-(-k // size), n)
         check(name, fits, "group_sizes needs an int4 weight, and a row of scales for each group")
         check(name, bias is None and dtype.is_floating_point, "groups give floats, without a bias")
-        y = left.float() @ dequantized(right, scale, None if offset is None else -offset, size)
     else:
         fits = _by_column(scale, n) and _by_column(offset, n)
         check(name, fits, f"scale and offset must have 1 entry, or {n}")
         check(name, offset is None or dtype == torch.int8, "only an int8 result takes an offset")
-        y = integer_product(left, right)
-        if bias is not None and exact:
-            y, bias = y + bias, None
-        if not dtype.is_floating_point:
-            return y if dtype == torch.int32 else requantized(y, scale, offset)
         if scale.dtype == torch.float32 and dtype == torch.float16 and pertoken_scale is None:
             scale = trans_quant_param(scale, None, 0)  # as in torch_npu
-        y = y * scale_in(scale)
-    if after is not None:
-        y = y + after
-    if pertoken_scale is not None:
-        y = y * pertoken_scale.reshape(m, 1)
-    return (y if bias is None else y + bias).to(dtype)
+    scaling = Scaling(scale, offset, bias, pertoken_scale, correction, size)
+    return scaled_product(left, right, scaling, dtype).to(dtype)
 
 
 def weight_quant_matmul(
@@ -165,8 +194,7 @@ def weight_quant_matmul(
     check(name, fits, f"quant_scale, quant_offset and bias must be rows of {n} entries")
     check(name, quant_scale is not None or quant_offset is None, "quant_offset needs quant_scale")
     rows = widened(x)
-    added = None if offset is None else offset.float()
-    y = rows @ dequantized(numbers, scale, added, group_size).to(rows.dtype)
+    y = rows @ dequantized(numbers, scale, offset, group_size).to(rows.dtype)
     if bias is not None:
         y = y + bias
     return y.to(x.dtype) if quant_scale is None else requantized(y, quant_scale, quant_offset)

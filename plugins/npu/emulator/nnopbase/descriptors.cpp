@@ -142,6 +142,10 @@ ACL_API TensorHandle* aclCreateTensor(const int64_t* shape, uint64_t rank, DataT
       for (uint64_t i = rank; i > 1; --i)
         layout.strides[i - 2] = layout.strides[i - 1] * shape[i - 1];
     }
+    // torch_npu goes on counting a block's row in bytes when it views packed int8 as int32.
+    if (format == kFractalNZ && dtype == kInt32 && storage_rank &&
+        layout.storage_shape.back() == 32)
+      layout.storage_shape.back() = 8;
     layout.offset = offset;
     layout.dtype = dtype;
     layout.format = format;

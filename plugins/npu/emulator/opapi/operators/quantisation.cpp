@@ -1,15 +1,10 @@
-// Between floats and small integers.
 #include "opapi/operators/quantisation.h"
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/searchsorted.h>
+#include <ATen/ops/tensor.h>
 
 namespace emulator {
-namespace {
-
-// A word has the upper 19 bits of a float32 scale, an offset of 9 bits, and a mark for signed
-// results.
-constexpr int64_t kScaleBits = 0xFFFFE000, kOffsetShift = 37, kSignedMark = int64_t{1} << 46;
 
 Tensor nibbles(In words) {
   const Tensor shifts = at::arange(28, -1, -4, at::kInt);
@@ -17,104 +12,25 @@ Tensor nibbles(In words) {
       words.dim() ? -2 : 0);
 }
 
-int64_t largestNumber(Dtype dtype) { return dtype == at::kInt ? 7 : 127; }
-
-// A vector, shaped to broadcast along an axis of `x`.
-Tensor alongAxis(In vector, In x, int64_t axis) {
-  Shape shape(x.dim(), 1);
-  if (vector.numel() != 1) shape.at(axis < 0 ? axis + x.dim() : axis) = vector.numel();
-  return vector.reshape(shape);
+bool hasMembers(const Call& call, size_t argument) {
+  const auto& members = call.arguments[argument].tensors;
+  return !members.empty() && members[0] != Argument::kAbsent && agree::given(call, argument);
 }
 
-void suitsAntiQuant(const Call& call) {
-  Shape shape = call.tensor(0).shape;
-  if (call.tensor(0).dtype == kInt32) {
-    if (shape.empty()) shape = {1};
-    shape.back() *= kNumbersInWord;
-  }
-  agree::withShape(call, {5}, shape);
-  agree::withDtype(call.tensor(5), DataType(integerArgument(call, 3)));
-  const Shape& scale = call.tensor(1).shape;
-  require(!shape.empty() && (scale == Shape{1} || scale == Shape{shape.back()}), kRefused,
-          "the scale must be a vector, of one element or one for each column");
-  require(!integerArgument(call, 4), kUnsupported, "sqrtMode is not emulated");
-}
-
-void suitsDynamicQuant(const Call& call) {
-  constexpr int64_t kMostExperts = 1024;
-  const Shape& x = call.tensor(0).shape;
-  holdsNumbers(call, 4, x);
-  agree::withShape(call, {5, 6}, {x.begin(), x.end() - 1});
-  if (!agree::given(call, 2)) return agree::withShape(call, {1}, {x.back()});
-  require(agree::given(call, 1), kUnsupported, "a card would ignore groups that have no factors");
-  const Shape& groups = call.tensor(2).shape;
-  require(groups.size() == 1, kRefused, "the ends of the groups must be a vector");
-  require(groups[0] <= kMostExperts && call.tensor(1).shape == Shape{groups[0], x.back()},
-          byTiling(call), "it takes up to ", kMostExperts, " groups, each with a row of factors");
-}
-
-void suitsAscendQuant(const Call& call) {
-  const Layout &x = call.tensor(0), &scale = call.tensor(1);
-  require(x.dtype == kFloat || x.dtype == scale.dtype, kRefused,
-          "the scale must have the dtype of a half-precision input");
-  agree::withDtype(call.tensor(7), DataType(integerArgument(call, 5)));
-  holdsNumbers(call, 7, x.shape);
-  const int64_t given = integerArgument(call, 6), axis = given < 0 ? given + x.rank() : given;
-  require(axis >= std::max<int64_t>(x.rank() - 2, 0) && axis < x.rank(), kRefused,
-          "the axis must be one of the last two");
-  require((scale.rank() == 1 || (scale.rank() == x.rank() && scale.shape[axis] == scale.numel())) &&
-              (scale.numel() == 1 || scale.numel() == x.shape[axis]),
-          kRefused, "the scale must have one element, or one for each position along the axis");
-  const Text mode = call.arguments[4].string;
-  require(mode == "round" || mode == "floor" || mode == "ceil" || mode == "trunc", kRefused,
-          "there is no rounding mode ", mode);
-}
-
-void suitsQuantize(const Call& call) {
-  const Layout &x = call.tensor(0), &scale = call.tensor(1);
-  const int64_t axis = integerArgument(call, 4);
-  agree::withDtype(call.tensor(5), DataType(integerArgument(call, 3)));
-  agree::withShape(call, {5}, x.shape);
-  require(scale.rank() == 1 &&
-              (scale.numel() == 1 || (-x.rank() <= axis && axis < x.rank() &&
-                                      scale.numel() == x.shape[(axis + x.rank()) % x.rank()])),
-          kRefused, "the scale must have one element, or one for each position along the axis");
-  if (scale.dtype == kBFloat16 || (agree::given(call, 2) && call.tensor(2).dtype == kBFloat16)) {
-    agree::inDtype<0, 1, 2>(call);
-  }
-}
-
-void suitsTransQuantParam(const Call& call) {
-  const auto isRow = [](const Layout& tensor) {
-    return tensor.numel() > 0 &&
-           (tensor.rank() == 1 || (tensor.rank() == 2 && tensor.shape[0] == 1));
+void requireDtypes(const Call& call, std::initializer_list<size_t> arguments,
+                   std::initializer_list<std::initializer_list<Dtypes>> rows, Text names) {
+  const auto fits = [&](Dtypes taken, size_t i) {
+    return taken & (hasMembers(call, i) ? only(call.tensor(i).dtype) : kNone);
   };
-  const Layout &scale = call.tensor(0), &offset = call.tensor(call.arguments[1].present);
-  require(isRow(scale) && isRow(offset) &&
-              (scale.numel() == offset.numel() || scale.numel() == 1 || offset.numel() == 1),
-          kRefused, "the scale and offset must be rows of one length, or of one element");
-  const int64_t mode = call.arguments.size() == 4 ? integerArgument(call, 2) : 0;
-  require(mode == 0 || mode == 1, kRefused, "there is no rounding mode ", mode);
-}
-
-void writeWords(In out, In scale, Opt offset, bool rounds) {
-  Tensor bits = scale.view(at::kInt).to(at::kLong);
-  if (rounds) bits = bits + 0xFFF + bits.bitwise_right_shift(13).bitwise_and(1);
-  Tensor words = bits.bitwise_and(kScaleBits).bitwise_or(kSignedMark).flatten();
-  if (offset) {
-    const Tensor number = offset->flatten().round().clamp(-256, 255).to(at::kLong);
-    words = words.bitwise_or(number.bitwise_and(0x1FF).bitwise_left_shift(kOffsetShift));
+  for (const auto& row : rows) {
+    if (std::ranges::equal(row, arguments, fits)) return;
   }
-  assign(out.view(at::kLong), scale.dim() == 2 ? words.unsqueeze(0) : words);
+  std::string given;
+  for (const size_t i : arguments) {
+    given += text(" ", hasMembers(call, i) ? nameOf(call.tensor(i).dtype) : "none");
+  }
+  fail(kRefused, "an A2 has no product for ", names, " of", given);
 }
-
-constexpr Limits kTransQuant = takes({F32, F32, FIXED_SCALES})
-                                   .rank(1, 2)
-                                   .dense({0, 1})
-                                   .generated()
-                                   .check(suitsTransQuantParam);
-
-}  // namespace
 
 bool liesTransposed(const Layout& matrices) {
   Shape shape = matrices.shape, strides = matrices.strides;
@@ -171,25 +87,31 @@ void holdsNumbers(const Call& call, size_t argument, Shape shape) {
 }
 
 Tensor scaleIn(In words) {
-  if (words.is_floating_point()) return words;
+  if (words.is_floating_point()) return words.to(at::kFloat);
   return words.view(at::kLong).bitwise_and(kScaleBits).to(at::kInt).view(at::kFloat);
 }
 
-Tensor offsetIn(In words) {
+static Tensor offsetIn(In words) {
   return words.view(at::kLong)
       .bitwise_left_shift(64 - 9 - kOffsetShift)
       .bitwise_right_shift(64 - 9);
 }
 
-Tensor dequantised(In numbers, In scale, In offset, int64_t group_size) {
-  const auto spread = [&](In factors) {
-    return group_size ? factors.repeat_interleave(group_size, 0).slice(0, 0, numbers.size(0))
-                      : factors;
-  };
-  return (offset.defined() ? numbers + spread(offset) : numbers) * spread(scale);
+// Each row of factors serves that many rows of numbers.
+static Tensor spreadOver(In numbers, In factors, int64_t group_size) {
+  if (!group_size) return factors;
+  return factors.repeat_interleave(group_size, 0).slice(0, 0, numbers.size(0));
 }
 
-Tensor integerProduct(In left, In right) {
+Tensor dequantised(In weight, In scale, In offset, int64_t group_size) {
+  const Tensor numbers = numbersIn(weight);
+  Tensor values = numbers.to(scale.scalar_type() == at::kHalf ? at::kHalf : at::kFloat);
+  if (offset.defined()) values += spreadOver(numbers, offset, group_size);
+  return (values * spreadOver(numbers, scale, group_size)).to(scale.scalar_type()).to(at::kFloat);
+}
+
+// Exact, as int32.
+static Tensor integerProduct(In left, In right) {
   // float32 is fast, and exact for sums of this many products of int8.
   constexpr int64_t kDepth = 1024;
   Tensor sum;
@@ -203,92 +125,46 @@ Tensor integerProduct(In left, In right) {
   return sum;
 }
 
-Tensor groupOfRows(In ends, int64_t rows) {
-  const Tensor bounds = ends.to(at::kLong).contiguous();
-  require(bounds.diff().ge(0).all().item<bool>() && bounds[0].item<int64_t>() >= 0 &&
-              bounds[-1].item<int64_t>() <= rows,
-          kKernelFault, "the groups must follow each other within ", rows, " rows");
-  return at::searchsorted(bounds, at::arange(bounds[-1].item<int64_t>(), at::kLong), false, true);
+Tensor requantised(In values, In words, In offset) {
+  const Tensor held = offsetIn(words);
+  require(!offset.defined() || offset.round().clamp(-256, 255).eq(held).all().item<bool>(),
+          kKernelFault, "the offset must be the one that aclnnTransQuantParam put into the scale");
+  return narrowed((values * scaleIn(words)).round() + held, at::kChar);
 }
 
-ACLNN(AscendAntiQuant,
-      takes({I8 | I32, F32 | BF16, F32 | BF16, HALVES})
-          .check(suitsAntiQuant)
-          .check(agree::inDtype<1, 2>)
-          .check(agree::inShape<1, 2>),
-      [](In x, In scale, Opt offset, int64_t, bool, Out) {
-        const Tensor numbers = x.scalar_type() == at::kInt ? nibbles(x) : x;
-        return (offset ? numbers + *offset : numbers) * scale;
-      });
-
-// With an output for offsets, each row spans all the numbers.
-ACLNN(DynamicQuantV2,
-      takes({HALVES, HALVES, I32, I8 | I32, F32})
-          .rank(2, 8)
-          .check(agree::inDtype<0, 1>)
-          .check(suitsDynamicQuant),
-      [](In x, Opt factors, Opt ends, int64_t, Out out, Out, OptOut offsets) {
-        Tensor rows = x;
-        if (ends) {
-          const int64_t count = x.numel() / x.size(-1);
-          const Tensor groups = groupOfRows(*ends, count);
-          require(groups.numel() == count, kKernelFault, "the last group must end at row ", count);
-          rows = x * factors->index_select(0, groups).view(x.sizes());
-        } else if (factors) {
-          rows = x * *factors;
-        }
-        const Dtype dtype = out.scalar_type();
-        if (!offsets.defined())
-          return std::tuple_cat(quantiseRows(rows, dtype), std::tuple(Tensor()));
-        const int64_t most = largestNumber(dtype);
-        const Tensor top = rows.amax(-1), scale = (top - rows.amin(-1)) / (2 * most + 1);
-        const Tensor offset = most - top / scale;
-        return std::tuple(narrowed(rows / scale.unsqueeze(-1) + offset.unsqueeze(-1), dtype), scale,
-                          offset);
-      });
-
-// A2's library has the entry point only to refuse it. If it were absent, torch_npu would ask for
-// scales by token where it was told otherwise.
-static Status needsAscend950(const char* name) {
-  return api(name, [] { fail(kInternal, "only an Ascend 950 has this operator"); });
+Tensor scaledProduct(In x, In weight, const Scaling& scaling, Dtype dtype) {
+  const auto& [scale, offset, bias, by_token, correction] = scaling;
+  const Tensor left = correction.defined() ? x.to(at::kInt) - 8 : numbersIn(x),
+               right = numbersIn(weight);
+  Tensor y;
+  if (scale.defined() && scale.dim() == 2) {
+    y = left.to(at::kFloat)
+            .mm(right * spreadOver(right, scaleIn(scale), left.size(1) / scale.size(0)));
+  } else {
+    y = integerProduct(left, right);
+    if (bias.defined() && !bias.is_floating_point()) y += bias;
+    if (dtype == at::kInt) return y;
+    if (dtype == at::kChar) return requantised(y, scale, offset);
+    y = y * scaleIn(scale);
+  }
+  if (correction.defined()) y += correction;
+  if (by_token.defined()) y *= by_token.reshape({-1, 1});
+  return bias.defined() && bias.is_floating_point() ? y + bias : y;
 }
-ACL_API int aclnnDynamicQuantV3GetWorkspaceSize() { return needsAscend950("aclnnDynamicQuantV3"); }
-ACL_API int aclnnDynamicQuantV3() { return needsAscend950("aclnnDynamicQuantV3"); }
 
-ACLNN(AscendQuantV3,
-      takes({FLOATS, FLOATS, FLOATS, I8 | I32})
-          .rank(1, 8)
-          .check(agree::inDtype<1, 2>)
-          .check(agree::inShape<1, 2>)
-          .check(suitsAscendQuant),
-      [](In x, In scale, Opt offset, bool twice, Text mode, int32_t, int32_t axis, Out out) {
-        const Tensor factor = alongAxis(scale, x, axis);
-        Tensor y = twice ? x * factor * factor : x * factor;
-        if (offset) y += alongAxis(*offset, x, axis);
-        y = mode == "floor"   ? y.floor()
-            : mode == "ceil"  ? y.ceil()
-            : mode == "trunc" ? y.trunc()
-                              : y;
-        return narrowed(y, out.scalar_type());
-      });
+Shape groupEnds(In list, int64_t list_type, int64_t rows) {
+  require(list_type == 0 || list_type == 1, kUnsupported, "group list type ", list_type,
+          " is not emulated");
+  const Tensor all = list_type ? list.cumsum(0) : list.to(at::kLong).contiguous();
+  const Shape ends(all.data_ptr<int64_t>(), all.data_ptr<int64_t>() + all.numel());
+  require(ends.empty() || (ends[0] >= 0 && std::ranges::is_sorted(ends) && ends.back() <= rows),
+          kKernelFault, "groups that end at ", ends, " do not follow each other within ", rows);
+  return ends;
+}
 
-// Here an int32 is one number.
-ACLNN(Quantize,
-      takes({FLOATS, FLOATS, BYTES | I32 | BF16, BYTES | I32})
-          .check(agree::inShape<1, 2>)
-          .check(suitsQuantize),
-      [](In x, In scale, Opt zero, Dtype dtype, int32_t axis, Out) {
-        Tensor y = x / alongAxis(scale, x, axis);
-        if (zero) y += alongAxis(*zero, x, axis);
-        if (dtype == at::kChar) return narrowed(y, dtype);
-        const auto [least, most] =
-            dtype == at::kByte ? std::pair(0, UINT8_MAX) : std::pair(INT32_MIN, INT32_MAX);
-        return y.nan_to_num().round().to(at::kDouble).clamp(least, most).to(dtype);
-      });
-
-ACLNN(TransQuantParamV2, kTransQuant,
-      [](In scale, Opt offset, Out out) { writeWords(out, scale, offset, false); });
-ACLNN(TransQuantParamV3, kTransQuant,
-      [](In scale, Opt offset, int64_t mode, Out out) { writeWords(out, scale, offset, mode); });
+Tensor groupOfRows(Ints ends) {
+  const Tensor rows = at::arange(ends.back(), at::kLong);
+  return at::searchsorted(at::tensor(ends, at::kLong), rows, false, true);
+}
 
 }  // namespace emulator

@@ -19,6 +19,16 @@ Tensor normedRows(In x, In gamma, Opt beta, double epsilon) {
   return beta ? y + *beta : y;
 }
 
+void suitsRmsNormQuant(const Call& call) {
+  const Shape& x = call.tensor(0).shape;
+  require(product(x) > 0, kRefused, "the input is empty");
+  for (const size_t i : {1, 2}) {
+    if (call.tensor(i).shape != Shape{1, x.back()}) agree::withShape(call, {i}, {x.back()});
+  }
+  agree::withShape(call, {3, 4}, {1});
+  holdsNumbers(call, 6, x);
+}
+
 void suitsStaticNormQuant(const Call& call) {
   enum : size_t { kX = 0, kGamma = 2, kScale, kScale2, kZero, kZero2, kBeta, kDivides = 10 };
   const Layout &x = call.tensor(kX), &gamma = call.tensor(kGamma), &scale = call.tensor(kScale);
@@ -67,6 +77,16 @@ void suitsDynamicNormQuant(const Call& call) {
 }
 
 }  // namespace
+
+ACLNN(RmsNormQuant,
+      takes({HALVES, HALVES, HALVES, HALVES, I8, I8 | I32})
+          .rank(1, 8)
+          .check(agree::inDtype<0, 1, 2, 3>)
+          .check(suitsRmsNormQuant),
+      [](In x, In gamma, In beta, In scale, In offset, double epsilon, Out out) {
+        const Tensor y = normedRows(x, gamma.flatten(), beta.flatten(), epsilon);
+        return narrowed(y / scale + offset, out.scalar_type());
+      });
 
 ACLNN(AddRmsNormQuantV2,
       takes({HALVES, HALVES, HALVES, FLOATS, F32 | BF16, I8 | I32 | BF16, I32 | BF16, HALVES, I8,

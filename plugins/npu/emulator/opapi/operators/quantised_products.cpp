@@ -25,56 +25,37 @@ enum : size_t {
 };
 }
 
-// The argument's dtype as a set, or kNone.
-constexpr Dtypes kNone = Dtypes{1} << 63;
-Dtypes dtypeAt(const Call& call, size_t argument) {
-  return agree::given(call, argument) ? only(call.tensor(argument).dtype) : kNone;
-}
-
 void integerProductDtypes(const Call& call) {
   using namespace product_argument;
-  constexpr size_t kArguments[] = {kLeft,   kRight,     kTokenScale, kScale,
-                                   kOffset, kOutOffset, kBias,       kOut};
   constexpr Dtypes kNumbers = I8 | I32, kWords = FIXED_SCALES;
-  constexpr Dtypes kRows[][std::size(kArguments)] = {
-      {kNumbers, kNumbers, kNone, kWords, kNone, kNone, kNone | I32, F16},
-      {I8, I8, kNone, kWords, kNone | F32, kNone, kNone | I32, I8},
-      {I8, I8, kNone, F32 | BF16, kNone, kNone, kNone | I32, I32},
-      {I8, I8, kNone, F32 | BF16, kNone, kNone, kNone | I32 | BF16 | F32, BF16},
-      {kNumbers, kNumbers, F32, F32 | BF16, kNone, kNone, kNone | I32 | BF16 | F32, BF16},
-      {kNumbers, kNumbers, F32, F32, kNone, kNone, kNone | I32 | F16 | F32, F16},
-      {I32, I32, F32, F32, F16, kNone, kNone, HALVES},
-      {I8, I32, F32, kWords, kNone, F32, kNone, HALVES}};
-  const auto fits = [&](const auto& row) {
-    return std::ranges::equal(row, kArguments,
-                              [&](Dtypes taken, size_t i) { return taken & dtypeAt(call, i); });
-  };
-  std::string names;
-  for (const size_t i : kArguments) {
-    names += text(" ", agree::given(call, i) ? nameOf(call.tensor(i).dtype) : "none");
-  }
-  const bool alike = call.tensor(kLeft).dtype == call.tensor(kRight).dtype;
-  require(std::ranges::any_of(kRows, fits) && alike != agree::given(call, kOutOffset), kRefused,
-          "an A2 has no product for x1, x2, x1Scale, x2Scale, x2Offset, yOffset, bias and out of",
-          names);
+  require(call.tensor(kScale).rank() != 2 || !agree::given(call, kTokenScale) ||
+              call.tensor(kLeft).dtype != call.tensor(kRight).dtype,
+          kUnsupported, "a matrix of scales is emulated only for int8 against int4");
+  requireDtypes(
+      call, {kLeft, kRight, kTokenScale, kScale, kOffset, kOutOffset, kBias, kOut},
+      {{kNumbers, kNumbers, kNone, kWords, kNone, kNone, kNone | I32, F16},
+       {I8, I8, kNone, kWords, kNone | F32, kNone, kNone | I32, I8},
+       {I8, I8, kNone, F32 | BF16, kNone, kNone, kNone | I32, I32},
+       {I8, I8, kNone, F32 | BF16, kNone, kNone, kNone | I32 | BF16 | F32, BF16},
+       {kNumbers, kNumbers, F32, F32 | BF16, kNone, kNone, kNone | I32 | BF16 | F32, BF16},
+       {kNumbers, kNumbers, F32, F32, kNone, kNone, kNone | I32 | F16 | F32, F16},
+       {I8, I32, F32, kWords, kNone, F32, kNone, HALVES}},
+      "x1, x2, x1Scale, x2Scale, x2Offset, yOffset, bias and out");
+  if (!agree::given(call, kOutOffset)) agree::inDtype<kLeft, kRight>(call);
   require(!agree::given(call, kOutScale) && !agree::given(call, kLeftOffset), kRefused,
           "an A2 takes no yScale and no x1Offset");
 }
 
-// A weight of 4 bits may have a scale for each 256 numbers of a column.
+// Against int8, a weight of 4 bits may have a scale for each 256 numbers of a column.
 void suitsScalesByGroup(const Call& call, int64_t m, int64_t k, int64_t n) {
   using namespace product_argument;
   constexpr int64_t kDeepest = 29576;
-  const bool bytes = call.tensor(kLeft).dtype == kInt8,
-             turned = liesTransposed(call.tensor(kRight));
-  const int64_t sizes = integerArgument(call, kGroupSizes);
-  require(bytes ? sizes == kNumbersInGroup && k % kNumbersInGroup == 0 && k <= kDeepest && !turned
-                : (sizes & 0xFFFF) == kNumbersInGroup && k % 1024 == 0 && n % 256 == 0 && turned &&
-                      agree::given(call, kOffset),
-          kRefused, "scales by group take groups of 256, and aligned sizes");
-  require(call.tensor(kLeft).rank() == 2, kRefused, "scales by group take no batch");
-  agree::withShape(call, {kScale, kOffset}, {k / kNumbersInGroup, n});
-  if (!bytes || call.tensor(kTokenScale).rank() != 1) agree::withShape(call, {kTokenScale}, {m, 1});
+  require(integerArgument(call, kGroupSizes) == kNumbersInGroup && k % kNumbersInGroup == 0 &&
+              k <= kDeepest && !liesTransposed(call.tensor(kRight)) &&
+              call.tensor(kLeft).rank() == 2,
+          kRefused, "scales by group take whole groups of 256, no batch and no transposed weight");
+  agree::withShape(call, {kScale}, {k / kNumbersInGroup, n});
+  if (call.tensor(kTokenScale).shape != Shape{m}) agree::withShape(call, {kTokenScale}, {m, 1});
 }
 
 void integerProductShapes(const Call& call) {
@@ -103,13 +84,9 @@ void integerProductShapes(const Call& call) {
     require(out.rank() == 3 && !four_bits, kRefused, "the bias must have shape [", n, "]");
     agree::withShape(call, {kBias}, {out.shape[0], 1, n});
   }
-  if (call.tensor(kScale).rank() == 2 && by_token) {
-    require(four_bits, kUnsupported, "scales by block are not emulated");
-    return suitsScalesByGroup(call, m, k, n);
-  }
   const bool mixed = left.dtype != right.dtype;
-  require(integerArgument(call, kGroupSizes) == 0 && dtypeAt(call, kOffset) != F16, kRefused,
-          "groups need a matrix of scales");
+  if (call.tensor(kScale).rank() == 2 && by_token) return suitsScalesByGroup(call, m, k, n);
+  require(integerArgument(call, kGroupSizes) == 0, kRefused, "groups need a matrix of scales");
   for (const size_t i : {kScale, kOffset}) {
     if (agree::given(call, i) && (mixed || call.tensor(i).shape != Shape{1}))
       agree::withShape(call, {i}, {n});
@@ -124,37 +101,12 @@ void rightIsNz(const Call& call) {
           "a packed weight takes no groups");
 }
 
-// torch_npu passes an empty tensor for some that are absent.
-Tensor unlessEmpty(Opt tensor) { return tensor && tensor->numel() ? *tensor : Tensor(); }
-
-// The card adds the offset that a word holds, and torch_npu passes it a second time.
-Tensor requantised(In values, In words, In offset) {
-  const Tensor held = offsetIn(words);
-  require(!offset.defined() || offset.round().clamp(-256, 255).eq(held).all().item<bool>(),
-          kKernelFault, "the offset must be the one that aclnnTransQuantParam put into the scale");
-  return narrowed((values * scaleIn(words)).round() + held, at::kChar);
-}
-
-Tensor quantMatmul(In x1, In x2, Opt token_scale, In scale, Opt, Opt, Opt x2_offset, Opt y_offset,
-                   Opt given_bias, bool, bool, int64_t, Out out) {
-  const Tensor offset = unlessEmpty(x2_offset), after = unlessEmpty(y_offset),
-               bias = unlessEmpty(given_bias), by_token = unlessEmpty(token_scale);
-  // Against a weight of 4 bits the card takes 8 off each int8, and yOffset is to put it back.
-  const Tensor left = after.defined() ? x1.to(at::kInt) - 8 : numbersIn(x1), right = numbersIn(x2);
-  Tensor y;
-  if (scale.dim() == 2) {
-    const Tensor added = offset.defined() ? -offset : offset;
-    y = left.to(at::kFloat).mm(dequantised(right, scaleIn(scale), added, kNumbersInGroup));
-  } else {
-    y = integerProduct(left, right);
-    if (bias.defined() && !bias.is_floating_point()) y += bias;
-    if (out.scalar_type() == at::kInt) return y;
-    if (out.scalar_type() == at::kChar) return requantised(y, scale, offset);
-    y = y * scaleIn(scale);
-  }
-  if (after.defined()) y += after;
-  if (by_token.defined()) y *= by_token.reshape({-1, 1});
-  return bias.defined() && bias.is_floating_point() ? y + bias : y;
+Tensor quantMatmul(In x1, In x2, Opt by_token, In scale, Opt, Opt, Opt offset, Opt y_offset,
+                   Opt bias, bool, bool, int64_t, Out out) {
+  return scaledProduct(
+      x1, x2,
+      {scale, unlessEmpty(offset), unlessEmpty(bias), unlessEmpty(by_token), unlessEmpty(y_offset)},
+      out.scalar_type());
 }
 
 constexpr Limits kIntegerProduct = takes({I8 | I32, I8 | I32, F32, F32 | BF16 | FIXED_SCALES, 0, 0,
@@ -177,7 +129,7 @@ enum : size_t { kX, kWeight, kScale, kOffset, kOutScale, kOutOffset, kBias, kGro
 void weightProductDtypes(const Call& call) {
   using namespace weight_argument;
   const DataType dtype = call.tensor(kX).dtype;
-  require(!(dtypeAt(call, kScale) & FIXED_SCALES), kUnsupported,
+  require(!(only(call.tensor(kScale).dtype) & FIXED_SCALES), kUnsupported,
           "a weight's scale in 64 bits is not emulated");
   agree::inDtype<kX, kScale, kOffset>(call);
   if (agree::given(call, kBias))
@@ -244,7 +196,7 @@ void weightProductLayouts(const Call& call) {
 
 Tensor weightProduct(In x, In weight, In scale, Opt offset, Opt out_scale, Opt out_offset, Opt bias,
                      int64_t group) {
-  Tensor y = x.mm(dequantised(numbersIn(weight), scale, unlessEmpty(offset), group));
+  Tensor y = x.to(at::kFloat).mm(dequantised(weight, scale, unlessEmpty(offset), group));
   if (unlessEmpty(bias).defined()) y += *bias;
   return unlessEmpty(out_scale).defined() ? requantised(y, *out_scale, unlessEmpty(out_offset)) : y;
 }
@@ -254,6 +206,7 @@ constexpr Limits kWeightProduct = takes({HALVES, I8 | I32, HALVES | FIXED_SCALES
                                       .rank(2, 2)
                                       .packed({1})
                                       .dense({4, 5, 6, 7})
+                                      .exact()
                                       .check(weightProductDtypes)
                                       .check(weightProductShapes)
                                       .check(weightProductLayouts);
