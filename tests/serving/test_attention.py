@@ -99,6 +99,8 @@ def test_room_is_made_for_the_results(device):
     )
     results = attend("decode", device, softmax_lse_flag=True)
     assert [(x.shape, x.dtype) for x in room] == [(x.shape, x.dtype) for x in results]
+    out, lse = torch_npu._npu_fused_infer_attention_score_v2_infer_output(query, query)
+    assert (out.shape, lse.shape) == (query.shape, (0,))
 
 
 def decode_step(query, key, caches, slots, table, length):

@@ -105,13 +105,13 @@ def outline(r: Request) -> tuple[list[int], list[int]]:
 def _check_tensors(r: Request) -> None:
     query = r.by_heads(r.query, r.layout, r.heads).shape
     key, value = r.key_sizes(r.key), r.key_sizes(r.value)
-    r.check(key[3] == query[3], "the heads of query and key differ in size")
     r.check(list(key[:3]) == list(value[:3]), "key and value differ in more than a head's size")
     for x, scaling in zip((r.key, r.value), r.scalings, strict=True):
         due = r.query.dtype if scaling.scale is None else torch.int8
         r.check(x.dtype == due, "key and value must have the query's dtype, or be int8 with scales")
         if scaling.mode not in (BY_CHANNEL, BY_TOKEN):
             raise NotImplementedError(f"devicehub's {r.name} has no antiquant mode {scaling.mode}.")
+    r.check(key[3] == query[3], "the heads of query and key differ in size")
     r.check((r.ropes[0] is None) == (r.ropes[1] is None), "query_rope and key_rope come together")
     r.check(r.sinks is None or r.sinks.shape == (r.heads,), "there must be a sink for each head")
     r.check(r.query_lengths or not r.packed, f"layout {r.layout} needs the queries' lengths")

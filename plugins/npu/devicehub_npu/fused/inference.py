@@ -113,13 +113,14 @@ def request(name: str, *inputs: Tensor, **options: Any) -> tuple[infer.Request, 
     if scalings[0].scale is None and both[0] is not None:
         scale, offset = ((None, None) if x is None else x.reshape(2, -1) for x in both)
         scalings = [infer.Scaling(scale[side], offset[side], mode_of_both) for side in (0, 1)]
-    heads, mode = take("num_heads", "num_query_heads"), take("sparse_mode", otherwise=0)
+    heads = take("num_heads", "num_query_heads", otherwise=1)
+    mode = take("sparse_mode", otherwise=0)
     if name == PROMPT and PRECISE_MODES <= mode <= PRECISE_MODES + attend.BAND_FROM_END:
         mode -= PRECISE_MODES
     key_lengths = take("actual_seq_lengths_kv", "actual_seq_kvlen", "actual_seq_lengths")
     query, key, value = inputs
     found = infer.Request(
-        *(name, query, key, value, take("input_layout"), heads),
+        *(name, query, key, value, take("input_layout", otherwise="BSH"), heads),
         key_heads=take("num_key_value_heads") or heads,
         scale=take("scale", "softmax_scale", "scale_value"),
         sparsity=attend.Sparsity(
@@ -137,7 +138,7 @@ def request(name: str, *inputs: Tensor, **options: Any) -> tuple[infer.Request, 
         zeroes_empty_rows=bool(take("inner_precise", otherwise=0) & attend.ZERO_EMPTY_ROWS),
         may_decode=name != PROMPT,
     )
-    with_lse = take("softmax_lse_flag", "return_softmax_lse")
+    with_lse = take("softmax_lse_flag", "return_softmax_lse", otherwise=False)
     refuse_options(name, **options)
     if name == INCRE:
         found.check(
@@ -158,7 +159,7 @@ def _attention(name: str, compute: Callable[[infer.Request], Any]) -> Callable[.
     def run(*inputs: Tensor, **options: Any) -> Any:
         found, with_lse = request(name, *inputs, **options)
         out, lse = compute(found)
-        return out if with_lse is None else (out, lse if with_lse else lse.new_empty(0))
+        return (out, lse if with_lse else lse.new_empty(0)) if name.startswith(FUSED) else out
 
     return run
 
