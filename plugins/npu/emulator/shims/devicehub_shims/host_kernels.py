@@ -1,8 +1,11 @@
 """Python functions as kernels: they run in a stream's order, and graphs capture them."""
 
+import contextlib
 import ctypes
+import functools
 import gc
 import itertools
+import sys
 import traceback
 from collections.abc import Callable
 from ctypes import c_bool, c_char_p, c_size_t, c_uint64, c_void_p
@@ -46,8 +49,21 @@ def _run(number: int, problem: int, capacity: int) -> bool:
             gc.enable()
 
 
+@functools.cache
+def _let_the_launch_thread_run_python() -> None:
+    """torch_npu's launch thread may come to run a replayed kernel, while Python waits for it.
+
+    torch_npu lets go of the GIL for that wait only once it has been asked for a legacy operator,
+    which CANN compiles in Python. It is enough to be refused one, as in a capture.
+    """
+    if hasattr(sys.modules.get("torch_npu._C"), "_npu_init"):
+        with contextlib.suppress(RuntimeError):
+            torch.ops.npu.npu_max(torch.empty(1, device="npu"), 0)
+
+
 def launch(name: str, kernel: Callable[[], object]) -> None:
     """Puts the kernel on the current stream. It must use no tensor, only `reach`."""
+    _let_the_launch_thread_run_python()
     npu, number = torch.get_device_module("npu"), next(_numbers)
     (_captured if npu.is_current_stream_capturing() else _queued)[number] = kernel
     # Asking for the handle also empties torch_npu's launch queue.
