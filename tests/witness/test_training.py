@@ -20,8 +20,8 @@ assert weights[1].tolist() == [0.25] * 3
 
 x = torch.randn(4, 6)
 assert x.npu().t().to("npu:1").cpu().equal(x.t())
-with pytest.raises(RuntimeError, match="(?s)aclnnGemmaRmsNorm.*the emulator lacks it"):
-    torch_npu.npu_gemma_rms_norm(x.npu(), x[0].npu())
+with pytest.raises(RuntimeError, match="(?s)aclnnGeluMul.*the emulator lacks it"):
+    torch_npu.npu_gelu_mul(x.npu()).cpu()
 
 
 class Wrong(TorchDispatchMode):
