@@ -270,4 +270,5 @@ if __name__ == "__main__":
         except Exception:
             errors[program.__name__] = traceback.format_exc()
         npu.synchronize()
+    alive_at_exit = adding(*[torch.ones(1).npu()] * 2)
     print(json.dumps(errors))

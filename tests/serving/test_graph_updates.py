@@ -31,6 +31,7 @@ def test_the_sanitizer_passes_the_sound_programs_and_finds_the_races(genuine):
     assert errors.pop("update_without_an_event")
     assert errors.pop("the_new_argument_is_still_being_written")
     assert len(errors) > 5
+    assert "Exception ignored" not in done.stderr
     assert not any(errors.values()), "\n".join(errors.values())
     assert re.search(r"in a graph .* reads .* a task group's update .* writes", races[0])
     assert re.search(r"aclnnAdd in a graph .* reads .* aclnn\w*Muls .* writes", races[1])

@@ -31,10 +31,15 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL(str(PATH))
 
 
-def _call(name: str, result: Any, *arguments: Any) -> Any:
+@functools.cache
+def _function(name: str, result: Any) -> Any:
     function = _library()[f"devicehub_npu_{name}"]
     function.restype = result
-    return function(*arguments)
+    return function
+
+
+def _call(name: str, result: Any, *arguments: Any) -> Any:
+    return _function(name, result)(*arguments)
 
 
 def _try(name: str, *arguments: Any) -> None:

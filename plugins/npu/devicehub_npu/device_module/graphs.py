@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -58,8 +59,8 @@ class NPUGraph(_npu.Graph):
     def _end_groups(self) -> bool:
         return id(self) in _captures and _captures[id(self)].end()
 
-    def __del__(self, captures: dict[int, task_groups.Capture] = _captures) -> None:
-        if capture := captures.pop(id(self), None):
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting() and (capture := _captures.pop(id(self), None)):
             capture.end()
             self.__dict__.clear()  # waits for its replays
             capture.release()
