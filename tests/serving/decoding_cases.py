@@ -96,6 +96,7 @@ CASES = [
         *(filtered, filtered_plainly, (data(24, 4).bfloat16().T, P.bfloat16(), None)),
     ),
     scatter("padding", data(8, 3).bfloat16(), torch.tensor([[2], [-1], [0]], dtype=torch.int32)),
+    scatter("only_padding", data(4, 3), torch.tensor([[-1]])),
     scatter("copy", data(6, 4, 2).char(), torch.tensor([[[2, 1], [0, 3]]]), in_place=False),
     products("heads_first", "bmk,bkn->mbn", data(4, 3, 16).bfloat16(), WEIGHT.bfloat16()),
     products("parts", "mbk,bkn->mbn", data(3, 4, 16), WEIGHT, **TOKENS_FIRST, batch_split_factor=2),

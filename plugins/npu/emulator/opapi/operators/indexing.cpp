@@ -232,8 +232,8 @@ ACLNN(ScatterNdUpdate,
           .since(kCann90, I16)
           .check(suitsScatterNd),
       [](InOut x, In indices, In updates) {
-        if (indices.numel() == 0) return;
         const Tensor used = (indices >= 0).all(-1);
+        if (indices.numel() == 0 || !used.any().item<bool>()) return;
         x.index_put_(indexList(indices.index({used}).unbind(-1)), updates.index({used}));
       });
 ACLNN(InplaceMaskedFillScalar, pointwise({FLOATS | INDEX | I8 | BOOL, BOOL}),
