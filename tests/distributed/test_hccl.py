@@ -161,6 +161,34 @@ def check_the_names_of_communicators(me):
     assert everyones == [names, names]
 
 
+def check_products_that_are_summed_over_ranks(me):
+    import torch_npu
+
+    group, generator = dist.new_group(), torch.manual_seed(0)
+    name = group._get_backend(me.device).get_hccl_comm_name(me.rank)
+    x, weight = (torch.randint(-9, 9, (2, size, 16), generator=generator) for size in (4, 16))
+    by_row, by_column = torch.tensor([[1], [2], [4], [0.5]]), torch.full([1, 16], 0.5)
+    total, rows = (x @ weight).sum(0).half(), slice(2 * me.rank, 2 * me.rank + 2)
+    mine = [each[me.rank].half().to(me.device) for each in (x, weight)]
+
+    summed = torch_npu.npu_mm_all_reduce_base(mine[0][None], mine[1], name, bias=mine[1][0])
+    assert summed.cpu().equal(total[None] + weight[:, 0].sum(0))
+    assert torch_npu.npu_mm_reduce_scatter_base(*mine, name, 2).cpu().equal(total[rows])
+    scaled = torch_npu.npu_mm_reduce_scatter_base(
+        *(mine[0].char(), mine[1].char(), name, 2),
+        x1_scale=by_row.to(me.device),
+        x2_scale=by_column.to(me.device),
+        output_dtype=torch.float16,
+    )
+    assert scaled.cpu().equal((total * by_row * by_column)[rows])
+    with pytest.raises(RuntimeError, match="no process group"):
+        torch_npu.npu_mm_all_reduce_base(*mine, "")
+    with pytest.raises(RuntimeError, match="group has 2 ranks"):
+        torch_npu.npu_mm_reduce_scatter_base(*mine, name, 4)
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        torch_npu.npu_mm_all_reduce_base(mine[0].requires_grad_(), mine[1], name).sum().backward()
+
+
 def check_groups_that_are_made_directly(me):
     from torch_npu._C._distributed_c10d import ProcessGroupHCCL
 
