@@ -133,6 +133,11 @@ DIFFERENT: list[tuple[str, str, str]] = [
         "npu_scatter_nd_update npu_scatter_nd_update_",
         "an update with a negative index is left out, which torch_npu does not document",
     ),
+    (
+        "torch_npu",
+        "npu_mm_all_reduce_base npu_mm_reduce_scatter_base",
+        "they are not fused and have no gradient. The first lacks int8, and the second `bias`",
+    ),
     ("torch_npu", "npu_bert_apply_adam", "it is not in `torch.ops`"),
     (
         "torch_npu",

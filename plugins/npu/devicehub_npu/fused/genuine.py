@@ -7,7 +7,19 @@ from typing import Any
 
 import torch
 
-from devicehub_npu.fused import attend, attention, inference, layers, losses, quantization, routing
+from devicehub_npu.fused import (
+    activations,
+    attend,
+    attention,
+    decoding,
+    delta_rule,
+    inference,
+    layers,
+    losses,
+    quantization,
+    rotary,
+    routing,
+)
 
 BFLOAT16 = 15  # torch_npu's schemas take a dtype by torch's number for it
 
@@ -75,8 +87,14 @@ def _rotary_mul_backward(**a: Any) -> Any:
     return layers.rotary_mul_backward(*a.values())[:1]
 
 
-def _in_order(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda **arguments: function(*arguments.values())
+def _in_order(function: Callable[..., Any], count: int | None = None) -> Callable[..., Any]:
+    """The first arguments go by position, and any others by name."""
+
+    def run(**arguments: Any) -> Any:
+        first = list(arguments)[:count]
+        return function(*[arguments.pop(name) for name in first], **arguments)
+
+    return run
 
 
 DEFINITIONS = {
@@ -88,6 +106,16 @@ DEFINITIONS = {
     "npu::npu_cross_entropy_loss_backward": _cross_entropy_backward,
     "npu::npu_anti_quant": _anti_quant,
     "npu::npu_moe_init_routing_v2": _init_routing,
+    "npu::npu_mrope": _in_order(rotary.mrope, 5),
+    "npu::npu_interleave_rope": _in_order(rotary.interleave_rope),
+    "npu::npu_moe_init_routing": _in_order(routing.route_numbered),
+    "npu::npu_moe_compute_expert_tokens": _in_order(routing.expert_ends),
+    "npu::npu_moe_finalize_routing": _in_order(routing.finalize),
+    "npu::npu_transpose_batchmatmul": _in_order(decoding.transpose_batchmatmul, 2),
+    "npu::npu_chunk_gated_delta_rule": _in_order(delta_rule.delta_rule, 3),
+    "npu::npu_fast_gelu": _in_order(activations.fast_gelu),
+    "npu::npu_fast_gelu_backward": _in_order(activations.fast_gelu_backward),
+    "npu::npu_gemma_rms_norm": _in_order(layers.gemma_rms_norm),
     "npu::npu_max": _in_order(layers.npu_max),
     "npu::npu_rms_norm": _in_order(layers.rms_norm),
     "npu::npu_rms_norm_backward": _in_order(layers.rms_norm_backward),
