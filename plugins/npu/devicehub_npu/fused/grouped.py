@@ -81,10 +81,11 @@ def npu_grouped_matmul(
     """``split_item`` 2 and 3 give one tensor, and 0 and 1 give one for each group."""
     name = "npu_grouped_matmul"
     refuse_options(name, **others)
+    check(name, len(x) and len(weight), "neither x nor weight may be an empty list")
     quantized = not weight[0].is_floating_point()
     if not quantized:
-        options = [scale, antiquant_scale, antiquant_offset, per_token_scale, act_type]
-        plain = not any(options) and output_dtype in (None, x[0].dtype)
+        unfit = scale, antiquant_scale, antiquant_offset, per_token_scale, act_type
+        plain = not any(unfit) and output_dtype in (None, x[0].dtype)
         check(name, plain, "the option scale, and those like it, take a weight of int8 or int4")
     if (split_item or 0) not in range(4) or group_type not in (None, UNGROUPED, BY_ROWS, BY_DEPTH):
         raise RuntimeError("split_item must be 0, 1, 2 or 3, and group_type -1, 0 or 2.")
@@ -96,7 +97,7 @@ def npu_grouped_matmul(
         factors = grouped_quantized.checked_factors(
             x[0], weight, bias, scale, antiquant_scale, antiquant_offset, per_token_scale
         )
-        options = [act_type or 0, output_dtype or x[0].dtype]
+        options = act_type or 0, output_dtype or x[0].dtype
     if len(x) > 1 or group_list is None:
         if quantized:
             products = grouped_quantized.one_by_one(x, factors, *options)

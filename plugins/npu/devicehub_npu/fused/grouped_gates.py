@@ -125,8 +125,9 @@ def npu_grouped_matmul_swiglu_quant_v2(
 ) -> tuple[Tensor, Tensor]:
     name = "npu_grouped_matmul_swiglu_quant_v2"
     refuse_options(name, **others)
-    correction, *more = weight_assist_matrix or [None]
-    check(name, len(weight) == len(weight_scale) == 1 and not more, "each list holds one tensor")
+    fits = len(weight) == len(weight_scale) == 1 >= len(weight_assist_matrix or ())
+    check(name, fits, "each list must hold one tensor")
+    correction = weight_assist_matrix[0] if weight_assist_matrix else None
     plain = dequant_dtype in (None, 0, 6, torch.float32) and quant_dtype in (None, 1, torch.int8)
     check(name, plain, "an A2 computes in float32, and gives int8")
     by_group = weight_scale[0].dim() == 3

@@ -56,8 +56,8 @@ def checked_factors(
         check(NAME, fits, "an integer x takes no antiquant_scale or antiquant_offset")
         if x.dtype != weight[0].dtype:
             check(NAME, x.dtype == torch.int8 and bias, "only int8 with a bias multiplies int4")
-    by_token, *more = per_token_scale or [None]
-    check(NAME, not more, "per_token_scale must hold one tensor")
+    check(NAME, len(per_token_scale or ()) <= 1, "per_token_scale must hold one tensor")
+    by_token = per_token_scale[0] if per_token_scale else None
     return Factors(list(weight), bias, list(scale or ()), list(antiquant_offset or ()), by_token)
 
 
@@ -97,7 +97,7 @@ def one_by_one(
 def _members(factors: Factors, count: int) -> list[tuple[Any, ...]]:
     """For each group its weight, bias, scale and offset."""
     stacked = factors.weight[0].dim() == 3
-    lists = [each_group(each, 0) if stacked else each for each in factors[:4]]
+    lists: list[Any] = [each_group(each, 0) if stacked else each for each in factors[:4]]
     fits = len(lists[0]) == count and all(len(each) in (0, count) for each in lists)
     check(NAME, fits, f"each of the {count} groups needs one weight, and bias and scales if any")
     return list(zip(*(each or [None] * count for each in lists), strict=True))

@@ -103,7 +103,7 @@ def npu_swiglu_quant(
     else:
         fits = smooth_scales.shape in ((count,), (count, half))
         check(name, fits, f"smooth_scales must have shape [{count}] or [{count}, {half}]")
-        fits = quant_mode or (offsets is not None and offsets.shape == smooth_scales.shape)
+        fits = quant_mode == 1 or (offsets is not None and offsets.shape == smooth_scales.shape)
         check(name, fits, "quant_mode 0 needs offsets of the shape of smooth_scales")
     flags = bool(group_list_type), activate_left, bool(quant_mode), four_bits
     return npu._swiglu_quant(x, smooth_scales, offsets, group_index, *flags)
