@@ -30,6 +30,7 @@
 #include <cfloat>
 
 #include "opapi/operators/common.h"
+#include "runtime/pages.h"
 
 namespace emulator {
 namespace {
@@ -113,8 +114,9 @@ ACLNN(Cast, moves({STANDARD | WIDE_UINTS}).check(sameShape), [](In x, Dtype dtyp
   require(dtype == out.scalar_type(), kRefused, "the output does not have the dtype asked for");
   out.copy_(x);
 });
-ACLNN(InplaceZero, moves({STANDARD | U16}).aiCpu(I16 | U16 | F64 | COMPLEX),
-      [](InOut x) { x.zero_(); });
+ACLNN(InplaceZero, moves({STANDARD | U16}).aiCpu(I16 | U16 | F64 | COMPLEX), [](InOut x) {
+  if (!x.is_contiguous() || !zeroLazily(x.data_ptr(), x.nbytes())) x.zero_();
+});
 ACLNN(InplaceOne, moves({REALS | U16 | BOOL}), [](InOut x) { x.fill_(1); });
 ACLNN(InplaceFillScalar,
       moves({STANDARD | WIDE_UINTS})
