@@ -4,7 +4,7 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 CXX_FILES = $(shell git ls-files '*.c' '*.cpp' '*.h')
 
-.PHONY: build demo test lint format architectures mutations modes releases training acceptance benchmark asan ubsan tsan versions install-matrix
+.PHONY: build demo test lint format architectures mutations modes releases training vllm acceptance benchmark asan ubsan tsan versions install-matrix
 
 $(VENV)/requirements.stamp: requirements-dev.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -53,6 +53,11 @@ build/training: tests/training/requirements.txt | $(VENV)/requirements.stamp
 
 training: build build/training | .witness
 	PYTHONPATH=$(abspath build/training) $(VENV)/bin/python -m pytest --capture no tests/training/check.py
+
+# The check itself runs under `emulate` too, without which that environment's torchvision fails.
+vllm: build | .witness
+	$(VENV)/bin/python tests/vllm/recipe.py build/vllm
+	$(VENV)/bin/devicehub emulate -- build/vllm/bin/python -m pytest --verbose tests/vllm/check*.py
 
 acceptance: build
 	$(VENV)/bin/python tests/acceptance.py $(or $(DIR),$(error Give DIR, a folder of torch_npu test programs))
