@@ -73,6 +73,14 @@ def test_a_part_of_a_packed_weight_is_unpacked(device, npu, view):
     assert_close(linear(npu, X.to(device), weight, scale).cpu(), view(plain_linear(X)))
 
 
+def test_a_norm_takes_strided_factors(device, npu):
+    def result(on):
+        x, table, scale, offset = mirror((X, X.T.contiguous(), ROW[:1] / 20, NUMBERS[0, :1]), on)
+        return npu.npu_rms_norm_quant(x, table[:, 0], table[:, 1], scale, offset)
+
+    assert_close(result(device).cpu(), result("cpu"))
+
+
 def test_no_tokens_give_no_rows(device, npu):
     assert linear(npu, *mirror((X[:0], WEIGHT, SCALE), device)).shape == (0, 32)
 
@@ -118,6 +126,13 @@ def test_separate_inputs_get_separate_products(device, npu):
         for x, w, s in zip(inputs, weights, factors, strict=True)
     ]
     assert_close([each.cpu() for each in actual], expected)
+
+
+def test_groups_can_come_back_apart(device, npu):
+    x, weight, sizes = mirror((groups.X, groups.WEIGHT, groups.SIZES), device)
+    options = {"group_list": sizes, "group_list_type": 1, "output_dtype": torch.int32}
+    actual = [each.cpu() for each in npu.npu_grouped_matmul([x], [weight], **options)]
+    assert_close(actual, list(groups.exact(groups.X, groups.WEIGHT).int().split([2, 0, 3])))
 
 
 def test_blocks_in_five_dimensions_are_the_same_stack(device, npu):

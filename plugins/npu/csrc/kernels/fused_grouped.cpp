@@ -1,5 +1,5 @@
 // torch_npu's grouped matrix products, which devicehub_npu/fused/grouped*.py define and check.
-#include "quantized.h"
+#include "kernels/quantized.h"
 
 namespace npu {
 namespace {

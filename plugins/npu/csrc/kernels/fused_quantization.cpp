@@ -1,6 +1,6 @@
 // torch_npu's functions between floats and small integers. A call that a kernel declines goes to
 // its definition in devicehub_npu/fused/quantization.py, which names what is wrong with it.
-#include "quantized.h"
+#include "kernels/quantized.h"
 
 namespace npu {
 namespace {

@@ -1,7 +1,7 @@
 // torch_npu's norms and gates with quantized results. devicehub_npu/fused/quantized_layers.py and
 // quantized_gates.py have checked the shapes for the operators whose names start with an
 // underscore.
-#include "quantized.h"
+#include "kernels/quantized.h"
 
 namespace npu {
 namespace {

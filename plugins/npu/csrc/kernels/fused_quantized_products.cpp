@@ -2,7 +2,7 @@
 // devicehub_npu/fused/quantized_products.py, which names what is wrong with it.
 #include <algorithm>
 
-#include "quantized.h"
+#include "kernels/quantized.h"
 
 namespace npu {
 namespace {

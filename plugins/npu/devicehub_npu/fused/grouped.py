@@ -12,7 +12,7 @@ from torch import Tensor
 from devicehub.plugin import VendorOperator
 from devicehub_npu.fused import grouped_quantized
 from devicehub_npu.fused.common import check, refuse_options
-from devicehub_npu.fused.groups import each_group, group_slices
+from devicehub_npu.fused.groups import each_group, group_slices, slices_of
 
 npu = torch.ops.npu
 
@@ -113,12 +113,9 @@ def npu_grouped_matmul(
         group_slices(list(totals), x[0].shape[1 if group_type == BY_DEPTH else 0])
     if quantized:
         y = grouped_quantized.by_rows(x[0], factors, ends, bool(group_list_type), *options)
-        if joined:
-            return [y]
+        return [y] if joined else [y[rows] for rows in slices_of(ends, group_list_type, len(y))]
     if group_list_type:
         ends = ends.cumsum(0)
-    if quantized:
-        return [y[rows] for rows in group_slices(ends.tolist(), len(y))]
     if group_type == BY_DEPTH:
         if len(weight) != 1 or weight[0].dim() != 2 or bias:
             raise RuntimeError("group_type 2 takes one weight matrix, and no bias.")

@@ -13,7 +13,7 @@ from torch import Tensor
 from devicehub.plugin import VendorOperator
 from devicehub_npu.fused import quantized_products as products
 from devicehub_npu.fused.common import check, widened
-from devicehub_npu.fused.groups import each_group, group_slices
+from devicehub_npu.fused.groups import each_group, slices_of
 from devicehub_npu.fused.quantization import NUMBERS_IN_WORD, unpacked
 
 npu = torch.ops.npu
@@ -132,7 +132,7 @@ def _product(x: Tensor, members: tuple[Any, ...], by_token: Any, dtype: torch.dt
 def each_product(
     x: Tensor, factors: Factors, groups: Tensor, are_sizes: bool, dtype: torch.dtype
 ) -> list[Tensor]:
-    slices = group_slices((groups.cumsum(0) if are_sizes else groups).tolist(), len(x))
+    slices = slices_of(groups, are_sizes, len(x))
     tokens = factors.by_token
     fits = tokens is None or tokens.shape in ((len(x),), (len(x), 1))
     check(NAME, fits, "the scales by token must have an entry for each row")

@@ -18,3 +18,7 @@ def group_slices(ends: Sequence[int], limit: int) -> list[slice]:
 def each_group(tensors: Sequence[Tensor], rank: int) -> Sequence[Tensor]:
     """A list holds a tensor of this rank for each group, or one stack of them."""
     return tensors[0].unbind() if len(tensors) == 1 and tensors[0].dim() > rank else tensors
+
+
+def slices_of(groups: Tensor, are_sizes: int | None, limit: int) -> list[slice]:
+    return group_slices((groups.cumsum(0) if are_sizes else groups).tolist(), limit)
