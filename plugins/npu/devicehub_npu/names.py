@@ -142,9 +142,17 @@ DIFFERENT: list[tuple[str, str, str]] = [
     (
         "torch_npu",
         "npu_grouped_matmul",
-        "it has no quantization or activation, and a packed weight is unpacked for the call. It "
-        "has a gradient, and rows after the last group are zero",
+        "it lacks `offset` and `group_list_type=2`, and does not need `group_type`. It has a "
+        "gradient for floats, and rows after the last group are zero",
     ),
+    (
+        "torch_npu",
+        "npu_swiglu_quant npu_dequant_swiglu_quant npu_grouped_matmul_swiglu_quant "
+        "npu_grouped_matmul_swiglu_quant_v2",
+        "rows after the last group are zero",
+    ),
+    ("torch_npu", "npu_dynamic_block_quant", "it lacks `min_scale`"),
+    ("torch_npu", "npu_quantize", "a packed input gives a plain result"),
     (
         "torch_npu",
         "npu_moe_token_permute npu_moe_token_unpermute",
@@ -183,6 +191,8 @@ MISSING: list[tuple[str, str, str]] = [
     ("torch.npu", "get_npu_overflow_flag clear_npu_overflow_flag", OLD_CHIPS),
     ("torch_npu", "npu_get_float_status npu_clear_float_status npu_alloc_float_status", OLD_CHIPS),
     ("torch_npu", "npu_scatter_pa_cache", "it needs an Ascend 950; use `npu_scatter_pa_kv_cache`"),
+    ("torch_npu", "npu_transpose_quant_batchmatmul", "it needs an Ascend 950"),
+    ("torch_npu", "npu_quant_grouped_matmul_dequant", "it needs an Ascend 310P"),
     ("torch_npu", "npu_dynamic_mx_quant", "an A2 or A3 has no MX formats; it needs an Ascend 950"),
     (
         "torch.npu",
