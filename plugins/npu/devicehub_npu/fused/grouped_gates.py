@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicehub import formats
 from devicehub.plugin import VendorOperator
 from devicehub_npu.fused.common import check, refuse_options
 from devicehub_npu.fused.grouped_quantized import (
@@ -19,7 +18,7 @@ from devicehub_npu.fused.grouped_quantized import (
     padded,
 )
 from devicehub_npu.fused.layers import swiglu
-from devicehub_npu.fused.quantization import quantize_rows
+from devicehub_npu.fused.quantization import is_nz, quantize_rows
 from devicehub_npu.fused.quantized_products import INTEGERS
 
 npu = torch.ops.npu
@@ -52,7 +51,7 @@ def _stack_of(weight: Tensor) -> Tensor:
         return weight
     experts, strips, blocks, rows, columns = weight.shape
     # A view of a packed tensor has the stack's own order here, and a plain one that of the blocks.
-    if weight.device.type != "npu" or not formats.packing(weight):
+    if not is_nz(weight):
         weight = weight.permute(0, 2, 3, 1, 4)
     return weight.reshape(experts, blocks * rows, strips * columns)
 

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from devicehub import formats
 from devicehub.plugin import VendorOperator
 from devicehub_npu.format_numbers import Format
 from devicehub_npu.fused.common import check, refuse_options, widened
@@ -205,14 +204,23 @@ def kronecker_quant(
     return narrowed(y / scale[:, None, None], torch.int32), scale.float()
 
 
+def is_nz(tensor: Tensor) -> bool:
+    # Parity imports this module beside Huawei's torch_npu, where our bridge cannot load.
+    from devicehub import formats
+
+    packing = formats.packing(tensor) if tensor.device.type == "npu" else None
+    return packing is not None and packing.format == Format.FRACTAL_NZ
+
+
 def npu_convert_weight_to_int4pack(weight: Tensor, inner_k_tiles: int = 0) -> Tensor:
     """torch_npu reserves ``inner_k_tiles``, and never reads it."""
     fits = weight.dtype == torch.int32 and weight.dim() in (2, 3)
     check("npu_convert_weight_to_int4pack", fits, "weight must be int32, of 2 or 3 dimensions")
     pairs = _pairs(weight)
     # CANN wants 32 bytes in each row of a block, as FRACTAL_NZ has them for int8.
-    packing = formats.packing(weight) if weight.device.type == "npu" else None
-    if packing and packing.format == Format.FRACTAL_NZ:
+    if is_nz(weight):
+        from devicehub import formats
+
         pairs = formats.cast(pairs, Format.FRACTAL_NZ)
     return pairs.view(torch.int32)
 
