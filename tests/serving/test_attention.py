@@ -150,12 +150,12 @@ def test_compiled_steps_write_to_the_cache(device):
 def test_attention_has_a_gradient(device):
     import torch_npu
 
-    inputs = [random(1, 2, 3, 16).to(device).requires_grad_() for _ in range(3)]
-    ours = torch_npu.npu_prompt_flash_attention(*inputs, num_heads=2, input_layout="BNSD")
-    torchs = torch.nn.functional.scaled_dot_product_attention(*inputs, scale=1.0)
-    assert_close(
-        *(torch.autograd.grad(out.square().sum(), inputs) for out in (ours, torchs)), **HALF
+    inputs, grad = random(3, 1, 2, 3, 16).requires_grad_(), random(1, 2, 3, 16)
+    ours = torch_npu.npu_prompt_flash_attention(
+        *inputs.to(device), num_heads=2, input_layout="BNSD"
     )
+    exact = torch.nn.functional.scaled_dot_product_attention(*inputs.double(), scale=1.0)
+    assert_close(*(torch.autograd.grad(out, inputs, grad.to(out)) for out in (ours, exact)), **HALF)
 
 
 @pytest.mark.parametrize("latent", [False, True])
