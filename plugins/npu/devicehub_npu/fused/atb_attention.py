@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from devicehub.plugin import VendorOperator
-from devicehub_npu import formats
 from devicehub_npu.fused.attend import spans
 from devicehub_npu.fused.common import check
 
@@ -90,6 +89,9 @@ def paged_attention_mla(
 def reshape_and_cache(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_indices: Tensor
 ) -> None:
+    # It loads the bridge, which parity must not do beside Huawei's torch_npu.
+    from devicehub_npu import formats
+
     in_pieces = key_cache.device.type == "npu" and all(
         formats.get_npu_format(cache) == formats.Format.FRACTAL_NZ
         for cache in (key_cache, value_cache)
