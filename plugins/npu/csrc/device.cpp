@@ -13,7 +13,6 @@
 #include "cann.h"
 #include "errors.h"
 #include "export.h"
-#include "task_groups.h"
 
 namespace npu {
 namespace {

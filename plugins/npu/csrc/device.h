@@ -11,6 +11,9 @@ namespace npu {
 // CANN's current device belongs to the thread; the core's interface has none.
 void use_card(int32_t card);
 
+// The stream on which this thread is updating a task group, if any.
+inline thread_local acl::Stream updating_stream = nullptr;
+
 inline std::atomic<bool> determinism_was_asked_for = false;
 // Has CANN choose deterministic kernels on the current card, or stop doing so.
 void set_determinism(int32_t card, bool wanted);

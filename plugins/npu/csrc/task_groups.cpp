@@ -1,7 +1,5 @@
 // Task groups, their updates and external events, for torch.npu. The core knows nothing of them.
 // Each export returns null, or why it failed.
-#include "task_groups.h"
-
 #include "device.h"
 #include "export.h"
 

@@ -61,7 +61,7 @@ def _patterns() -> Any:
 
 
 def _replace_patterns(graph: torch.fx.GraphModule, _inputs: Any) -> Any:
-    from functorch.compile import make_boxed_func
+    from torch._functorch.aot_autograd import make_boxed_func
 
     _patterns().apply(graph)
     graph.recompile()
