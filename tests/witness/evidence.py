@@ -9,6 +9,7 @@ import sys
 
 import processes
 import pytest
+from witness import unsummarised
 
 WHEEL = processes.ROOT / ".witness"
 HEADERS = WHEEL / "torch_npu/include/third_party/acl/inc"
@@ -45,25 +46,9 @@ ACCEPTED_BY_SOURCE = {
 }
 
 
-# What the summary lacks, from later documents: the first release, and the parameters, T for tensor.
-UNSUMMARISED = {
-    "ChunkGatedDeltaRule": ("9.1", "T T T T T T T float T T"),
-    "KvRmsNormRopeCache": ("8.5", "T T T T T T T T T T T double char* bool T T"),
-    "MoeComputeExpertTokens": ("8.5", "T int64_t T"),
-    "MoeGatingTopKSoftmax": ("8.5", "T T int64_t T T T"),
-    "MoeInitRouting": ("8.5", "T T T int64_t T T T"),
-    "RopeWithSinCosCacheV2": ("9.0", "T T T T aclIntArray* int64_t bool int64_t T T"),
-}
-
-
 @functools.cache
 def documents():
-    files = sorted((SHARED / "data").glob("aclnn*.json"))
-    entries = {name: item for file in files for name, item in json.loads(file.read_text()).items()}
-    for name, (release, types) in UNSUMMARISED.items():
-        parameters = [("aclTensor*" if each == "T" else each, "") for each in types.split()]
-        entries.setdefault(f"aclnn{name}", {"params": parameters, "a2": True, "seen_in": release})
-    return entries
+    return unsummarised.completed(json.loads((SHARED / "data" / "aclnn.json").read_text()))
 
 
 def documented_dtypes(operator, parameter):
