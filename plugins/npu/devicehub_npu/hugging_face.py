@@ -28,7 +28,7 @@ def patch_on_import() -> None:
 
 
 def _complete_flash_attention(module: ModuleType) -> None:
-    from devicehub_npu.fused.attention import npu_fusion_attention
+    from devicehub_npu.fused.attention.training import npu_fusion_attention
 
     # It imports this name only if there is an NPU while it loads.
     vars(module).setdefault("npu_fusion_attention", npu_fusion_attention)
@@ -38,7 +38,11 @@ def _complete_flash_attention(module: ModuleType) -> None:
 
 def _with_windows(module: ModuleType, attend: Callable[..., Any]) -> Callable[..., Any]:
     """transformers drops a sliding window, and attention sinks, unless the signature has them."""
-    from devicehub_npu.fused.attention import ALL_TOKENS, BAND_FROM_END, npu_fusion_attention
+    from devicehub_npu.fused.attention.training import (
+        ALL_TOKENS,
+        BAND_FROM_END,
+        npu_fusion_attention,
+    )
 
     signature = inspect.signature(attend)
     if "window_size" in signature.parameters:

@@ -1,4 +1,5 @@
-// torch_npu's grouped matrix products, which devicehub_npu/fused/grouped*.py define and check.
+// torch_npu's grouped matrix products, which devicehub_npu/fused/experts/grouped*.py define and
+// check.
 #include "kernels/quantized.h"
 
 namespace npu {

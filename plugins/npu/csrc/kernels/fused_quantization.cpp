@@ -1,5 +1,6 @@
 // torch_npu's functions between floats and small integers. A call that a kernel declines goes to
-// its definition in devicehub_npu/fused/quantization.py, which names what is wrong with it.
+// its definition in devicehub_npu/fused/quantized/quantization.py, which names what is wrong with
+// it.
 #include "kernels/quantized.h"
 
 namespace npu {

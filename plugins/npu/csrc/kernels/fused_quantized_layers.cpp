@@ -1,5 +1,5 @@
-// torch_npu's norms and gates with quantized results. devicehub_npu/fused/quantized_layers.py and
-// quantized_gates.py have checked the shapes for the operators whose names start with an
+// torch_npu's norms and gates with quantized results. devicehub_npu/fused/quantized/layers.py and
+// gates.py have checked the shapes for the operators whose names start with an
 // underscore.
 #include "kernels/quantized.h"
 

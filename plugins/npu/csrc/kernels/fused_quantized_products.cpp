@@ -1,5 +1,5 @@
 // torch_npu's products of small integers. A call that a kernel declines goes to its definition in
-// devicehub_npu/fused/quantized_products.py, which names what is wrong with it.
+// devicehub_npu/fused/quantized/products.py, which names what is wrong with it.
 #include <algorithm>
 
 #include "kernels/quantized.h"

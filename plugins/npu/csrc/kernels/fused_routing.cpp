@@ -1,5 +1,5 @@
 // Choosing experts, sending tokens to them and gathering what comes back, for inference.
-// devicehub_npu/fused/gating.py and routing.py define these operators.
+// devicehub_npu/fused/experts/gating.py and routing.py define these operators.
 #include <algorithm>
 
 #include "kernel.h"

@@ -16,9 +16,9 @@ import torch
 from devicehub_npu.fused import updates
 
 _MODULES = [
-    importlib.import_module(f"{__name__}.{module.name}")
-    for module in pkgutil.iter_modules(__path__)
-    if module.name != "genuine"
+    importlib.import_module(module.name)
+    for module in pkgutil.walk_packages(__path__, f"{__name__}.")
+    if module.name != f"{__name__}.genuine"
 ]
 OPERATORS = [operator for module in _MODULES for operator in getattr(module, "OPERATORS", ())]
 

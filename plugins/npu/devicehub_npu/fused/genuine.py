@@ -7,19 +7,11 @@ from typing import Any
 
 import torch
 
-from devicehub_npu.fused import (
-    activations,
-    attend,
-    attention,
-    decoding,
-    delta_rule,
-    inference,
-    layers,
-    losses,
-    quantization,
-    rotary,
-    routing,
-)
+from devicehub_npu.fused import activations, decoding, layers, losses, rotary
+from devicehub_npu.fused.attention import attend, delta_rule, inference
+from devicehub_npu.fused.attention import training as attention
+from devicehub_npu.fused.experts import routing
+from devicehub_npu.fused.quantized import quantization
 
 BFLOAT16 = 15  # torch_npu's schemas take a dtype by torch's number for it
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from devicehub.plugin import VendorOperator
 from devicehub_npu.fused.common import check, refuse_options
 from devicehub_npu.fused.layers import rms_norm, rotary_mul
-from devicehub_npu.fused.quantization import narrowed
+from devicehub_npu.fused.quantized.quantization import narrowed
 
 npu = torch.ops.npu
 

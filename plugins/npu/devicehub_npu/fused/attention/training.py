@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from devicehub.plugin import VendorOperator
-from devicehub_npu.fused.attend import (
+from devicehub_npu.fused.attention.attend import (
     BAND_FROM_END,
     BANDED_MASK,
     CAUSAL_FROM_START,

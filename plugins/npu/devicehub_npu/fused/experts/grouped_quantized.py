@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from devicehub.plugin import VendorOperator
-from devicehub_npu.fused import quantized_products as products
 from devicehub_npu.fused.common import check, widened
-from devicehub_npu.fused.groups import each_group, slices_of
-from devicehub_npu.fused.quantization import NUMBERS_IN_WORD, unpacked
+from devicehub_npu.fused.experts.groups import each_group, slices_of
+from devicehub_npu.fused.quantized import products
+from devicehub_npu.fused.quantized.quantization import NUMBERS_IN_WORD, unpacked
 
 npu = torch.ops.npu
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from devicehub.plugin import VendorOperator
 from devicehub_npu.fused.common import check, refuse_options
-from devicehub_npu.fused.grouped_quantized import (
+from devicehub_npu.fused.experts.grouped_quantized import (
     Factors,
     columns_of,
     depth_of,
@@ -18,8 +18,8 @@ from devicehub_npu.fused.grouped_quantized import (
     padded,
 )
 from devicehub_npu.fused.layers import swiglu
-from devicehub_npu.fused.quantization import is_nz, quantize_rows
-from devicehub_npu.fused.quantized_products import INTEGERS
+from devicehub_npu.fused.quantized.products import INTEGERS
+from devicehub_npu.fused.quantized.quantization import is_nz, quantize_rows
 
 npu = torch.ops.npu
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from devicehub.plugin import VendorOperator
-from devicehub_npu.fused import grouped_quantized
 from devicehub_npu.fused.common import check, refuse_options
-from devicehub_npu.fused.groups import each_group, group_slices, slices_of
+from devicehub_npu.fused.experts import grouped_quantized
+from devicehub_npu.fused.experts.groups import each_group, group_slices, slices_of
 
 npu = torch.ops.npu
 

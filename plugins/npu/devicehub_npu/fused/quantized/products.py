@@ -10,7 +10,7 @@ from torch import Tensor
 
 from devicehub.plugin import VendorOperator
 from devicehub_npu.fused.common import check, refuse_options, widened
-from devicehub_npu.fused.quantization import DTYPES, NUMBERS_IN_WORD, narrowed, unpacked
+from devicehub_npu.fused.quantized.quantization import DTYPES, NUMBERS_IN_WORD, narrowed, unpacked
 
 INTEGERS = (torch.int8, torch.int32)
 

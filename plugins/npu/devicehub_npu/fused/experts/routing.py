@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from devicehub.plugin import VendorOperator
 from devicehub_npu.fused.common import check, refuse_options, widened
-from devicehub_npu.fused.quantization import DTYPES, narrowed, quantize_rows
+from devicehub_npu.fused.quantized.quantization import DTYPES, narrowed, quantize_rows
 
 RUNNING_TOTALS, COUNTS, PAIRS = range(3)
 PLAIN, STATIC, DYNAMIC = range(-1, 2)

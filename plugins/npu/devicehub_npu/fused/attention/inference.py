@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from devicehub.plugin import VendorOperator
-from devicehub_npu.fused import attend, infer
+from devicehub_npu.fused.attention import attend, infer
 from devicehub_npu.fused.common import check, refuse_options, widened
 
 npu = torch.ops.npu

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from devicehub.plugin import VendorOperator
 from devicehub_npu.fused.common import check, widened
-from devicehub_npu.fused.quantization import holder_of, narrowed, quantize_rows
+from devicehub_npu.fused.quantized.quantization import holder_of, narrowed, quantize_rows
 
 npu = torch.ops.npu
 

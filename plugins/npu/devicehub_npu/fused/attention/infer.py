@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from devicehub_npu.fused import attend
+from devicehub_npu.fused.attention import attend
+from devicehub_npu.fused.attention.paged_cache import read_tokens
 from devicehub_npu.fused.common import check, widened
-from devicehub_npu.fused.paged_cache import read_tokens
 
 #: A letter for each axis: batch, head (N), position (S), feature (D). H is N and D in one, and T
 #: is the positions of all sequences. After an underscore comes the output's layout.

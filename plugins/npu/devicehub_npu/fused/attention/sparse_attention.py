@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from devicehub.plugin import VendorOperator
-from devicehub_npu.fused.attend import CAUSAL_FROM_END, spans
+from devicehub_npu.fused.attention.attend import CAUSAL_FROM_END, spans
+from devicehub_npu.fused.attention.paged_cache import read_tokens
 from devicehub_npu.fused.common import check, refuse_options, widened
-from devicehub_npu.fused.paged_cache import read_tokens
 
 ATTENTION, INDEXER = "npu_sparse_flash_attention", "npu_lightning_indexer"
 UNLIMITED = 2**63 - 1

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from devicehub.plugin import VendorOperator
-from devicehub_npu.fused.attend import spans
+from devicehub_npu.fused.attention.attend import spans
 from devicehub_npu.fused.common import check
 
 npu = torch.ops.npu

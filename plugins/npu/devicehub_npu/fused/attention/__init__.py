@@ -1,0 +1,1 @@
+"""Attention for training and for inference, and the caches that it reads."""

@@ -1,0 +1,1 @@
+"""Mixtures of experts: choosing them, moving tokens to them, and their products."""

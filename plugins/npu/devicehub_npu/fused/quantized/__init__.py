@@ -1,0 +1,1 @@
+"""Small integers in the place of floats: making them, and computing with them."""
