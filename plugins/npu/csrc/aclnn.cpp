@@ -9,7 +9,6 @@
 
 #include "cann.h"
 #include "errors.h"
-#include "export.h"
 
 namespace npu {
 namespace {

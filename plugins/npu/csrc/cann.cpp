@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "errors.h"
-#include "export.h"
 
 namespace npu {
 namespace {

@@ -14,7 +14,7 @@
 
 #include "cann.h"
 #include "device.h"
-#include "export.h"
+#include "errors.h"
 #include "hccl.h"
 
 namespace npu {

@@ -1,4 +1,4 @@
-// Inside the plugin a refusal or a fault is an exception; at the C boundary, a status.
+// The C boundary. Inside the plugin a refusal or a fault is an exception; there, a status.
 #pragma once
 
 #include <devicehub/plugin.h>
@@ -6,6 +6,9 @@
 #include <exception>
 
 #include "acl.h"
+
+// Marks what devicehub_npu/library.py looks up.
+#define NPU_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace npu {
 

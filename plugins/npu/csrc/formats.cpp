@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cann.h"
-#include "export.h"
+#include "errors.h"
 #include "kernel.h"
 
 namespace npu {

@@ -4,7 +4,7 @@
 #include <deque>
 #include <memory>
 
-#include "export.h"
+#include "errors.h"
 
 namespace npu {
 namespace {

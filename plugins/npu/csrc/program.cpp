@@ -6,7 +6,7 @@
 
 #include "cann.h"
 #include "device.h"
-#include "export.h"
+#include "errors.h"
 
 namespace npu {
 namespace {

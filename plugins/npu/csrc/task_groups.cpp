@@ -1,7 +1,7 @@
 // Task groups, their updates and external events, for torch.npu. The core knows nothing of them.
 // Each export returns null, or why it failed.
 #include "device.h"
-#include "export.h"
+#include "errors.h"
 
 namespace npu {
 namespace {
