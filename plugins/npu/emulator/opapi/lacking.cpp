@@ -15,6 +15,7 @@ static Status lacks(const char* name) {
   ACL_API int aclnn##name() { return lacks("aclnn" #name); }
 
 LACKS(AddLora)
+LACKS(AddRmsNormCast)
 LACKS(AdvanceStep)
 LACKS(AdvanceStepV2)
 LACKS(AllGatherMatmul)
@@ -39,6 +40,7 @@ LACKS(GroupedMatmulAdd)
 LACKS(GroupedMatmulFinalizeRoutingWeightNz)
 LACKS(HansDecode)
 LACKS(HansEncode)
+LACKS(InplaceAddRmsNorm)
 LACKS(InplaceQuantScatter)
 LACKS(MaskedSoftmaxWithRelPosBias)
 LACKS(MatmulAllReduce)
