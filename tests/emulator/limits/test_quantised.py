@@ -88,7 +88,7 @@ def kronecker(clip=1):
 REFUSED = {
     "float32 rows": (lambda: dynamic(floats(2, 12)), "dtype among"),
     "factors of another dtype": (lambda: dynamic(factors=bfloats(12)), "differ in dtype"),
-    "groups alone": (lambda: dynamic(ends=words(1)), "^207000.*ignore groups"),
+    "groups alone": (lambda: dynamic(ends=words(1)), "^507899.*ignore groups"),
     "part of a word": (lambda: dynamic(out=words(2, 1)), "do not fill words"),
     "a wider scale": (lambda: static(floats(1)), "dtype of a half-precision input"),
     "the first of three axes": (lambda: static(axis=0), "last two"),
@@ -102,7 +102,7 @@ REFUSED = {
     "a float32 bias": (lambda: weight_only(bias=floats(64)), "dtypes differ"),
     "scales that lie otherwise": (
         lambda: weight_only(int8(64, 64, strides=(1, 64))),
-        "^207000.*must lie transposed",
+        "^507899.*must lie transposed",
     ),
     "int8 blocks by group": (
         lambda: weight_only(int8(64, 64, format=NZ, storage=(2, 4, 16, 32))),
@@ -110,7 +110,7 @@ REFUSED = {
     ),
     "blocks of 16 words": (
         lambda: weight_only(words(64, 8, format=NZ, storage=(1, 4, 16, 16))),
-        "^207000.*32 bytes",
+        "^507899.*32 bytes",
     ),
     "float16 zero points": (lambda: norm(zero=halves(8)), "dtype among"),
     "one scale without beta": (lambda: norm(floats(1), words(1)), r"shape \[8\]"),
@@ -120,7 +120,7 @@ REFUSED = {
     "the exact GELU": (lambda: grouped(activation=3), "take an activation"),
     "int4 by running totals": (
         lambda: grouped(words(1, 16, 4), longs(1, 1, 32), sizes=0, bias=floats(1, 32)),
-        "^207000.*for sizes",
+        "^507899.*for sizes",
     ),
     "padded blocks": (
         lambda: grouped(
@@ -130,7 +130,7 @@ REFUSED = {
     ),
     "a plain int8 stack": (lambda: gated_product(int8(1, 16, 32), "V2"), "must be in FRACTAL_NZ"),
     "short rows in groups": (lambda: gate(48), "^561002.*multiple of 64"),
-    "a variant without groups": (lambda: gate(groups=False, variant=1), "^207000.*ignore"),
+    "a variant without groups": (lambda: gate(groups=False, variant=1), "^507899.*ignore"),
     "the third variant": (lambda: gate(variant=2), "^561002.*swigluMode 0 and 1"),
     "square blocks": (lambda: blocks(128), "^561002.*1 by 128"),
     "a ratio above 1": (lambda: kronecker(1.5), "at most 1"),

@@ -4,9 +4,8 @@
 
 namespace emulator {
 
-// torch_npu would take kUnsupported for a warning, and go on without a result.
 static Status lacks(const char* name) {
-  return api(name, [] { fail(kInternal, "CANN has this operator, but the emulator lacks it"); });
+  return api(name, [] { fail(kNotEmulated, "CANN has this operator, but the emulator lacks it"); });
 }
 
 // They read no argument, so one prototype serves them all.

@@ -36,6 +36,8 @@ enum Status : int32_t {
   kOutOfStreams = 207008,
   kCardLost = 507010,
   kInternal = 507899,
+  // For operators. torch_npu takes kUnsupported for a warning about the driver, and goes on.
+  kNotEmulated = kInternal,
   kCaptureInvalidated = 507903,
   kKernelFault = 507015,
   kNotRepeatable = 561000,

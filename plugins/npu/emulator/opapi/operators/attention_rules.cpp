@@ -71,7 +71,7 @@ class AttentionCheck {
                 key_ends.back() <= k_.shape[0],
             kTiling, "the sequences must end within the queries and the keys");
     // Not a refusal, since CANN makes none: with enough of them, its tiling overruns an array.
-    require(batch_ <= kMostSequences, kUnsupported, "there are more than ", kMostSequences,
+    require(batch_ <= kMostSequences, kNotEmulated, "there are more than ", kMostSequences,
             " sequences");
     for (int64_t i = 0; i < batch_; ++i) {
       const int64_t rows = query_ends[i] - (i ? query_ends[i - 1] : 0);
@@ -86,7 +86,7 @@ class AttentionCheck {
   void checkBias() const {
     const bool has_type = parameters_[name_ + 3].kind == Kind::kInt64;
     const int64_t type = has_type ? fromName(3).word.integer : 1;
-    require(type == 0 || type == 1, kUnsupported, "pseType ", type, " is not emulated");
+    require(type == 0 || type == 1, kNotEmulated, "pseType ", type, " is not emulated");
     const Layout* bias = tensor(kBias + backward_);
     require(bias || type == 1, kTiling, "without a bias, pseType must be 1");
     if (!bias) return;
@@ -107,7 +107,7 @@ class AttentionCheck {
   }
 
   void checkMask() const {
-    require(kDefault <= mode_ && mode_ <= kBand, kUnsupported, "sparse mode ", mode_,
+    require(kDefault <= mode_ && mode_ <= kBand, kNotEmulated, "sparse mode ", mode_,
             " is not emulated");
     const Layout* mask = tensor(kMask + backward_);
     require(mask || mode_ == kDefault, kRefused, "sparse mode ", mode_, " needs a mask");

@@ -14,7 +14,7 @@ Shape symmetric(Ints padding, In input) {
   if (int64_t(padding.size()) != 2 * (input.dim() - 2)) return padding.vec();
   Shape each;
   for (size_t i = 0; i < padding.size(); i += 2) {
-    require(padding[i] == padding[i + 1], kUnsupported, "uneven padding is not emulated");
+    require(padding[i] == padding[i + 1], kNotEmulated, "uneven padding is not emulated");
     each.push_back(padding[i]);
   }
   return each;

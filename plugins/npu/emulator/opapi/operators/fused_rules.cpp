@@ -27,7 +27,7 @@ void halvesForGate(const Call& call) {
   requireFirstDtypeThroughout(call, status);
   const Layout& x = call.tensor(backward);
   // Not a refusal, since CANN makes none.
-  require(x.contiguous() || !generated || settings.cann >= kCann90, kUnsupported,
+  require(x.contiguous() || !generated || settings.cann >= kCann90, kNotEmulated,
           "the input must be contiguous: a card would read it as if it were");
   int64_t dim = firstNumberOfKind(call, Kind::kInt64);
   if (dim < 0) dim += x.rank();

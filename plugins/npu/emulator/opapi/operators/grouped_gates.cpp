@@ -33,7 +33,7 @@ struct GatedProductArguments {
 void suitsGatedProduct(const Call& call, GatedProductArguments at, bool blocked) {
   constexpr int64_t kMostColumns = 10240, kDeepest = 65535, kDeepestOfFourBits = 19999;
   require(call.arguments[1].tensors.size() == 1 && call.arguments[at.scale].tensors.size() == 1,
-          kUnsupported, "only one stack of weights is emulated");
+          kNotEmulated, "only one stack of weights is emulated");
   const Layout &x = call.tensor(0), weight = stackOf(call.tensor(1)),
                &scale = call.tensor(at.scale);
   requireDtypes(
@@ -51,7 +51,7 @@ void suitsGatedProduct(const Call& call, GatedProductArguments at, bool blocked)
           "a weight of shape ", right, " is too large");
   require(!blocked || product(weight.storage_shape) == weight.numel(), kRefused,
           "a weight in FRACTAL_NZ must fill its blocks");
-  require(weight.contiguous() || x.dtype == kInt32, kUnsupported,
+  require(weight.contiguous() || x.dtype == kInt32, kNotEmulated,
           "a card would read the weight as if it were contiguous");
   const bool by_group =
       four_bits && scale.rank() == 3 && scale.shape[1] > 0 && k % scale.shape[1] == 0;
@@ -66,7 +66,7 @@ void suitsGatedProduct(const Call& call, GatedProductArguments at, bool blocked)
 }
 
 void suitsFirstGatedProduct(const Call& call) {
-  require(!agree::given(call, 3), kUnsupported, "a card would ignore the offset");
+  require(!agree::given(call, 3), kNotEmulated, "a card would ignore the offset");
   suitsGatedProduct(call, {4, 2, 5, 6, 7}, true);
 }
 

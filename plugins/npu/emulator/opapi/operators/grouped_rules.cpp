@@ -75,7 +75,7 @@ void suitsGroupedFactors(const Call& call) {
   const auto parameters = call.op->parameters;
   const size_t out =
       std::ranges::find(parameters, Role::kWritten, &Parameter::role) - parameters.begin();
-  require(!hasMembers(call, kOffsets), kUnsupported, "offsets are not emulated");
+  require(!hasMembers(call, kOffsets), kNotEmulated, "offsets are not emulated");
   constexpr Dtypes kWords = FIXED_SCALES, kNumbers = I8 | I32;
   requireDtypes(call, {0, 1, kBiases, kScales, kWeightScales, kWeightOffsets, kTokenScales, out},
                 {{F32, F32, kNone | F32, kNone, kNone, kNone, kNone, F32},
@@ -111,7 +111,7 @@ void suitsGroupedMatmul(const Call& call) {
           kRefused, "only int8 products with float results take an activation: 1, 2, 4 or 5");
   // Not a refusal, since CANN makes none.
   require(x.dtype != kInt8 || weight.dtype != kInt32 || integerArgument(call, 14) == 1,
-          kUnsupported, "with int8 and int4, a card would take the group list for sizes");
+          kNotEmulated, "with int8 and int4, a card would take the group list for sizes");
   if (weight.format == kFractalNZ) suitsGroupedBlocks(call);
   const bool x_turned = liesTransposed(x) && (type == kByDepth || x.numel() != 1);
   const bool weight_turned = liesTransposed(weight) && (type != kByDepth || weight.numel() != 1);

@@ -13,7 +13,7 @@ void suitsHeadProducts(const Call& call) {
   const bool recent = settings.cann >= kCann91, tokens_first = order(0) == kTokensFirst,
              turned = order(1) == kTurned, plain = tokens_first && parts == 1;
   require(!call.arguments[2].present, kRefused, "it takes no bias");
-  require(!call.arguments[3].present, kUnsupported, "a scale is not emulated");
+  require(!call.arguments[3].present, kNotEmulated, "a scale is not emulated");
   require((tokens_first || order(0) == kKept) && order(2) == kTokensFirst &&
               (order(1) == kKept || (turned && recent && plain)),
           kRefused, "an A2 does not permute the axes in this way");

@@ -206,7 +206,7 @@ Tensor rounded(In x, int64_t mode) {
     case 7:
       return x.frac();
     default:
-      fail(kUnsupported, "rounding mode ", mode, " is not emulated");
+      fail(kNotEmulated, "rounding mode ", mode, " is not emulated");
   }
 }
 

@@ -138,7 +138,7 @@ ACLNN(FusedSgd,
 LEGACY(ApplyAdamW, "amsgrad maximize", takes({FLOATS}),
        [](In weight, In mean, In square, In power1, In power2, In rate, In decay, In beta1,
           In beta2, In eps, In given, Opt, Out, Out, Out, bool amsgrad, bool maximize) {
-         require(!amsgrad, kUnsupported, "an A2 has no amsgrad here");
+         require(!amsgrad, kNotEmulated, "an A2 has no amsgrad here");
          const Tensor grad = maximize ? -given : given;
          const Tensor new_mean = grad.lerp(mean, beta1),
                       new_square = grad.square().lerp(square, beta2);

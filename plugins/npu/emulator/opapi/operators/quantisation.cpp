@@ -51,7 +51,7 @@ Shape numbersShape(const Layout& matrices) {
   require(matrices.rank() >= 2, kRefused, matrices.shape, " is not a matrix");
   require(matrices.format != kFractalNZ ||
               matrices.storage_shape.back() * itemSize(matrices.dtype) == kBlockRowBytes,
-          kUnsupported, "a card would read ", matrices.storage_shape, " of ",
+          kNotEmulated, "a card would read ", matrices.storage_shape, " of ",
           nameOf(matrices.dtype), " as blocks whose rows have 32 bytes");
   Shape shape = matrices.shape;
   if (matrices.dtype == kInt32) shape.end()[-1 - packedDownColumns(matrices)] *= kNumbersInWord;
@@ -153,7 +153,7 @@ Tensor scaledProduct(In x, In weight, const Scaling& scaling, Dtype dtype) {
 }
 
 Shape groupEnds(In list, int64_t list_type, int64_t rows) {
-  require(list_type == 0 || list_type == 1, kUnsupported, "group list type ", list_type,
+  require(list_type == 0 || list_type == 1, kNotEmulated, "group list type ", list_type,
           " is not emulated");
   const Tensor all = list_type ? list.cumsum(0) : list.to(at::kLong).contiguous();
   const Shape ends(all.data_ptr<int64_t>(), all.data_ptr<int64_t>() + all.numel());

@@ -41,7 +41,7 @@ std::pair<int64_t, int64_t> gateSizes(const Call& call, size_t list, int64_t num
   agree::withShape(call, {call.arguments.size() - 2}, shape);
   agree::withShape(call, {call.arguments.size() - 1}, {shape.begin(), shape.end() - 1});
   if (!agree::given(call, list)) return {1, half};
-  require(call.tensor(list).rank() == 1, kUnsupported, "only a vector of groups is emulated");
+  require(call.tensor(list).rank() == 1, kNotEmulated, "only a vector of groups is emulated");
   return {call.tensor(list).numel(), half};
 }
 
@@ -53,11 +53,11 @@ void suitsSwiGluQuant(const Call& call) {
   const auto [groups, half] = gateSizes(call, 3, type == kInt4 ? 2 : 1);
   require(half <= 4096 && groups <= 1024, byTiling(call),
           "it takes rows of up to 8192, in up to 1024 groups");
-  require(type == kInt8 || half % kNumbersInWord == 0, kUnsupported,
+  require(type == kInt8 || half % kNumbersInWord == 0, kNotEmulated,
           "int4 is emulated for whole words");
   if (agree::given(call, 1) && call.tensor(1).shape != Shape{groups})
     agree::withShape(call, {1}, {groups, half});
-  require(agree::given(call, 1) || !agree::given(call, 3), kUnsupported,
+  require(agree::given(call, 1) || !agree::given(call, 3), kNotEmulated,
           "a card would ignore groups that have no factors");
   if (isDynamic(call.arguments[5].string)) return;
   require(agree::given(call, 1) && agree::given(call, 2), byTiling(call),
@@ -87,7 +87,7 @@ void suitsDequantSwiglu(const Call& call) {
             status,
             "int32 needs a scale for each column, and takes such a bias and a scale for each row");
   } else {
-    require(has(kWeightScale, 0) && has(kTokenScale, 0) && has(kBias, 0), kUnsupported,
+    require(has(kWeightScale, 0) && has(kTokenScale, 0) && has(kBias, 0), kNotEmulated,
             "a card would ignore the scales and the bias of floats");
   }
   const bool one_each = (!dynamic || !grouped) && has(kScale, groups);
@@ -107,7 +107,7 @@ void suitsDequantSwigluV2(const Call& call) {
               (axis == -1 || axis == call.tensor(0).rank() - 1) && (variant == 0 || variant == 1),
           byTiling(call), "an A2 halves the last axis, rounds to int8, and has swigluMode 0 and 1");
   // Not a refusal, since CANN makes none.
-  require(!variant || agree::given(call, 6), kUnsupported,
+  require(!variant || agree::given(call, 6), kNotEmulated,
           "without groups, a card would ignore swigluMode");
 }
 

@@ -32,8 +32,8 @@ void suitsRmsNormQuant(const Call& call) {
 void suitsStaticNormQuant(const Call& call) {
   enum : size_t { kX = 0, kGamma = 2, kScale, kScale2, kZero, kZero2, kBeta, kDivides = 10 };
   const Layout &x = call.tensor(kX), &gamma = call.tensor(kGamma), &scale = call.tensor(kScale);
-  require(!call.arguments[14].present, kUnsupported, "rmsNormOut is not emulated");
-  require(integerArgument(call, 8) == -1, kUnsupported, "a card would ignore the axis");
+  require(!call.arguments[14].present, kNotEmulated, "rmsNormOut is not emulated");
+  require(integerArgument(call, 8) == -1, kNotEmulated, "a card would ignore the axis");
   const bool row = gamma.shape == Shape{x.shape.back()} || gamma.shape == Shape{1, x.shape.back()};
   const bool one_scale = row && scale.shape == Shape{1} && agree::given(call, kZero) &&
                          agree::given(call, kBeta) && integerArgument(call, kDivides) &&

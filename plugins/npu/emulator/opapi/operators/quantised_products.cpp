@@ -30,7 +30,7 @@ void integerProductDtypes(const Call& call) {
   constexpr Dtypes kNumbers = I8 | I32, kWords = FIXED_SCALES;
   require(call.tensor(kScale).rank() != 2 || !agree::given(call, kTokenScale) ||
               call.tensor(kLeft).dtype != call.tensor(kRight).dtype,
-          kUnsupported, "a matrix of scales is emulated only for int8 against int4");
+          kNotEmulated, "a matrix of scales is emulated only for int8 against int4");
   requireDtypes(
       call, {kLeft, kRight, kTokenScale, kScale, kOffset, kOutOffset, kBias, kOut},
       {{kNumbers, kNumbers, kNone, kWords, kNone, kNone, kNone | I32, F16},
@@ -61,7 +61,7 @@ void suitsScalesByGroup(const Call& call, int64_t m, int64_t k, int64_t n) {
 void integerProductShapes(const Call& call) {
   using namespace product_argument;
   const Layout &left = call.tensor(kLeft), &right = call.tensor(kRight), &out = call.tensor(kOut);
-  require(!integerArgument(call, kTurnLeft) && !integerArgument(call, kTurnRight), kUnsupported,
+  require(!integerArgument(call, kTurnLeft) && !integerArgument(call, kTurnRight), kNotEmulated,
           "the flags that transpose are not emulated: transpose the view");
   Call numbers{call.op, {{.tensors = {0}}, {.tensors = {1}}}, {left, right, out}};
   const Shape& a = numbers.tensors[0].shape = numbersShape(left);
@@ -129,7 +129,7 @@ enum : size_t { kX, kWeight, kScale, kOffset, kOutScale, kOutOffset, kBias, kGro
 void weightProductDtypes(const Call& call) {
   using namespace weight_argument;
   const DataType dtype = call.tensor(kX).dtype;
-  require(!(only(call.tensor(kScale).dtype) & FIXED_SCALES), kUnsupported,
+  require(!(only(call.tensor(kScale).dtype) & FIXED_SCALES), kNotEmulated,
           "a weight's scale in 64 bits is not emulated");
   agree::inDtype<kX, kScale, kOffset>(call);
   if (agree::given(call, kBias))
@@ -178,7 +178,7 @@ void weightProductLayouts(const Call& call) {
     // Not a refusal, since CANN makes none.
     require(!turned || factors.rank() == 1 || liesTransposed(factors) ||
                 (factors.contiguous() && std::ranges::min(factors.shape) == 1),
-            kUnsupported, "argument ", i,
+            kNotEmulated, "argument ", i,
             " must lie transposed as the weight does: a card would read it as if it did");
   }
   if (weight.format != kFractalNZ) return;

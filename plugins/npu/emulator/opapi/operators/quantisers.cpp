@@ -24,7 +24,7 @@ void suitsAntiQuant(const Call& call) {
   const Shape& scale = call.tensor(1).shape;
   require(!shape.empty() && (scale == Shape{1} || scale == Shape{shape.back()}), kRefused,
           "the scale must be a vector, of one element or one for each column");
-  require(!integerArgument(call, 4), kUnsupported, "sqrtMode is not emulated");
+  require(!integerArgument(call, 4), kNotEmulated, "sqrtMode is not emulated");
 }
 
 void suitsDynamicQuant(const Call& call) {
@@ -33,7 +33,7 @@ void suitsDynamicQuant(const Call& call) {
   holdsNumbers(call, 4, x);
   agree::withShape(call, {5, 6}, {x.begin(), x.end() - 1});
   if (!agree::given(call, 2)) return agree::withShape(call, {1}, {x.back()});
-  require(agree::given(call, 1), kUnsupported, "a card would ignore groups that have no factors");
+  require(agree::given(call, 1), kNotEmulated, "a card would ignore groups that have no factors");
   const Shape& groups = call.tensor(2).shape;
   require(groups.size() == 1, kRefused, "the ends of the groups must be a vector");
   require(groups[0] <= kMostExperts && call.tensor(1).shape == Shape{groups[0], x.back()},
@@ -42,7 +42,7 @@ void suitsDynamicQuant(const Call& call) {
 
 void suitsAscendQuant(const Call& call) {
   const Layout &x = call.tensor(0), &scale = call.tensor(1);
-  require(!isPrivate(x.format) && !isPrivate(call.tensor(7).format), kUnsupported,
+  require(!isPrivate(x.format) && !isPrivate(call.tensor(7).format), kNotEmulated,
           "quantising in FRACTAL_NZ is not emulated");
   require(x.dtype == kFloat || x.dtype == scale.dtype, kRefused,
           "the scale must have the dtype of a half-precision input");
@@ -119,7 +119,7 @@ void suitsBlockQuant(const Call& call) {
               integerArgument(call, 5) == kColumnsInBlock && !has_largest,
           byTiling(call), "an A2 rounds blocks of 1 by 128 to the nearest int8");
   // CANN's documents and torch_npu's disagree about it.
-  require(call.arguments[1].word.real == 0, kUnsupported, "minScale is not emulated");
+  require(call.arguments[1].word.real == 0, kNotEmulated, "minScale is not emulated");
 }
 
 std::tuple<Tensor, Tensor> quantiseBlocks(In x) {

@@ -118,7 +118,7 @@ struct Runs {
         directions(bidirectional ? 2 : 1),
         stride(biased ? 4 : 2),
         batch_first(batch_first) {
-    require(dropout == 0 || layers == 1, kUnsupported, "a card would leave the dropout out");
+    require(dropout == 0 || layers == 1, kNotEmulated, "a card would leave the dropout out");
     require(std::ssize(parameters) == layers * directions * stride, kRefused,
             "the number of parameters is wrong");
     if (batch_sizes)
@@ -138,9 +138,9 @@ struct Runs {
 // The legacy operators take each weight transposed, and a mask of floats or else one number.
 Run legacyRun(In x, In of_input, In of_hidden, In hidden, In cell, Opt mask, Text direction,
               Text order) {
-  require(order == "ifjo" || order == "ifco", kUnsupported, "the gate order ", order,
+  require(order == "ifjo" || order == "ifco", kNotEmulated, "the gate order ", order,
           " is not emulated");
-  require(!mask || mask->dim() == 0 || mask->dim() == 3, kUnsupported, "lengths are not emulated");
+  require(!mask || mask->dim() == 0 || mask->dim() == 3, kNotEmulated, "lengths are not emulated");
   const Shape state{x.size(1), of_hidden.size(0)};
   return {x,
           of_input.t(),
@@ -159,7 +159,7 @@ Tensors legacyForward(const Run& run, Opt bias) {
 
 void checkGru(Opt lengths, Text direction, Text order) {
   require((!lengths || lengths->dim() == 0) && direction == "UNIDIRECTIONAL" && order == "rzh",
-          kUnsupported, "only whole sequences, forward and in torch's gate order, are emulated");
+          kNotEmulated, "only whole sequences, forward and in torch's gate order, are emulated");
 }
 
 // The legacy interface casts bfloat16 and private formats to what the kernels take.

@@ -42,7 +42,7 @@ void suitsRotary(const Call& call) {
   constexpr int64_t kLargestHead = 896;
   const Status status = byTiling(call);
   const int64_t mode = firstNumberOfKind(call, Kind::kInt64);
-  require(mode == 0 || mode == 1, kUnsupported, "rotary mode ", mode, " is not emulated");
+  require(mode == 0 || mode == 1, kNotEmulated, "rotary mode ", mode, " is not emulated");
   requireFirstDtypeThroughout(call, status);
   const Shape x = rotaryShape(call.tensor(0)), factor = rotaryShape(call.tensor(1));
   require(x.size() == 4 && factor.size() == 4 && call.tensor(1).shape == call.tensor(2).shape &&
@@ -57,7 +57,7 @@ void suitsRotary(const Call& call) {
   bool fits = keeps(1, 0, 0) || keeps(0, 1, 0) || keeps(0, 0, 1);
   if (mode == 0) {
     // Not a refusal, since CANN makes none.
-    require(fits || backward || !keeps(0, 0, 0), kUnsupported, "a card would not rotate ", x,
+    require(fits || backward || !keeps(0, 0, 0), kNotEmulated, "a card would not rotate ", x,
             " by a single row of factors");
     fits |= keeps(1, 1, 1) || keeps(1, 1, 0) || (keeps(1, 0, 1) && (!backward || x[0] < x[2]));
     fits &= backward || !isSlowRotary(x, factor, call.tensor(0).dtype);
@@ -87,7 +87,7 @@ void suitsCachedRotary(const Call& call) {
             " rows of whole heads");
     agree::withShape(call, {outputs + i}, x.shape);
     // Not a refusal, since CANN makes none.
-    require(x.strides[1] == 1, kUnsupported,
+    require(x.strides[1] == 1, kNotEmulated,
             "each row must be contiguous: a card would read it as if it were");
   }
 
@@ -122,7 +122,7 @@ void suitsRotaryInPlace(const Call& call) {
               call.tensor(1).shape.back() == query.back(),
           status, "all heads must be alike, and share the factors");
   // Not a refusal, since CANN makes none.
-  require(!call.arguments[5].present || call.arguments[5].string == "half", kUnsupported,
+  require(!call.arguments[5].present || call.arguments[5].string == "half", kNotEmulated,
           "an A2 would rotate by halves all the same");
 }
 
@@ -139,7 +139,7 @@ LatentMode latentMode(std::string_view name) {
   const bool by_blocks = name == "PA_BLK_BNSD" || name == "PA_BLK_NZ",
              paged = by_blocks || name == "PA" || name == "PA_BNSD" || name == "PA_NZ";
   // Not a refusal, since CANN makes none.
-  require(paged || name == "Norm" || name.empty(), kUnsupported, "a card would take cache mode ",
+  require(paged || name == "Norm" || name.empty(), kNotEmulated, "a card would take cache mode ",
           name, " for Norm");
   return {paged, by_blocks, name.ends_with("NZ")};
 }
@@ -173,10 +173,10 @@ void suitsLatentCache(const Call& call) {
   const int64_t slots = batch * (mode.by_blocks ? (tokens + first[1] - 1) / first[1] : tokens);
   require(call.tensor(4).numel() == slots, status, "there must be ", slots, " indices");
   // Not refusals, since CANN makes none.
-  require(!given(9) && !given(10), kUnsupported, "an A2 would ignore the offsets");
+  require(!given(9) && !given(10), kNotEmulated, "an A2 would ignore the offsets");
   require(
       !shares_factors || tokens == 1 || (!mode.by_blocks && !mode.packed && !given(7) && !given(8)),
-      kUnsupported, "in this mode a card needs factors for each token");
+      kNotEmulated, "in this mode a card needs factors for each token");
 }
 
 }  // namespace emulator

@@ -29,7 +29,7 @@ void checkRoutingScales(const Call& call, int64_t quantisation, int64_t span) {
   }
   agree::withDtype(call.tensor(13), quantisation == kUnquantised ? call.tensor(0).dtype : kInt8);
   // Not a refusal, since CANN makes none.
-  require(quantisation == kUnquantised || call.tensor(0).dtype != kInt8, kUnsupported,
+  require(quantisation == kUnquantised || call.tensor(0).dtype != kInt8, kNotEmulated,
           "a card gives nothing defined for int8 that it is to quantise");
 }
 
@@ -57,7 +57,7 @@ void suitsInitRouting(const Call& call) {
   if (padded) {
     require(0 < capacity && capacity <= x[0] && span == experts && number(12) == 0, status,
             "padding takes a capacity of 1 to ", x[0], ", all the experts, and rowIdxType 0");
-    require(count_type == 1 || !number(9), kUnsupported, "with padding only counts are emulated");
+    require(count_type == 1 || !number(9), kNotEmulated, "with padding only counts are emulated");
   }
   checkRoutingScales(call, quantisation, span);
   agree::withShape(call, {13}, padded ? Shape{experts, capacity, x[1]} : Shape{kept, x[1]});
@@ -102,7 +102,7 @@ void suitsFinalising(const Call& call) {
   if (expanded.dtype != kBFloat16 || (given(5) && call.tensor(5).dtype != kFloat)) {
     agree::inDtype<0, 5>(call);
   }
-  require(given(2) || !given(3), kUnsupported, "a second skip is defined only beside a first");
+  require(given(2) || !given(3), kNotEmulated, "a second skip is defined only beside a first");
   if (!given(4)) return;
   const Shape& bias = call.tensor(4).shape;
   require(given(6) && bias.size() == 2 && bias[1] == size && bias[0] >= k &&
