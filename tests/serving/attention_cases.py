@@ -106,14 +106,14 @@ def attention(
     pages=None,
     rope=False,
     sees=lambda batch, row, column, ahead: True,
-    dequantise=None,
+    dequantize=None,
     into=False,
     **options,
 ):
     """``sees`` gets how far a key is ahead of a query, when both are counted from the end."""
     of_input, of_output = layout.split("_")[0], layout.split("_")[-1]
     rows, columns = zip(*lengths, strict=True)
-    stored = torch.int8 if dequantise else dtype
+    stored = torch.int8 if dequantize else dtype
     queries = [random(count, heads[0], sizes[0] + 64 * rope, dtype=dtype) for count in rows]
     keys = [random(count, heads[1], sizes[0] + 64 * rope, dtype=stored) for count in columns]
     values = [random(count, heads[1], sizes[1], dtype=stored) for count in columns]
@@ -145,7 +145,7 @@ def attention(
     def plain(*_):
         found, bias = [], options.get("pse_shift")
         for batch, (q, k, v) in enumerate(zip(queries, keys, values, strict=True)):
-            k, v = dequantise(batch, k, v) if dequantise else (k, v)
+            k, v = dequantize(batch, k, v) if dequantize else (k, v)
 
             def visible(row, column, batch=batch):
                 return sees(batch, row, column, column - columns[batch] - row + rows[batch])
@@ -249,7 +249,7 @@ BY_CHANNEL, OFFSETS = random(2, 2, 1, 32).abs() / 8, random(2, 2, 1, 32)
 BY_TOKEN, WIDE = random(2, 3, 32).abs().float() / 8, random(2, 2, 1, 128, dtype=BF16).abs() / 8
 attention(
     *("int8_offsets", "BNSD", DECODING),
-    dequantise=lambda _, *pair: [
+    dequantize=lambda _, *pair: [
         (x.double() + OFFSETS[i, :, 0]) * BY_CHANNEL[i, :, 0] for i, x in enumerate(pair)
     ],
     **{"operator": INCRE, "sizes": (32, 32)},
@@ -257,7 +257,7 @@ attention(
 )
 attention(
     *("int8_by_token", "BSH", DECODING),
-    dequantise=lambda batch, *pair: [
+    dequantize=lambda batch, *pair: [
         x * BY_TOKEN[i, batch, : len(x), None, None] for i, x in enumerate(pair)
     ],
     **{"sizes": (32, 32), "key_antiquant_mode": 1, "value_antiquant_mode": 1},
@@ -265,7 +265,7 @@ attention(
 )
 attention(
     *("int8_pieces", "BNSD", DECODING),
-    dequantise=lambda _, *pair: [x.double() * WIDE[i, :, 0] for i, x in enumerate(pair)],
+    dequantize=lambda _, *pair: [x.double() * WIDE[i, :, 0] for i, x in enumerate(pair)],
     **{"operator": V2, "sizes": (128, 128), "dtype": BF16, "pages": ("NZ", 128)},
     **{"key_antiquant_scale": WIDE[0], "value_antiquant_scale": WIDE[1], "inner_precise": 1},
 )

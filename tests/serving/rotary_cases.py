@@ -75,9 +75,9 @@ def interleaved(name, tokens, dtype):
     )
 
 
-def latents(mode, index, slots, dtype, quantised=False):
+def latents(mode, index, slots, dtype, quantized=False):
     """`slots` has each token's block or batch, and its place in that."""
-    paged, tokens, length = mode != "Norm", len(slots) // 2, 32 if quantised else 16
+    paged, tokens, length = mode != "Norm", len(slots) // 2, 32 if quantized else 16
 
     def call(torch_npu, *tensors):
         scales = dict(zip(("k_rope_scale", "c_kv_scale"), tensors[7:], strict=False))
@@ -101,10 +101,10 @@ def latents(mode, index, slots, dtype, quantised=False):
 
     shapes = (2, 1, tokens, 576), (512,), (2, 1, tokens, 64), (2, 1, tokens, 64)
     inputs = [data(*shape, seed=seed, dtype=dtype) for seed, shape in enumerate(shapes)]
-    outer, stored = (4, length, 1) if paged else (2, 1, length), torch.int8 if quantised else dtype
+    outer, stored = (4, length, 1) if paged else (2, 1, length), torch.int8 if quantized else dtype
     caches = [torch.full((*outer, size), 9, dtype=stored) for size in (64, 512)]
-    scales = [40 * data(size) for size in (64, 512) if quantised]
-    name = f"kv_rmsnorm_rope_cache.{mode}{'_int8' * quantised}"
+    scales = [40 * data(size) for size in (64, 512) if quantized]
+    name = f"kv_rmsnorm_rope_cache.{mode}{'_int8' * quantized}"
     return Case(name, call, plain, (*inputs, torch.tensor(index), *caches, *scales))
 
 
@@ -120,7 +120,7 @@ CASES = [
     latents("Norm", [[5, -1], [0, 5]], [(0, 5), None, (1, 0), (1, 5)], torch.float16),
     latents("PA", [37, -1, 0, 63], [(2, 5), None, (0, 0), (3, 15)], torch.bfloat16),
     latents("PA_NZ", [37, 2], [(2, 5), (0, 2)], torch.float16),
-    latents("PA_NZ", [37, 2], [(1, 5), (0, 2)], torch.float16, quantised=True),
+    latents("PA_NZ", [37, 2], [(1, 5), (0, 2)], torch.float16, quantized=True),
     latents("PA_BLK_BNSD", [48, 16], run_of(3, 2) + run_of(1, 2), torch.float16),
     latents(
         "PA_BLK_NZ",

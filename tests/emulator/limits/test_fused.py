@@ -1,4 +1,4 @@
-"""What an A2 refuses of the fused loss, routing, quantisation and Fourier transforms."""
+"""What an A2 refuses of the fused loss, routing, quantization and Fourier transforms."""
 
 import re
 

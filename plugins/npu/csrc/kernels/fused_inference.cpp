@@ -97,7 +97,7 @@ class Attention {
     decline_if(packed_ && at(f_.bias).is_tensor(), "CANN would drop the mask for the bias");
     decline_if(key_.dtype != query_.dtype && !key_.is(kI8), "its cache is as the query, or int8");
     decline_if(f_.out >= 0 && at(f_.out).tensor().dtype != query_.dtype,
-               "it does not quantise its output");
+               "it does not quantize its output");
     decline_if(key_.is(kI8) && at(f_.sinks).is_tensor(), "it has no sinks for an int8 cache");
     decline_if(heads_ <= 0 || key_heads_ <= 0 || query_.rank() != std::ssize(layout_) ||
                    value_.rank() < 3 || layout_ == "NSD",

@@ -5,7 +5,7 @@
 #include <ATen/ops/stack.h>
 
 #include "opapi/operators/grouped_rules.h"
-#include "opapi/operators/quantisation.h"
+#include "opapi/operators/quantization.h"
 
 namespace emulator {
 namespace {
@@ -31,7 +31,7 @@ struct GroupedFactors {
     }
     if (factors.defined()) {
       const int64_t size = factors.dim() == 2 ? x.size(-1) / factors.size(0) : 0;
-      matrix = dequantised(matrix, factors, of(weight_offset, group), size);
+      matrix = dequantized(matrix, factors, of(weight_offset, group), size);
     }
     const Tensor y = wideProduct(x, matrix);
     return added.defined() ? y + added : y;

@@ -1,6 +1,6 @@
-// A grouped product of small integers, SwiGLU and quantisation in one.
+// A grouped product of small integers, SwiGLU and quantization in one.
 #include "opapi/formats.h"
-#include "opapi/operators/quantisation.h"
+#include "opapi/operators/quantization.h"
 
 namespace emulator {
 
@@ -96,7 +96,7 @@ void gatedProduct(In x, Stored stored, In scale, In correction, In by_token, In 
                           .by_token = part(by_token),
                           .correction = correction.defined() ? correction[i] : correction};
     const Tensor y = gatedHalves(scaledProduct(part(x), weight[i], scaling, at::kFloat), true);
-    const auto [numbers, scales] = quantiseRows(smoothing.defined() ? y * smoothing[i] : y);
+    const auto [numbers, scales] = quantizeRows(smoothing.defined() ? y * smoothing[i] : y);
     assign(part(out), numbers);
     assign(part(out_scale), scales);
   }

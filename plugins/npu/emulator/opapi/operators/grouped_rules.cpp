@@ -1,6 +1,6 @@
 #include "opapi/operators/grouped_rules.h"
 
-#include "opapi/operators/quantisation.h"
+#include "opapi/operators/quantization.h"
 
 namespace emulator {
 namespace {

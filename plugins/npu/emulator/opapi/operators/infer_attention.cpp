@@ -27,7 +27,7 @@ class Attention {
       if (lse.defined()) lse.fill_(kNoKeys);
       return;
     }
-    Tensor scores = products(kQuery, dequantised(kKey));
+    Tensor scores = products(kQuery, dequantized(kKey));
     if (r_.tensor(kQueryRope)) scores += products(kQueryRope, keysOf(kKeyRope));
     scores *= r_.argument(kScale).word.real;
     if (r_.tensor(kBias)) scores += mine(given(kBias)).slice(1, 0, s_.rows).slice(2, 0, s_.columns);
@@ -37,7 +37,7 @@ class Attention {
       scores = at::cat({scores, given(kSinks).view({-1, 1, 1}).expand({-1, s_.rows, 1})}, -1);
     Tensor weights = scores.softmax(-1).slice(-1, 0, s_.columns);
     if (empty_rows.defined()) weights.masked_fill_(empty_rows, 0);
-    out.copy_(grouped(weights).matmul(dequantised(kValue)).view(out.sizes()));
+    out.copy_(grouped(weights).matmul(dequantized(kValue)).view(out.sizes()));
     if (!lse.defined()) return;
     lse.copy_(scores.logsumexp(-1, true));
     if (empty_rows.defined()) lse.masked_fill_(empty_rows, kNoKeys);
@@ -64,7 +64,7 @@ class Attention {
   }
 
   // An int8 cache holds x / scale - offset.
-  Tensor dequantised(Name name) const {
+  Tensor dequantized(Name name) const {
     const Tensor x = keysOf(name);
     if (given(name).is_floating_point()) return x;
     const bool apart = r_.tensor(kKeyScale), is_value = name == kValue;

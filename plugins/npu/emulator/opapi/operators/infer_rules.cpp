@@ -20,7 +20,7 @@ class Check {
     if (r_.tensor(kQuery)->numel() == 0 || r_.tensor(kKey)->numel() == 0) return;
     checkPages();
     checkRope();
-    if (quantised_) {
+    if (quantized_) {
       checkInt8Cache();
     } else if (!r_.takes(kLse)) {
       checkOlderOperators();
@@ -41,9 +41,9 @@ class Check {
   bool inPieces() const { return r_.tensor(kKey)->rank() == 5; }
 
   void refuseUnemulated() const {
-    constexpr std::pair<Name, const char*> kUnemulated[] = {{kInt8Query, "a quantised query"},
-                                                            {kInt8Output, "a quantised output"},
-                                                            {kInt8Rope, "a quantised keyRope"},
+    constexpr std::pair<Name, const char*> kUnemulated[] = {{kInt8Query, "a quantized query"},
+                                                            {kInt8Output, "a quantized output"},
+                                                            {kInt8Rope, "a quantized keyRope"},
                                                             {kLeftPadding, "left padding"},
                                                             {kPrefix, "a shared prefix"}};
     for (const auto& [name, what] : kUnemulated)
@@ -57,10 +57,10 @@ class Check {
 
   void checkTensors() const {
     const DataType of_key = r_.tensor(kKey)->dtype;
-    need((of_key == dtype_ || (quantised_ && r_.takes(kTable))) &&
+    need((of_key == dtype_ || (quantized_ && r_.takes(kTable))) &&
              r_.tensor(kValue)->dtype == of_key && r_.tensor(kOut)->dtype == dtype_,
          "query, key, value and output differ in dtype");
-    need(quantised_ == (r_.tensor(kScales) || r_.tensor(kKeyScale)),
+    need(quantized_ == (r_.tensor(kScales) || r_.tensor(kKeyScale)),
          "an int8 cache, and no other, comes with scales");
     need(r_.key.head == head_ && r_.value.head <= head_ && head_ <= 512,
          "the heads of query and key must have one size, of at most 512, and the value's no more");
@@ -85,8 +85,8 @@ class Check {
 
   void checkPages() const {
     if (!r_.paged) return;
-    const int64_t size = r_.integer(kBlockSize), unit = quantised_ ? 32 : 16;
-    const int64_t most = r_.takes(kLse) && !quantised_ ? 1024 : 512;
+    const int64_t size = r_.integer(kBlockSize), unit = quantized_ ? 32 : 16;
+    const int64_t most = r_.takes(kLse) && !quantized_ ? 1024 : 512;
     need(r_.tensor(kTable)->rank() == 2, "the block table must be a matrix");
     need(r_.tensor(kKey)->rank() == r_.tensor(kValue)->rank(), "the caches differ in rank");
     need(size == r_.key.positions, "the cache's blocks do not have ", size, " tokens");
@@ -97,7 +97,7 @@ class Check {
   void checkRope() const {
     const Layout *of_query = r_.tensor(kQueryRope), *of_key = r_.tensor(kKeyRope);
     if (!of_query && !of_key) return;
-    need(of_query && of_key && of_query->dtype == dtype_ && of_key->dtype == dtype_ && !quantised_,
+    need(of_query && of_key && of_query->dtype == dtype_ && of_key->dtype == dtype_ && !quantized_,
          "queryRope and keyRope come together, in the dtype of query and key");
     Sizes query = r_.query, key = r_.key;
     query.head = key.head = 64;
@@ -118,7 +118,7 @@ class Check {
     const bool sinks_elsewhere = r_.tensor(kSinks) && head_ == 64 && dtype_ == kBFloat16;
     return layouts_ == "TND" && !r_.tensor(kQueryRope) && head_ == r_.value.head && head_ <= 256 &&
            among(mode, {kDefault, kCausalFromEnd, kBand}) && suits_heads && suits_pages &&
-           !sinks_elsewhere && !quantised_;
+           !sinks_elsewhere && !quantized_;
   }
 
   void checkHeadSizes() const {
@@ -179,7 +179,7 @@ class Check {
     const int64_t of_key = r_.integer(kKeyScaleMode), of_value = r_.integer(kValueScaleMode);
     need(r_.tensor(kValueScale) && !r_.tensor(kKeyOffset) == !r_.tensor(kValueOffset) &&
              (of_key == of_value || (of_key == 0 && of_value == 1 && r_.decodes)),
-         "key and value must be quantised alike");
+         "key and value must be quantized alike");
     checkScale(kKeyScale, kKeyOffset, of_key, 1),
         checkScale(kValueScale, kValueOffset, of_value, 1);
   }
@@ -221,7 +221,7 @@ class Check {
   void checkSinks() const {
     const Layout* sinks = r_.tensor(kSinks);
     if (!sinks) return;
-    require(!quantised_, kInternal, "sinks with an int8 cache are not emulated");
+    require(!quantized_, kInternal, "sinks with an int8 cache are not emulated");
     need(sinks->shape == Shape{r_.heads}, "there must be a sink for each head");
     need(servedByPackedKernel() ? sinks->dtype == dtype_ && r_.integer(kPrecision) == 0
                                 : sinks->dtype == kBFloat16,
@@ -259,7 +259,7 @@ class Check {
   const Request& r_;
   const Text layouts_ = r_.argument(kLayout).string;
   const DataType dtype_ = r_.tensor(kQuery)->dtype;
-  const bool quantised_ = r_.tensor(kKey)->dtype == kInt8;
+  const bool quantized_ = r_.tensor(kKey)->dtype == kInt8;
   const int64_t head_ = r_.query.head;
 };
 

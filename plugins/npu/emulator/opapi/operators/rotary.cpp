@@ -2,7 +2,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/stack.h>
 
-#include "opapi/operators/quantisation.h"
+#include "opapi/operators/quantization.h"
 #include "opapi/operators/rotary_rules.h"
 
 namespace emulator {

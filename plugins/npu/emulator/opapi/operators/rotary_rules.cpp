@@ -167,7 +167,7 @@ void suitsLatentCache(const Call& call) {
     agree::withDtype(call.tensor(5 + i), given(7 + i) ? kInt8 : kv.dtype);
     agree::withShape(call, {14 + i}, {batch, 1, tokens, size});
     if (!given(7 + i)) continue;
-    require(mode.paged, status, "only a paged cache can be quantised");
+    require(mode.paged, status, "only a paged cache can be quantized");
     if (call.tensor(7 + i).shape != Shape{1, size}) agree::withShape(call, {7 + i}, {size});
   }
   const int64_t slots = batch * (mode.by_blocks ? (tokens + first[1] - 1) / first[1] : tokens);

@@ -4,7 +4,7 @@
 #include <ATen/ops/stack.h>
 
 #include "opapi/operators/common.h"
-#include "opapi/operators/quantisation.h"
+#include "opapi/operators/quantization.h"
 #include "opapi/operators/routing_rules.h"
 
 namespace emulator {
@@ -22,13 +22,13 @@ void writeCounts(In out, In counts, int64_t type, int64_t first_expert) {
 
 // The routed rows and their scales, if there are any. `experts` count from the range's start.
 std::pair<Tensor, Tensor> routedRows(In x, In tokens, In experts, int64_t span, Opt scale,
-                                     Opt offset, int64_t quantisation) {
+                                     Opt offset, int64_t quantization) {
   const Tensor rows = x.index_select(0, tokens);
-  if (quantisation == kUnquantised)
+  if (quantization == kUnquantized)
     return {rows, scale ? scale->index_select(0, tokens) : Tensor()};
   const Tensor floats = rows.to(at::kFloat);
-  if (quantisation == kStaticRows) return {narrowed(floats * *scale + *offset, at::kChar), {}};
-  return quantiseRows(scale ? floats * scale->expand({span, -1}).index_select(0, experts) : floats);
+  if (quantization == kStaticRows) return {narrowed(floats * *scale + *offset, at::kChar), {}};
+  return quantizeRows(scale ? floats * scale->expand({span, -1}).index_select(0, experts) : floats);
 }
 
 }  // namespace
@@ -40,7 +40,7 @@ ACLNN(MoeInitRoutingV3,
           .rank(2, 2)
           .check(suitsInitRouting),
       [](In x, In experts, Opt scale, Opt offset, int64_t, int64_t capacity, int64_t expert_count,
-         int64_t padded, int64_t count_type, bool counted, int64_t quantisation, Ints range,
+         int64_t padded, int64_t count_type, bool counted, int64_t quantization, Ints range,
          int64_t index_type, Out rows, Out indices, Out counts, Out scales) {
         const int64_t first = range.empty() ? 0 : range[0],
                       end = range.empty() ? expert_count : range[1];
@@ -63,7 +63,7 @@ ACLNN(MoeInitRoutingV3,
 
         const auto [tokens, factors] =
             routedRows(x, choices.floor_divide(experts.size(1)), own.index_select(0, kept),
-                       end - first, scale, offset, quantisation);
+                       end - first, scale, offset, quantization);
         const auto write = [&](In out, In values) {
           if (padded) out.zero_();
           const Tensor targets = places.slice(0, 0, scales.numel());

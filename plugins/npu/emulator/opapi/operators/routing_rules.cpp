@@ -16,21 +16,21 @@ int64_t countChoices(const Call& call) {
   return product(choices);
 }
 
-void checkRoutingScales(const Call& call, int64_t quantisation, int64_t span) {
+void checkRoutingScales(const Call& call, int64_t quantization, int64_t span) {
   const Shape& x = call.tensor(0).shape;
-  if (quantisation == kStaticRows) {
+  if (quantization == kStaticRows) {
     require(agree::given(call, 2) && agree::given(call, 3), byTiling(call),
-            "static quantisation needs a scale and an offset");
+            "static quantization needs a scale and an offset");
     agree::withShape(call, {2, 3}, {1});
-  } else if (quantisation == kUnquantised) {
+  } else if (quantization == kUnquantized) {
     agree::withShape(call, {2}, {x[0]});
   } else if (agree::given(call, 2) && call.tensor(2).shape != Shape{1, x[1]}) {
     agree::withShape(call, {2}, {span, x[1]});
   }
-  agree::withDtype(call.tensor(13), quantisation == kUnquantised ? call.tensor(0).dtype : kInt8);
+  agree::withDtype(call.tensor(13), quantization == kUnquantized ? call.tensor(0).dtype : kInt8);
   // Not a refusal, since CANN makes none.
-  require(quantisation == kUnquantised || call.tensor(0).dtype != kInt8, kNotEmulated,
-          "a card gives nothing defined for int8 that it is to quantise");
+  require(quantization == kUnquantized || call.tensor(0).dtype != kInt8, kNotEmulated,
+          "a card gives nothing defined for int8 that it is to quantize");
 }
 
 }  // namespace
@@ -40,12 +40,12 @@ void suitsInitRouting(const Call& call) {
   const Status status = byTiling(call);
   const auto number = [&](size_t argument) { return call.arguments[argument].word.integer; };
   const int64_t active = number(4), capacity = number(5), experts = number(6), padded = number(7),
-                count_type = number(8), quantisation = number(10);
+                count_type = number(8), quantization = number(10);
   require(active >= -1 && (padded == 0 || padded == 1) && count_type >= 0 && count_type <= 2 &&
-              std::abs(quantisation) <= 1 && (number(12) == 0 || number(12) == 1),
+              std::abs(quantization) <= 1 && (number(12) == 0 || number(12) == 1),
           status, "an A2 has no such mode");
-  require(settings.cann >= kCann90 || (!padded && quantisation != kStaticRows), status,
-          "this release has neither padding to a capacity nor static quantisation");
+  require(settings.cann >= kCann90 || (!padded && quantization != kStaticRows), status,
+          "this release has neither padding to a capacity nor static quantization");
   Shape range = call.arguments[11].integers;
   if (range.empty()) range = {0, experts};
   require(range.size() == 2 && 0 <= range[0] && range[0] < range[1] &&
@@ -59,7 +59,7 @@ void suitsInitRouting(const Call& call) {
             "padding takes a capacity of 1 to ", x[0], ", all the experts, and rowIdxType 0");
     require(count_type == 1 || !number(9), kNotEmulated, "with padding only counts are emulated");
   }
-  checkRoutingScales(call, quantisation, span);
+  checkRoutingScales(call, quantization, span);
   agree::withShape(call, {13}, padded ? Shape{experts, capacity, x[1]} : Shape{kept, x[1]});
   agree::withShape(call, {14}, {all});
   agree::withShape(call, {15}, count_type == 2 ? Shape{experts, 2} : Shape{span});

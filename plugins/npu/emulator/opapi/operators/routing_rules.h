@@ -5,7 +5,7 @@
 
 namespace emulator {
 
-enum RowQuantisation { kUnquantised = -1, kStaticRows = 0, kDynamicRows = 1 };
+enum RowQuantization { kUnquantized = -1, kStaticRows = 0, kDynamicRows = 1 };
 
 void suitsInitRouting(const Call& call);
 void suitsNumberedRouting(const Call& call);

@@ -1,5 +1,5 @@
 // Matrix products of small integers, and of floats with weights of small integers.
-#include "opapi/operators/quantisation.h"
+#include "opapi/operators/quantization.h"
 
 namespace emulator {
 namespace {
@@ -196,9 +196,9 @@ void weightProductLayouts(const Call& call) {
 
 Tensor weightProduct(In x, In weight, In scale, Opt offset, Opt out_scale, Opt out_offset, Opt bias,
                      int64_t group) {
-  Tensor y = x.to(at::kFloat).mm(dequantised(weight, scale, unlessEmpty(offset), group));
+  Tensor y = x.to(at::kFloat).mm(dequantized(weight, scale, unlessEmpty(offset), group));
   if (unlessEmpty(bias).defined()) y += *bias;
-  return unlessEmpty(out_scale).defined() ? requantised(y, *out_scale, unlessEmpty(out_offset)) : y;
+  return unlessEmpty(out_scale).defined() ? requantized(y, *out_scale, unlessEmpty(out_offset)) : y;
 }
 
 constexpr Limits kWeightProduct = takes({HALVES, I8 | I32, HALVES | FIXED_SCALES, HALVES | I32,

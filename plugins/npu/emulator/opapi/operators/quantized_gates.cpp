@@ -1,7 +1,7 @@
-// SwiGLU with quantised results.
+// SwiGLU with quantized results.
 #include <ATen/ops/silu.h>
 
-#include "opapi/operators/quantisation.h"
+#include "opapi/operators/quantization.h"
 
 namespace emulator {
 namespace {
@@ -123,7 +123,7 @@ void dequantSwiglu(In x, Opt weight_scale, Opt by_token, Opt bias, Opt scale, Op
   y = gate(y);
   if (!isDynamic(mode))
     return part.write(out, narrowed(y / part.spread(*scale) + part.spread(*offset), at::kChar));
-  const auto [numbers, scales] = quantiseRows(scale ? y * part.spread(*scale) : y);
+  const auto [numbers, scales] = quantizeRows(scale ? y * part.spread(*scale) : y);
   part.write(out, numbers);
   part.writeScales(out_scale, scales);
 }

@@ -1,5 +1,5 @@
-// Norms whose results are quantised.
-#include "opapi/operators/quantisation.h"
+// Norms whose results are quantized.
+#include "opapi/operators/quantization.h"
 
 namespace emulator {
 
@@ -100,11 +100,11 @@ ACLNN(AddRmsNormQuantV2,
         const Tensor sum = x1 + x2;
         const Tensor y = normedRows(sum, gamma.size(0) == 1 && gamma.dim() == 2 ? gamma[0] : gamma,
                                     beta, epsilon);
-        const auto quantised = [&](In factor, Opt offset) {
+        const auto quantized = [&](In factor, Opt offset) {
           const Tensor scaled = divides ? y / factor : y * factor;
           return narrowed(offset ? scaled + *offset : scaled, at::kChar);
         };
-        return std::tuple(quantised(scale, zero), scale2 ? quantised(*scale2, zero2) : Tensor(),
+        return std::tuple(quantized(scale, zero), scale2 ? quantized(*scale2, zero2) : Tensor(),
                           sum, Tensor());
       });
 
@@ -120,7 +120,7 @@ ACLNN(AddRmsNormDynamicQuantV2,
         const Tensor sum = x1 + x2, y = normedRows(sum, gamma, beta, epsilon);
         const auto result = [&](int i, Opt smoothing) {
           if (!wantedResults(mask, factors2.has_value())[i]) return std::pair<Tensor, Tensor>();
-          return quantiseRows(smoothing ? y * *smoothing : y, out.scalar_type());
+          return quantizeRows(smoothing ? y * *smoothing : y, out.scalar_type());
         };
         const auto [first, first_scale] = result(0, factors);
         const auto [second, second_scale] = result(1, factors2);

@@ -1,4 +1,4 @@
-// What the operators that quantise share.
+// What the operators that quantize share.
 #pragma once
 
 #include "opapi/kernel.h"
@@ -39,8 +39,8 @@ inline int64_t largestNumber(Dtype dtype) { return dtype == at::kInt ? 7 : 127; 
 // Rounds to the nearest even number, and saturates. An int32 result holds numbers of 4 bits.
 Tensor narrowed(In values, Dtype dtype);
 // Each row with its largest magnitude at the largest number, and the scale that undoes that.
-std::pair<Tensor, Tensor> quantiseRows(In rows, Dtype dtype = at::kChar);
-// An output holds quantised numbers of this shape.
+std::pair<Tensor, Tensor> quantizeRows(In rows, Dtype dtype = at::kChar);
+// An output holds quantized numbers of this shape.
 void holdsNumbers(const Call& call, size_t argument, Shape shape);
 
 // The matrix unit takes a scale and an offset in one 64-bit word: the upper 19 bits of a float32,
@@ -49,10 +49,10 @@ constexpr int64_t kScaleBits = 0xFFFFE000, kOffsetShift = 37, kSignedMark = int6
 // As float32, also of a float scale.
 Tensor scaleIn(In words);
 // As int8. The card adds the offset that a word holds, and torch_npu passes it a second time.
-Tensor requantised(In values, In words, In offset);
+Tensor requantized(In values, In words, In offset);
 
 // A weight as float32, rounded as the card does: at each step in float16, and once in bfloat16.
-Tensor dequantised(In weight, In scale, In offset, int64_t group_size);
+Tensor dequantized(In weight, In scale, In offset, int64_t group_size);
 
 // What turns a product of small integers into its result. Any of them may be undefined.
 struct Scaling {

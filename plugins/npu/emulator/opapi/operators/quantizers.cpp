@@ -1,7 +1,7 @@
 // Between floats and small integers.
 #include <ATen/ops/constant_pad_nd.h>
 
-#include "opapi/operators/quantisation.h"
+#include "opapi/operators/quantization.h"
 
 namespace emulator {
 namespace {
@@ -43,7 +43,7 @@ void suitsDynamicQuant(const Call& call) {
 void suitsAscendQuant(const Call& call) {
   const Layout &x = call.tensor(0), &scale = call.tensor(1);
   require(!isPrivate(x.format) && !isPrivate(call.tensor(7).format), kNotEmulated,
-          "quantising in FRACTAL_NZ is not emulated");
+          "quantizing in FRACTAL_NZ is not emulated");
   require(x.dtype == kFloat || x.dtype == scale.dtype, kRefused,
           "the scale must have the dtype of a half-precision input");
   agree::withDtype(call.tensor(7), DataType(integerArgument(call, 5)));
@@ -122,10 +122,10 @@ void suitsBlockQuant(const Call& call) {
   require(call.arguments[1].word.real == 0, kNotEmulated, "minScale is not emulated");
 }
 
-std::tuple<Tensor, Tensor> quantiseBlocks(In x) {
+std::tuple<Tensor, Tensor> quantizeBlocks(In x) {
   const int64_t columns = x.size(-1);
   const Tensor padded = at::constant_pad_nd(x, {0, -columns & (kColumnsInBlock - 1)});
-  const auto [numbers, scale] = quantiseRows(padded.unflatten(-1, {-1, kColumnsInBlock}));
+  const auto [numbers, scale] = quantizeRows(padded.unflatten(-1, {-1, kColumnsInBlock}));
   return {numbers.flatten(-2).slice(-1, 0, columns), scale};
 }
 
@@ -167,7 +167,7 @@ ACLNN(DynamicQuantV2,
         }
         const Dtype dtype = out.scalar_type();
         if (!offsets.defined())
-          return std::tuple_cat(quantiseRows(rows, dtype), std::tuple(Tensor()));
+          return std::tuple_cat(quantizeRows(rows, dtype), std::tuple(Tensor()));
         const int64_t most = largestNumber(dtype);
         const Tensor top = rows.amax(-1), scale = (top - rows.amin(-1)) / (2 * most + 1);
         const Tensor offset = most - top / scale;
@@ -216,10 +216,10 @@ ACLNN(Quantize,
       });
 
 ACLNN(DynamicBlockQuant, kBlockQuant,
-      [](In x, double, Text, int64_t, int64_t, int64_t, Out, Out) { return quantiseBlocks(x); });
+      [](In x, double, Text, int64_t, int64_t, int64_t, Out, Out) { return quantizeBlocks(x); });
 ACLNN(DynamicBlockQuantV2, kBlockQuant.since(kCann91),
       [](In x, double, Text, int64_t, int64_t, int64_t, double, Out, Out) {
-        return quantiseBlocks(x);
+        return quantizeBlocks(x);
       });
 
 ACLNN(FlatQuant,

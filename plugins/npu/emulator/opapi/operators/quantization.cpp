@@ -1,4 +1,4 @@
-#include "opapi/operators/quantisation.h"
+#include "opapi/operators/quantization.h"
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/searchsorted.h>
@@ -72,7 +72,7 @@ Tensor narrowed(In values, Dtype dtype) {
   return words.bitwise_left_shift(at::arange(0, 32, 4, at::kInt)).sum(-1).to(at::kInt);
 }
 
-std::pair<Tensor, Tensor> quantiseRows(In rows, Dtype dtype) {
+std::pair<Tensor, Tensor> quantizeRows(In rows, Dtype dtype) {
   const Tensor scale = rows.abs().amax(-1) / largestNumber(dtype);
   return {narrowed(rows / scale.unsqueeze(-1), dtype), scale};
 }
@@ -103,7 +103,7 @@ static Tensor spreadOver(In numbers, In factors, int64_t group_size) {
   return factors.repeat_interleave(group_size, 0).slice(0, 0, numbers.size(0));
 }
 
-Tensor dequantised(In weight, In scale, In offset, int64_t group_size) {
+Tensor dequantized(In weight, In scale, In offset, int64_t group_size) {
   const Tensor numbers = numbersIn(weight);
   Tensor values = numbers.to(scale.scalar_type() == at::kHalf ? at::kHalf : at::kFloat);
   if (offset.defined()) values += spreadOver(numbers, offset, group_size);
@@ -125,7 +125,7 @@ static Tensor integerProduct(In left, In right) {
   return sum;
 }
 
-Tensor requantised(In values, In words, In offset) {
+Tensor requantized(In values, In words, In offset) {
   const Tensor held = offsetIn(words);
   require(!offset.defined() || offset.round().clamp(-256, 255).eq(held).all().item<bool>(),
           kKernelFault, "the offset must be the one that aclnnTransQuantParam put into the scale");
@@ -144,7 +144,7 @@ Tensor scaledProduct(In x, In weight, const Scaling& scaling, Dtype dtype) {
     y = integerProduct(left, right);
     if (bias.defined() && !bias.is_floating_point()) y += bias;
     if (dtype == at::kInt) return y;
-    if (dtype == at::kChar) return requantised(y, scale, offset);
+    if (dtype == at::kChar) return requantized(y, scale, offset);
     y = y * scaleIn(scale);
   }
   if (correction.defined()) y += correction;

@@ -1,4 +1,4 @@
-"""What an A2 refuses of the operators for quantised numbers."""
+"""What an A2 refuses of the operators for quantized numbers."""
 
 import pytest
 from emulator.client import Plan, Tensor, bfloats, check_refusal, longs
