@@ -64,7 +64,7 @@ def _define_vendor_operators(device: str) -> None:
 
 def _operator(device: str, name: str) -> Any:
     """The vendor's package has only its operators, which run by their definitions."""
-    if name.startswith("_"):
+    if name.startswith("__"):
         raise AttributeError(name)
     return getattr(getattr(torch.ops, device), name)
 

@@ -45,7 +45,9 @@ def test_a_hunt_from_program_to_script(tmp_path):
 
 def test_the_run_on_the_cpu_has_the_vendors_operators(tmp_path):
     (program := tmp_path / "fused.py").write_text(
-        "import torch, torch_npu\noutput = torch_npu.npu_swiglu(torch.randn(2, 8).npu())"
+        "import torch, torch_npu\n"
+        "output = torch_npu.npu_swiglu(torch.randn(2, 8).npu())\n"
+        "torch_npu._npu_matmul_add_fp32(*(torch.ones(3, n).half().npu() for n in (2, 4)), output)"
     )
     run_devicehub("parity", "-d", "npu", "--json", tmp_path / "report.json", program)
     (result,) = json.loads((tmp_path / "report.json").read_text())["end_to_end"]["results"]
