@@ -180,17 +180,16 @@ def test_the_manuals_server_answers_with_the_cpus_tokens(reference, tmp_path):
 def test_the_manuals_recipe_runs_a_maintainers_tests(tmp_path):
     (script,) = recipe.commands("emulator.md", "Testing serving software")
     (tmp_path / "tests").mkdir()
-    shutil.copy(HERE / "triton_kernels.py", tmp_path / "tests" / "test_kernels.py")
+    shutil.copy(HERE / "interpreted.py", tmp_path / "tests" / "test_kernels.py")
     with started(script, tmp_path) as shell:
         assert shell.wait(PATIENCE) == 0
 
 
 def late_position(model):
-    def shift(_module, arguments):
-        x, positions = arguments
-        return x, positions + (positions.shape[-1] == 1)
-
-    model.model.rotary_emb.register_forward_pre_hook(shift)
+    rotary = model.model.rotary_emb.forward
+    model.model.rotary_emb.forward = lambda x, position_ids: rotary(
+        x, position_ids + (position_ids.shape[-1] == 1)
+    )
 
 
 def changed_values(change):

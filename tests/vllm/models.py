@@ -43,12 +43,18 @@ class Reference(NamedTuple):
 def greedy(model, prompts):
     """For prompts of one length: the tokens, their log-probabilities, and their least lead."""
     ids, cache, steps = torch.as_tensor(prompts), None, []
+    options = {"output_router_logits": True} if hasattr(model.config, "num_experts") else {}
+    decided = torch.ones(len(ids), dtype=torch.bool)
     for _ in range(NEW_TOKENS):
-        output = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        output = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1, **options)
+        for scores in output.get("router_logits", ()):
+            # Near a tie between experts, float16 may rightly take the other one.
+            last = scores.view(*ids.shape, -1)[:, -1].topk(EXPERTS["num_experts_per_tok"] + 1)
+            decided &= last.values[:, -2] - last.values[:, -1] > 0.01
         steps.append(output.logits[:, -1].log_softmax(-1).topk(2))
         ids, cache = steps[-1].indices[:, :1], output.past_key_values
     values, indices = (torch.stack(part, 1) for part in zip(*steps, strict=True))
-    return indices[..., 0], values[..., 0], (values[..., 0] - values[..., 1]).amin(1)
+    return indices[..., 0], values[..., 0], (values[..., 0] - values[..., 1]).amin(1) * decided
 
 
 def reference(folder, model, candidates):
