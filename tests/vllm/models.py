@@ -86,7 +86,8 @@ def tiny(config):
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for name, weight in model.named_parameters():
         if weight.dim() == 1:
-            weight.uniform_(0.8, 1.6)
+            # Larger queries make attention sharp enough for a few lost tokens to matter.
+            weight.uniform_(0.8, 1.6).mul_(1.25 if "q_norm" in name else 1)
         else:
             weight.normal_(std=0.5 if "embed" in name else weight.shape[-1] ** -0.5)
         weight.copy_(weight.bfloat16().half())  # exact in each dtype that vLLM loads it in
