@@ -55,7 +55,7 @@ def patch(interpreter: Any) -> None:
     memory.atomic_rmw = _translating(memory.atomic_rmw, True, 1, 3, 2)
     memory.atomic_cas = _translating(memory.atomic_cas, True, 0, None, 2)
 
-    class InPlace(interpreter.GridExecutor):  # type: ignore[name-defined]
+    class InPlace(interpreter.GridExecutor):
         def _init_args_hst(self, args: Any, kwargs: Any) -> Any:
             return args, kwargs
 
