@@ -25,7 +25,8 @@ class _Patcher:
         if name not in _PATCHES:
             return None
         later = sys.meta_path[sys.meta_path.index(_Patcher) + 1 :]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
+        spec = next(filter(None, specs), None)
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
