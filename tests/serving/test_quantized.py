@@ -147,6 +147,31 @@ def test_blocks_in_five_dimensions_are_the_same_stack(device, npu):
     assert all(map(first.equal, rest))
 
 
+def test_views_of_int4_reach_their_kernels(device, npu):
+    def results(on):
+        x, weight = mirror((packed(groups.SMALL_X), packed(groups.SMALL)), on)
+        scale, factors = mirror((groups.words(groups.BY_GROUP[1:]), scales(32, 2, size=1)), on)
+        sizes, tokens = mirror((torch.tensor([1, 3]), scales(4)), on)
+        x, weight = x[1:], weight[1:]
+        return [
+            *groups.product(npu, sizes, x, weight, HALF, scale=scale, per_token_scale=tokens),
+            *npu.npu_grouped_matmul_swiglu_quant_v2(
+                x, [weight], [scale[:, 0]], tokens, sizes.cumsum(0), smooth_scale=factors.T
+            ),
+        ]
+
+    with devicehub.routes() as routes:
+        actual = [each.cpu() for each in results(device)]
+    assert not [op for op in routes.decomposed if op.startswith("npu::")]
+    assert_close(actual, results("cpu"))
+
+
+def test_a_packed_stack_of_float32_is_unpacked(device, npu):
+    x, weight, sizes = mirror((groups.X.float(), groups.WEIGHT.float(), groups.SIZES), device)
+    (actual,) = groups.product(npu, sizes, x, nz(npu, weight), None)
+    assert_close(actual.cpu(), groups.exact(groups.X, groups.WEIGHT).float())
+
+
 STACK = {"group_list": torch.tensor([4]), "split_item": 2}
 INVALID = [
     ("dynamic_quant", [X[0]], {}, "2 dimensions"),

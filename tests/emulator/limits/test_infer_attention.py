@@ -63,6 +63,15 @@ def sparse(heads=2, run=1, kind=2):
     )
 
 
+def sparse_paged(blocks=2, table=1):
+    q, q_rope = (Tensor((1, 1, 2, d), "float16") for d in (512, 64))
+    k, k_rope = (Tensor((blocks, 16, 1, d), "float16") for d in (512, 64))
+    indices, table, lengths = (Tensor(s, "int32") for s in ((1, 1, 1, 2), (1, table), [1]))
+    inputs = q, k, k, indices, table, None, lengths, q_rope, k_rope
+    options = 1.0, 1, b"BSND", b"PA_BSND", 3, 2**63 - 1, 2**63 - 1, 2, False
+    Plan("aclnnSparseFlashAttention", *inputs, *options, q, None, None)
+
+
 REFUSALS = [
     ("161002.*dtype among", lambda: attention(dtype="float32")),
     ("561002.*no layout SBH", lambda: attention("SBH")),
@@ -118,6 +127,8 @@ REFUSALS = [
     ("561002.*modes 0 and 3", lambda: indexer(mode=2)),
     ("561002.*powers of two", lambda: sparse(heads=3)),
     ("561002.*attentionMode 2", lambda: sparse(kind=0)),
+    ("561002.*cache is empty", lambda: sparse_paged(blocks=0)),
+    ("561002.*table is empty", lambda: sparse_paged(table=0)),
 ]
 
 
@@ -130,5 +141,5 @@ def test_refusals(message, call):
 def test_the_calls_that_those_vary_are_taken():
     for options in ({}, PAGED, PADDED, LATENT, INT8, {"sinks": [4], "lse": (5, 4, 1)}):
         attention(**options)
-    for call in (scatter, gather, update, indexer, sparse):
+    for call in (scatter, gather, update, indexer, sparse, sparse_paged):
         call()

@@ -69,6 +69,22 @@ def gated_product(weight=None, name="WeightNzV2"):
     return f"aclnnGroupedMatmulSwigluQuant{name}", *inputs, 0, 0, 0, 0, None, int8(2, 16), floats(2)
 
 
+def blocked_floats(dtype="float16", group_type=0):
+    x, out = Tensor((2, 16), dtype), Tensor((2, 16), dtype)
+    weight = Tensor((1, 16, 16), dtype, format=NZ, storage=(1, 1, 1, 16, 16))
+    if group_type == 2:
+        x = Tensor((2, 16), dtype, strides=(1, 2))
+        weight = Tensor((16, 16), dtype, format=NZ, storage=(1, 1, 16, 16))
+    inputs = [x], [weight], *[None] * 6, longs(1), None, None, None
+    return "aclnnGroupedMatmulWeightNz", *inputs, 2, group_type, 0, 0, None, 0, [out], None, None
+
+
+def gated_words(x=None, weight=None, smoothing=None, list_type=0):
+    inputs = x or words(2, 2), [weight or words(1, 16, 4)], [longs(1, 32)], None, None, floats(2)
+    rest = smoothing, longs(1), 0, 0, 0, list_type, None, int8(2, 16), floats(2)
+    return "aclnnGroupedMatmulSwigluQuantV2", *inputs, *rest
+
+
 def gate(length=64, groups=True, variant=0):
     inputs = words(2, length), floats(length), *[None] * 4, longs(1) if groups else None
     options = True, b"dynamic", 2, b"rint", -1, variant, 7, 1.7, 1
@@ -129,6 +145,28 @@ REFUSED = {
         "fill its blocks",
     ),
     "a plain int8 stack": (lambda: gated_product(int8(1, 16, 32), "V2"), "must be in FRACTAL_NZ"),
+    "a plain stack as NZ": (lambda: grouped(name="WeightNz"), "^507899.*as if it were in"),
+    "float32 blocks": (lambda: blocked_floats("float32"), "does not serve float32"),
+    "blocks by depth": (lambda: blocked_floats(group_type=2), "no groups by depth"),
+    "later experts of int4": (
+        lambda: grouped(
+            words(1, 16, 4, offset=64, storage=[128]), longs(1, 1, 32), bias=floats(1, 32)
+        ),
+        "^507899.*misread",
+    ),
+    "later rows of int4": (
+        lambda: gated_words(words(2, 2, offset=2, storage=[6])),
+        "^507899.*misread",
+    ),
+    "plain int4, transposed": (
+        lambda: gated_words(weight=words(1, 2, 32, strides=(64, 1, 2))),
+        "may be transposed",
+    ),
+    "strided smoothing": (
+        lambda: gated_words(smoothing=Tensor((1, 16), strides=(32, 2), storage=[32])),
+        "^507899.*smoothScale",
+    ),
+    "a sparse group list": (lambda: gated_words(list_type=2), "groupListType"),
     "short rows in groups": (lambda: gate(48), "^561002.*multiple of 64"),
     "a variant without groups": (lambda: gate(groups=False, variant=1), "^507899.*ignore"),
     "the third variant": (lambda: gate(variant=2), "^561002.*swigluMode 0 and 1"),
@@ -145,5 +183,5 @@ def test_it_refuses(case):
 
 def test_it_takes_the_calls_that_those_differ_from():
     calls = dynamic, static, product, weight_only, norm, dynamic_norm, grouped, gated_product
-    for call in (*calls, gate, blocks, kronecker):
+    for call in (*calls, blocked_floats, gated_words, gate, blocks, kronecker):
         Plan(*call())

@@ -8,9 +8,9 @@ X, HALF, ONE, GRID = ([2],), ([2], "float16"), ([1],), ([2, 3],)
 INT, LONG = ([2], "int32"), ([2], "int64")
 IMAGE, NAMED_IMAGE = ([1] * 4,), ([1] * 4, "float32", NCHW)
 
-KEEP_THE_DTYPE = "Abs Ceil Digamma Floor Frac Hardsigmoid Lgamma Log10 LogSigmoid Mish Relu Round"
-KEEP_THE_DTYPE += " Sign Silu Trunc"
-KEEP_THE_FORMAT = "Abs Digamma Hardsigmoid Lgamma Reciprocal Tanh"
+KEEP_THE_DTYPE = "Abs Ceil Digamma FastGelu Floor Frac Hardsigmoid Lgamma Log10 LogSigmoid Mish"
+KEEP_THE_DTYPE += " Relu Round Sign Silu Trunc"
+KEEP_THE_FORMAT = "Abs Digamma FastGelu Hardsigmoid Lgamma Reciprocal Tanh"
 
 REFUSED = [
     *((name, (HALF, X), "FLOAT16 is due") for name in KEEP_THE_DTYPE.split()),
@@ -25,6 +25,9 @@ REFUSED = [
     ("GeluV2", (HALF, 0, X), "is due"),
     ("GeluBackwardV2", (HALF, X, b"none", HALF), "FLOAT is due"),
     ("GeluBackwardV2", (X, X, b"erf", X), "no approximation"),
+    ("FastGeluBackward", (ONE, X, X), "differ"),
+    ("FastGeluBackward", (HALF, X, X), "is due"),
+    ("FastGeluBackward", (IMAGE, NAMED_IMAGE, IMAGE), "differ in format"),
     ("SiluBackward", (ONE, X, X), "differ"),
     ("SiluBackward", (HALF, X, X), "is due"),
     ("TanhBackward", (HALF, X, X), "is due"),

@@ -45,6 +45,7 @@ void grouped_matmul(Plan& plan, const Grouped& call, dh_dtype dtype, const Dims&
   const Arg none;
   const Dims untuned;
   const bool floats = call.x.is(kCoreFloats), packed = call.weights[0].packing;
+  decline_if(packed && call.x.is(kF32), "CANN reads no float32 weight in FRACTAL_NZ");
   const auto list = [&](const Tensors& members, bool here = true) {
     return members.empty() || !here ? none : Arg(members);
   };
@@ -231,7 +232,7 @@ void grouped_swiglu_quant(Plan& plan, const Tensor& x, const Tensor& stack, cons
   plan.call(
       stack.packing ? GatedProductNz : GatedProduct,
       {spared(plan, x, stack), weight.tensor, scale, plan.as(DH_FLOAT32, correction), Arg{},
-       plan.as(DH_FLOAT32, by_token), plan.as(DH_FLOAT32, smoothing), groups,
+       plan.as(DH_FLOAT32, by_token), plan.contiguous(plan.as(DH_FLOAT32, smoothing)), groups,
        int{scale.rank() == 3}, facts(DH_FLOAT32).acl, 0, int{are_sizes}, Dims{}, out, scales});
 }
 

@@ -191,7 +191,11 @@ const Kernels kernels{
 }  // namespace
 
 Tensor laid_out(Plan& plan, const Tensor& matrices, bool transposed) {
-  const Tensor dense = plan.contiguous(transposed ? matrices.transposed() : matrices);
+  const Tensor stored = transposed ? matrices.transposed() : matrices;
+  // CANN would take the offset of words for one of the numbers in them.
+  const bool stays = stored.is_contiguous() && !(stored.is(kI32) && stored.offset);
+  const Tensor dense = stays ? stored : plan.scratch_like(stored);
+  plan.copy(dense, stored);
   const Tensor exact = dense.reshaped(dense.sizes);
   return transposed ? exact.transposed() : exact;
 }

@@ -17,9 +17,13 @@ const auto Indexer =
 
 void attend(Plan& plan, const Tensor& query, const Tensor& key, const Tensor& value, Value indices,
             Value scale, Value table, Value query_lengths, Value key_lengths, Value query_rope,
-            Value key_rope, Value run, Value layout, Value key_layout, Value mode, Value before,
-            Value after, Value attention_mode, bool with_statistics, Value sinks) {
+            const Tensor& key_rope, Value run, Value layout, Value key_layout, Value mode,
+            Value before, Value after, Value attention_mode, bool with_statistics, Value sinks) {
   decline_if(!sinks.is_none() || query.rank() < 3, "an A2 has no sinks, or the query no heads");
+  decline_if(query.numel() == 0 || key.numel() == 0, "there are no queries, or no keys");
+  // CANN copies strided keys itself only in some versions.
+  const Tensor keys = plan.contiguous(key);
+  const Tensor values = !value || value.is_same_view(key) ? keys : plan.contiguous(value);
   Dims statistics = query.sizes;
   statistics.erase(query.rank() - 1);
   statistics.insert(query.rank() - 3, 1);
@@ -28,14 +32,14 @@ void attend(Plan& plan, const Tensor& query, const Tensor& key, const Tensor& va
   const Tensor largest = plan.make_output(DH_FLOAT32, statistics);
   const Tensor sum = plan.make_output(DH_FLOAT32, statistics);
   plan.call(Attention, {query,
-                        key,
-                        value ? value : key,
+                        keys,
+                        values,
                         indices,
                         table,
                         query_lengths,
                         key_lengths,
                         query_rope,
-                        key_rope,
+                        plan.contiguous(key_rope),
                         scale,
                         run,
                         layout,
@@ -50,10 +54,11 @@ void attend(Plan& plan, const Tensor& query, const Tensor& key, const Tensor& va
                         sum});
 }
 
-void choose(Plan& plan, const Tensor& query, Value key, Value weights, Value query_lengths,
+void choose(Plan& plan, const Tensor& query, const Tensor& key, Value weights, Value query_lengths,
             Value key_lengths, Value table, Value layout, Value key_layout, int64_t count,
             Value mode, Value before, Value after, bool with_values) {
   decline_if(query.rank() < 3 || count <= 0, "the query has no heads, or no key is wanted");
+  decline_if(query.numel() == 0 || key.numel() == 0, "there are no queries, or no keys");
   Dims sizes = query.sizes;
   sizes[-2] = 1, sizes[-1] = count;
   const Tensor indices = plan.make_output(DH_INT32, sizes);

@@ -154,9 +154,9 @@ ACLNN(GeluV2, elementwise({FLOATS}).check(agree::allInDtype),
 ACLNN(GeluBackwardV2,
       elementwise({FLOATS}).check(givesPromotedGradient).check(namesGeluApproximation),
       [](In grad, In x, Text mode, Out) { return at::gelu_backward(grad, x, mode); });
-ACLNN(FastGelu, elementwise({FLOATS}),
+ACLNN(FastGelu, alike(FLOATS).check(agree::endsInFormat),
       [](In x, Out) { return x * (x * kFastGeluSlope).sigmoid(); });
-ACLNN(FastGeluBackward, elementwise({FLOATS}),
+ACLNN(FastGeluBackward, alike(FLOATS).check(agree::inFormat<0, 1, 2>),
       [](In grad, In x, Out) { return swishGradient(grad, x, kFastGeluSlope); });
 ACLNN(Silu, elementwise({FLOATS}).check(agree::allInDtype),
       [](In x, Out out) { at::silu_out(out, x); });

@@ -110,6 +110,7 @@ ACLNN(GroupedMatmul,
       });
 ACLNN(GroupedMatmulV4, kGrouped, GroupedByTensor<>::run);
 ACLNN(GroupedMatmulV5, kGrouped, GroupedByTensor<OptInts>::run);
-ACLNN(GroupedMatmulWeightNz, kGrouped.packed({1}), GroupedByTensor<OptInts, int64_t>::run);
+ACLNN(GroupedMatmulWeightNz, kGrouped.packed({1}).check(suitsGroupedMatmulNz),
+      GroupedByTensor<OptInts, int64_t>::run);
 
 }  // namespace emulator

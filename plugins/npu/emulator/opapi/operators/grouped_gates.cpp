@@ -1,5 +1,6 @@
 // A grouped product of small integers, SwiGLU and quantization in one.
 #include "opapi/formats.h"
+#include "opapi/operators/grouped_rules.h"
 #include "opapi/operators/quantization.h"
 
 namespace emulator {
@@ -78,7 +79,14 @@ void suitsSecondGatedProduct(const Call& call) {
           "an A2 takes no bias, and has quantMode 0");
   require(integerArgument(call, 8) == (scale.rank() == 3), kRefused,
           "dequantMode must be 1 for scales by group, and otherwise 0");
+  require(integerArgument(call, 11) == 0 || integerArgument(call, 11) == 1, byTiling(call),
+          "groupListType must be 0 or 1");
+  hasPlainWords(call);
+  require(blocked || call.tensor(1).contiguous(), kRefused,
+          "only a weight in FRACTAL_NZ may be transposed");
   if (!agree::given(call, 6)) return;
+  require(call.tensor(6).contiguous(), kNotEmulated,
+          "a card would read smoothScale as if it were contiguous");
   require(call.tensor(0).dtype == kInt32, kRefused, "only an x of 4 bits takes smoothScale");
   if (call.tensor(6).shape != Shape{scale.shape[0]})
     agree::withShape(call, {6}, {scale.shape[0], scale.shape.back() / 2});

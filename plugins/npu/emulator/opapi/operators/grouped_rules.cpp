@@ -18,7 +18,8 @@ void suitsGroupedBlocks(const Call& call) {
   const Layout &x = call.tensor(0), &weight = call.tensor(1);
   require((only(x.dtype) & FLOATS ? x.dtype == weight.dtype : call.tensors.back().dtype != kInt8),
           kRefused, "FRACTAL_NZ serves neither floats with integer weights, nor int8 results");
-  if (x.dtype != kFloat) numbersShape(weight);
+  require(x.dtype != kFloat, kRefused, "FRACTAL_NZ does not serve float32");
+  numbersShape(weight);
   const bool turned = !weight.contiguous();
   require(weight.shape.end()[turned ? -1 : -2] % 16 == 0 &&
               weight.shape.end()[turned ? -2 : -1] * itemSize(weight.dtype) % kBlockRowBytes == 0,
@@ -49,6 +50,7 @@ void suitsGroupedIntegers(const Call& call) {
   constexpr int64_t kGroup = 256, kDeepest = 18432;
   const Layout &x = call.tensor(0), &weight = call.tensor(1);
   const bool four_bits = weight.dtype == kInt32, mixed = four_bits && x.dtype == kInt8;
+  hasPlainWords(call);
   for (const size_t i : {kBiases, kScales, kWeightScales, kWeightOffsets})
     hasRows(call, i, four_bits && i != kBiases);
   if (hasMembers(call, kTokenScales)) {
@@ -70,6 +72,17 @@ void suitsGroupedIntegers(const Call& call) {
 }
 
 }  // namespace
+
+void hasPlainWords(const Call& call) {
+  for (const size_t argument : {0, 1}) {
+    for (const int member : call.arguments[argument].tensors) {
+      const Layout& words = call.tensors[member];
+      if (words.dtype != kInt32 || words.rank() < 2) continue;
+      require(words.offset == 0 && (words.contiguous() || liesTransposed(words)), kNotEmulated,
+              "a card would misread numbers of 4 bits in a view with an offset or gaps");
+    }
+  }
+}
 
 void suitsGroupedFactors(const Call& call) {
   const auto parameters = call.op->parameters;
@@ -125,6 +138,12 @@ void suitsGroupedMatmul(const Call& call) {
           "groups by rows take one stack of weights or several matrices, and by depth a matrix");
   require(call.arguments[8].present ? call.tensor(8).numel() <= kMostGroups : xs.size() > 1,
           kRefused, "it takes a list of at most ", kMostGroups, " groups");
+}
+
+void suitsGroupedMatmulNz(const Call& call) {
+  require(integerArgument(call, 13) != kByDepth, kRefused, "it has no groups by depth");
+  require(call.tensor(1).format == kFractalNZ, kNotEmulated,
+          "a card would read the weight as if it were in FRACTAL_NZ");
 }
 
 }  // namespace emulator

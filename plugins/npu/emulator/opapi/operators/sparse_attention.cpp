@@ -66,6 +66,7 @@ void checkSides(const Call& call, Positions at, int64_t head) {
   const int64_t batch = packed ? call.tensor(at.query_lengths).numel() : query.shape[0];
   agree::withShape(call, {at.query_lengths, at.key_lengths}, {batch});
   if (paged) {
+    need(key.numel() > 0, "the cache is empty");
     need(key.shape[1] % 16 == 0 && key.shape[1] <= 1024,
          "a block must be a multiple of 16 tokens, and at most 1024");
     need(call.tensor(at.table).rank() == 2 && call.tensor(at.table).shape[0] == batch,
@@ -89,6 +90,7 @@ void suitsAttention(const Call& call) {
   require(call.arguments[16].word.integer == 2 && agree::given(call, 7) && agree::given(call, 8),
           byTiling(call), "it takes only attentionMode 2, with queryRope and keyRope");
   require(!(paged && with_statistics), byTiling(call), "a paged cache gives no statistics");
+  require(!paged || call.tensor(4).numel() > 0, byTiling(call), "the block table is empty");
   agree::inDtype<0, 1, 2, 7, 8, 18>(call), agree::inShape<1, 2>(call), agree::inShape<0, 18>(call);
   agree::withShape(call, {7}, withLast(query, {64})),
       agree::withShape(call, {8}, withLast(key, {64}));
