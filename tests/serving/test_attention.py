@@ -103,6 +103,25 @@ def test_room_is_made_for_the_results(device):
     assert (out.shape, lse.shape) == (query.shape, (0,))
 
 
+@pytest.mark.parametrize("form", ["function", "operator", "compiled"])
+def test_out_is_written_and_returned(device, form):
+    import torch_npu
+
+    query, key, value, options = mirror(CASES["prefill"].arguments, device)
+    owner = torch.ops.npu if form == "operator" else torch_npu
+
+    def write(out):
+        inputs = {"query": query, "key": key, "value": value}
+        return owner.npu_fused_infer_attention_score.out(**inputs, **options, out=out)
+
+    if form == "compiled":
+        write = torch.compile(write, backend="aot_eager", fullgraph=True)
+    expected, _ = attend("prefill", device)
+    out = [torch.zeros_like(expected), torch.empty(1, device=device)]
+    assert write(out)[0] is out[0]
+    assert out[0].equal(expected)
+
+
 def decode_step(query, key, caches, slots, table, length):
     import torch_npu
 

@@ -23,11 +23,26 @@ _MODULES = [
 OPERATORS = [operator for module in _MODULES for operator in getattr(module, "OPERATORS", ())]
 
 
+def _overloads(name: str) -> Any:
+    """The operator, but with a composite ``out`` as its definition, which skips one dispatch."""
+    found = getattr(torch.ops.npu, name)
+    for operator in OPERATORS:
+        if operator.composite and operator.schema.startswith(f"npu::{name}.out("):
+
+            def call(*args: Any, **kwargs: Any) -> Any:
+                return found(*args, **kwargs)
+
+            call.__name__ = call.__qualname__ = name
+            vars(call).update(default=found.default, out=operator.definition)
+            return call
+    return found
+
+
 def function(name: str) -> Callable[..., Any] | None:
     """What ``torch_npu.<name>`` is: the definition of a composite, or else the operator."""
     if name in ("npu_apply_adam_w", "npu_bert_apply_adam"):
         return getattr(updates, name)
     for operator in OPERATORS if name.startswith(("npu_", "_npu_")) else ():
         if operator.schema.startswith((f"npu::{name}(", f"npu::{name}.", f"atb::{name}(")):
-            return operator.definition if operator.composite else getattr(torch.ops.npu, name)
+            return operator.definition if operator.composite else _overloads(name)
     return None

@@ -200,9 +200,11 @@ def _forms_for_graphs(name: str, options: str) -> list[VendorOperator]:
         for out, result in pairs:
             out.copy_(result)
 
-    def out(*inputs: Tensor, workspace: Any, out: Sequence[Tensor], **given: Any) -> Any:
+    def out(
+        query: Tensor, key: Tensor, value: Tensor, *, out: Any, workspace: Any = None, **given: Any
+    ) -> Any:
         check(name, len(out) == 2, "out must hold the output and the logsumexp")
-        getattr(npu, inner).default(*inputs, *out, **given)
+        getattr(npu, inner).default(query, key, value, *out, **given)
         return tuple(out)
 
     def workspace(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tensor:
