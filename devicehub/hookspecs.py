@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from devicehub.plugin import (
         Allocator,
         Collectives,
+        Compiler,
         Conformance,
         Decomposition,
         Device,
@@ -89,6 +90,12 @@ def devicehub_kernels() -> Iterable[Kernel | Decomposition | Native | TorchCpuKe
 @hookspec(firstresult=True)
 def devicehub_operators() -> Iterable[VendorOperator]:
     """Optional. Return operators that torch lacks. ``devicehub_kernels`` may then serve them."""
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
+def devicehub_compiler() -> Compiler:
+    """Optional. Return what ``torch.compile`` does with the device's graphs."""
     raise NotImplementedError
 
 

@@ -240,6 +240,16 @@ class VendorOperator:
     random: bool = False
 
 
+@dataclass(frozen=True)
+class Compiler:
+    """What ``torch.compile`` does with the device's graphs. Each part is optional."""
+
+    #: Changes Dynamo's graph in place, before autograd. What it puts in brings its own gradient.
+    fuse: Callable[[torch.fx.GraphModule], None] | None = None
+    #: Changes a functional graph of ATen operators in place: a forward, or a backward.
+    rewrite: Callable[[torch.fx.GraphModule], None] | None = None
+
+
 class TorchCpuKernels:
     """Declares torch's CPU kernels the device's own. Any host memory must be valid on it."""
 

@@ -14,12 +14,14 @@ import torch
 from devicehub import _bridge, decompositions, registry
 from devicehub._core import distributed, signatures
 from devicehub._torch import patches, private, vendor_operators
+from devicehub._torch.compiling import backend
 from devicehub._torch.device_module import graphs, streams
 from devicehub.plugin import (
     ActivationError,
     Allocator,
     Card,
     Collectives,
+    Compiler,
     Decomposition,
     Device,
     Kernel,
@@ -90,6 +92,7 @@ def bind(name: str, hooks: pluggy.HookRelay) -> Mapping[str, int]:
         raise ActivationError(f"The plugin {name!r} does not fit: {hook}{error}.") from None
     decompositions.set_plugins_own(written_in_torch)
     distributed.set_library(ask("devicehub_collectives", Collectives))
+    backend.compiler = ask("devicehub_compiler", Compiler) or Compiler()
     return storage.formats if storage else {}
 
 

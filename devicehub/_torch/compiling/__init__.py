@@ -10,7 +10,7 @@ import torch
 
 from devicehub import _bridge
 from devicehub._torch import private
-from devicehub._torch.compiling import block_masks, streams
+from devicehub._torch.compiling import backend, block_masks, streams
 from devicehub._torch.compiling.layouts import AsTraced
 from devicehub._torch.compiling.replay import Replayed, nested_nodes
 
@@ -38,13 +38,11 @@ def install(device_type: str, _: object) -> None:
         from torch._inductor import config
 
         replays = self.config.get("triton.cudagraphs", config.triton.cudagraphs)
-        if replays and _bridge.can_capture():
-            # AOTAutograd gives a forward and a backward that mutate nothing, which makes it safe.
-            return _through_aot_autograd(Replayed, graph, inputs)
-        # Some of Dynamo's operators, a checkpoint among them, get their gradients only there.
-        if any(node.op != "placeholder" and tensor.requires_grad for node, tensor in tensors):
-            return _through_aot_autograd(AsTraced, graph, inputs)
-        return graph.forward
+        if backend.compiler.fuse:
+            backend.compiler.fuse(graph)
+            graph.recompile()
+        runner = Replayed if replays and _bridge.can_capture() else AsTraced
+        return _through_aot_autograd(runner, graph, inputs)
 
     torch._TorchCompileInductorWrapper.__call__ = compile  # type: ignore[method-assign, assignment]
 
@@ -64,7 +62,14 @@ def _through_aot_autograd(
     options = {}
     if _has_memory_budget(graph):  # otherwise, with nothing fused, recomputing only costs time
         options["partition_fn"] = private.min_cut_rematerialization_partition
-    return aot_autograd(fw_compiler=lambda module, _: runner(module), **options)(graph, inputs)
+
+    def compile(module: torch.fx.GraphModule, _: object) -> Any:
+        if backend.compiler.rewrite:
+            backend.compiler.rewrite(module)
+            module.recompile()
+        return runner(module)
+
+    return aot_autograd(fw_compiler=compile, **options)(graph, inputs)
 
 
 def _has_memory_budget(graph: torch.fx.GraphModule) -> bool:
