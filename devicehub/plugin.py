@@ -16,7 +16,7 @@ from devicehub._torch.imports import after_import as after_import
 
 if TYPE_CHECKING:
     import os
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Collection, Mapping, Sequence
     from pathlib import Path
 
     import torch
@@ -248,6 +248,11 @@ class Compiler:
     fuse: Callable[[torch.fx.GraphModule], None] | None = None
     #: Changes a functional graph of ATen operators in place: a forward, or a backward.
     rewrite: Callable[[torch.fx.GraphModule], None] | None = None
+    #: The operators that ``compile`` takes, by names such as ``"aten::add.Tensor"``.
+    operators: Collection[str] = ()
+    #: Gets a graph of immutable values in only those operators, and raises ``Declined`` or returns
+    #: ``run(launch, inputs, outputs)``. Each of those is contiguous memory, as from ``launch``.
+    compile: Callable[[torch.fx.GraphModule], Callable[..., Any]] | None = None
 
 
 class TorchCpuKernels:

@@ -66,6 +66,7 @@ def bind(name: str, hooks: pluggy.HookRelay) -> Mapping[str, int]:
         entries = [*(hooks.devicehub_kernels() or ()), *definitions]
     for entry in entries:
         _expect(name, "devicehub_kernels", entry, Kernel, Decomposition, Native, TorchCpuKernels)
+    entries += backend.adopt(ask("devicehub_compiler", Compiler) or Compiler(), decompositions.find)
     written_in_torch = [entry for entry in entries if isinstance(entry, Decomposition)]
 
     try:
@@ -92,7 +93,6 @@ def bind(name: str, hooks: pluggy.HookRelay) -> Mapping[str, int]:
         raise ActivationError(f"The plugin {name!r} does not fit: {hook}{error}.") from None
     decompositions.set_plugins_own(written_in_torch)
     distributed.set_library(ask("devicehub_collectives", Collectives))
-    backend.compiler = ask("devicehub_compiler", Compiler) or Compiler()
     return storage.formats if storage else {}
 
 

@@ -82,6 +82,12 @@ NEEDS: dict[str, dict[str, str]] = {
         "._ops": "HigherOrderOperator",
         "._prims.rng_prims": "run_and_save_rng_state run_with_rng_state",
     },
+    "A plugin's compiler": {
+        "": "ops.aten.add.Tensor._op_dk",
+        "._C": "_DisableAutocast _should_allow_numbers_as_tensors",
+        "._ops": "HigherOrderOperator",
+        ".utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
+    },
     "varlen_attn": {"?.nn.attention.varlen": "_varlen_attn _varlen_attn_backward"},
     "DDP's bfloat16 hooks": {".nn.parallel": "DistributedDataParallel._check_comm_hook"},
     "Gradients through gathering": {".distributed.nn.functional": "_AllGatherBase"},

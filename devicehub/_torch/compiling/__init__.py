@@ -67,6 +67,10 @@ def _through_aot_autograd(
         if backend.compiler.rewrite:
             backend.compiler.rewrite(module)
             module.recompile()
+        if backend.compiler.compile:
+            from devicehub._torch.compiling.offloading import Offloaded
+
+            return Offloaded(module, runner)
         return runner(module)
 
     return aot_autograd(fw_compiler=compile, **options)(graph, inputs)

@@ -20,10 +20,10 @@ Results infer_by_composite(const Operator& op, c10::ArrayRef<c10::IValue> inputs
   std::optional<at::DisableRecordFunctionGuard> unprofiled;
   if (at::hasCallbacks()) unprofiled.emplace();
   const Operator* outer = std::exchange(being_inferred, &op);
-  thread_state.inferring_shapes = true;
+  const bool was_inferring = std::exchange(thread_state.inferring_shapes, true);
   const auto restore = c10::make_scope_exit([&] {
     being_inferred = outer;
-    thread_state.inferring_shapes = outer != nullptr;
+    thread_state.inferring_shapes = was_inferring;
   });
   Stack stack(inputs.begin(), inputs.end());
   try {

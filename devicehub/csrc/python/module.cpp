@@ -118,6 +118,18 @@ void bind_routes(py::module_& module) {
   module.def("plan_count", [] { return PlanCache::of_this_thread().size(); });
 }
 
+void bind_lowering(py::module_& module) {
+  py::register_exception<ShapeDependsOnData>(module, "ShapeDependsOnData", PyExc_RuntimeError);
+  module.def("shapes_only", [] { return thread_state.inferring_shapes; });
+  module.def("set_shapes_only",
+             [](bool only) { return std::exchange(thread_state.inferring_shapes, only); });
+  module.def("operator_traits", [](const std::string& name) {
+    const Operator& op = operator_named(name).resolved();
+    return std::tuple(op.functional ? op.functional->name : "", op.pointwise, op.composite,
+                      !op.written.empty());
+  });
+}
+
 void bind_graphs(py::module_& module) {
   py::class_<Graph>(module, "Graph")
       .def(py::init())
@@ -160,6 +172,7 @@ PYBIND11_MODULE(_bridge, module) {
   bind_streams(module);
   bind_memory(module);
   bind_routes(module);
+  bind_lowering(module);
   bind_graphs(module);
   bind_formats(module);
   bind_launch(module);
