@@ -159,8 +159,15 @@ bool inside_decomposition() { return innermost; }
 void abandon_attempt(const Operator& op, const std::string& reason) {
   Frame* attempt = nearest_attempt();
   if (!attempt) return;
-  attempt->obstacle = c10::str("needs ", op.name, " (",
-                               reason.substr(0, reason.find(", and its decomposition")), ")");
+  // An operator that only lacks a kernel is not the cause if a kernel further in has declined.
+  constexpr std::string_view kDeclined = "its kernel declined";
+  constexpr std::string_view kNeeds = ", and its decomposition needs ";
+  const std::string own = reason.substr(0, reason.find(", and its decomposition"));
+  const size_t inner = reason.find(kNeeds);
+  attempt->obstacle = inner != std::string::npos && !own.starts_with(kDeclined) &&
+                              reason.find(kDeclined, inner) != std::string::npos
+                          ? "needs " + reason.substr(inner + kNeeds.size())
+                          : c10::str("needs ", op.name, " (", own, ")");
   TORCH_CHECK(false, attempt->obstacle);
 }
 
