@@ -20,6 +20,8 @@ FEATURE = "A vendor's operator"
 Arguments = dict[str, Any]
 #: Where a tensor is among the arguments: a name, and a position if that is a list.
 Place = tuple[str, int | None]
+#: Their names, without overloads.
+defined: set[str] = set()
 
 
 def define(operators: Iterable[VendorOperator]) -> list[Decomposition]:
@@ -41,6 +43,7 @@ def _define(operator: VendorOperator) -> Decomposition | None:
     library = _library(namespace)
     tags = [torch.Tag.nondeterministic_seeded] if operator.random else []
     library.define(operator.schema.removeprefix(f"{namespace}::"), tags=tags)
+    defined.add(qualified.partition(".")[0])
     registered = _Registered(operator, qualified)
     if operator.composite:
         library.impl(name, registered.as_kernel(operator.definition), "CompositeImplicitAutograd")

@@ -128,3 +128,29 @@ def test_a_format_cast_is_no_constant_of_a_recorded_graph(device):
     x = torch.ones(17, 17, device=device)
     for mode in ("script", "export", "compile"):
         assert_close(MODES[mode](function, [x])(x * 3), x * 8)
+
+
+@pytest.mark.devices("npu")
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_replayed_shapes_share_their_memory(device, deterministic, request):
+    torch.use_deterministic_algorithms(deterministic)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    model = nn.Sequential(*[nn.Sequential(nn.Linear(32, 32), nn.Tanh()) for _ in range(3)])
+    model, reserved, results = model.to(device), [], []
+    compiled = torch.compile(model, mode="reduce-overhead", dynamic=True)
+    for forward in (model, compiled):
+        torch.manual_seed(0)
+        torch.npu.empty_cache()
+        before = torch.npu.memory_reserved()
+        results.append([])
+        for rows in list(range(20_000, 36_000, 2_000)) * 5:
+            model.zero_grad()
+            with devicehub.routes() as routes:
+                loss = forward(torch.randn(rows, 32).to(device)).mean()
+                loss.backward()
+            results[-1].append((loss, model[0][0].weight.grad.cpu()))
+        reserved.append(torch.npu.memory_reserved() - before)
+    assert "aten::tanh" not in routes.native and "aten::tanh_backward" not in routes.native
+    assert_close(*results)
+    # A pool for the forward and one for the backward, beside that of the first, eager calls.
+    assert reserved[1] <= 3 * reserved[0]

@@ -10,8 +10,7 @@ import torch
 
 from devicehub import _bridge
 from devicehub._torch import private
-from devicehub._torch.compiling import backend, block_masks, streams
-from devicehub._torch.compiling.layouts import AsTraced
+from devicehub._torch.compiling import backend, block_masks, prepared, streams
 from devicehub._torch.compiling.replay import Replayed, nested_nodes
 
 
@@ -41,8 +40,16 @@ def install(device_type: str, _: object) -> None:
         if backend.compiler.fuse:
             backend.compiler.fuse(graph)
             graph.recompile()
-        runner = Replayed if replays and _bridge.can_capture() else AsTraced
-        return _through_aot_autograd(runner, graph, inputs)
+        if replays and _bridge.can_capture():
+            # AOTAutograd gives a forward and a backward that mutate nothing, which makes it safe.
+            return _through_aot_autograd(Replayed, graph, inputs)
+        # Some of Dynamo's operators, a checkpoint among them, get their gradients only there.
+        trains = any(node.op != "placeholder" and tensor.requires_grad for node, tensor in tensors)
+        # A functional graph would copy a whole cache to write one row of it.
+        rewritten = backend.compiler.rewrite and not _writes_inputs(graph)
+        if trains or rewritten or backend.compiler.compile:
+            return _through_aot_autograd(prepared.from_aot_autograd, graph, inputs)
+        return prepared.from_dynamo(graph)
 
     torch._TorchCompileInductorWrapper.__call__ = compile  # type: ignore[method-assign, assignment]
 
@@ -52,6 +59,24 @@ def _tensors(graph: torch.fx.GraphModule) -> Iterator[tuple[torch.fx.Node, torch
         for value in torch.utils._pytree.tree_leaves(node.meta.get("example_value")):
             if isinstance(value, torch.Tensor):
                 yield node, value
+
+
+def _writes_inputs(graph: torch.fx.GraphModule) -> bool:
+    return any(
+        (node.op == "placeholder" and not tensor.is_inference() and tensor._version > 0)
+        for node, tensor in _tensors(graph)
+    ) or any(_is_mutating_vendor_operator(node.target) for node in graph.graph.nodes)
+
+
+def _is_mutating_vendor_operator(target: Any) -> bool:
+    """These do not count their writes in a tensor's version."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        target = getattr(target, target.overloads()[0])
+    return (
+        isinstance(target, torch._ops.OpOverload)
+        and target.namespace != "aten"
+        and target._schema.is_mutable
+    )
 
 
 def _through_aot_autograd(

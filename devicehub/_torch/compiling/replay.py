@@ -3,12 +3,15 @@
 A graph works on fixed addresses. Inputs that keep theirs, such as parameters, are read in place,
 and outputs that are gone by the next call are handed out in place. Whatever turns out otherwise is
 copied from then on, so no result is ever overwritten while someone holds it.
+
+The graphs for all shapes share one pool, in which only the last to run holds any memory.
 """
 
 from __future__ import annotations
 
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,11 +19,13 @@ import torch
 from torch import Tensor
 
 from devicehub import _bridge
-from devicehub._torch.compiling.layouts import AsTraced
+from devicehub._torch.compiling import prepared
 from devicehub._torch.device_module import cards, graphs
 
-# Each keeps its own memory; further shapes run eagerly.
+# Further shapes run as lists of launches.
 MOST_SHAPES = 16
+# Another graph's output moves only while that graph settles.
+MOST_MOVES_IN_A_POOL = 4
 
 Function = Callable[[list[Any]], Any]
 
@@ -32,10 +37,10 @@ def _span(tensor: Tensor) -> Tensor:
 
 
 def _twin(tensor: Tensor) -> Tensor:
-    """A copy with the very same strides, which traced code may rely on."""
-    if tensor.is_contiguous():
-        return tensor.clone()
-    return _span(tensor).clone().as_strided(tensor.shape, tensor.stride())
+    """Room for a copy with the very same strides, which traced code may rely on."""
+    # In deterministic mode, the graph would fill an empty tensor after the copy has arrived.
+    storage = torch.UntypedStorage(_span(tensor).nbytes, device=tensor.device)
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:
@@ -47,11 +52,13 @@ def _kind(tensor: Tensor) -> tuple[Any, ...]:
 
 
 class _Capture:
-    def __init__(self, function: Function, inputs: list[Any], moving: set[int]) -> None:
-        self.buffers = {index: _twin(inputs[index]) for index in moving}
-        given = [self.buffers.get(index, value) for index, value in enumerate(inputs)]
+    def __init__(
+        self, function: Function, inputs: list[Any], moving: set[int], pool: graphs.Pool
+    ) -> None:
         self.graph = graphs.Graph()
-        with graphs.hidden_capture(self.graph):
+        with graphs.hidden_capture(self.graph, pool):
+            self.buffers = {index: _twin(inputs[index]) for index in moving}
+            given = [self.buffers.get(index, value) for index, value in enumerate(inputs)]
             self.outputs = list(function(given.copy()))
 
         sources = {
@@ -74,6 +81,8 @@ class _Capture:
                 self.outputs[position] = None
             else:
                 raise RuntimeError("it returns an input conjugated, or viewed as another dtype")
+        owned = [*self.buffers.values(), *(self.outputs[position] for position in self.storages)]
+        self.memory = _bridge.PoolMemory(owned)
         self.own_states = self._states()
 
     def _states(self) -> list[tuple[Any, ...]]:
@@ -114,22 +123,63 @@ class _Shape:
     """What has been learnt about calls with one set of shapes."""
 
     def __init__(self, inputs: list[Any]) -> None:
-        tensors = ((i, value) for i, value in enumerate(inputs) if isinstance(value, Tensor))
-        self.places = {index: _place(tensor) for index, tensor in tensors}
+        tensors = {i: value for i, value in enumerate(inputs) if isinstance(value, Tensor)}
+        self.size = sum(tensor.numel() for tensor in tensors.values())
+        self.places = {index: _place(tensor) for index, tensor in tensors.items()}
+        self.moves: Counter[int] = Counter()
         self.moving: set[int] = set()
-        self.lasting: set[int] = set()
-        self.capture: _Capture | None = None
 
-    def update(self, function: Function, inputs: list[Any]) -> _Capture:
-        moved = {i for i, place in self.places.items() if _place(inputs[i]) != place}
-        taken = self.capture.taken() if self.capture else set()
-        if moved or taken or not self.capture:
-            self.moving |= moved
+    def has_moved(self, inputs: list[Any]) -> bool:
+        moved = [i for i, place in self.places.items() if _place(inputs[i]) != place]
+        for index in moved:
+            self.moves[index] += 1
+            self.places[index] = _place(inputs[index])
+            if self.moves[index] > MOST_MOVES_IN_A_POOL * _bridge.is_in_graph_pool(inputs[index]):
+                self.moving.add(index)
+                del self.places[index]
+        return bool(moved)
+
+
+class _Pool:
+    """A function's graphs on one stream. Replays on two could overlap, and cannot share memory."""
+
+    def __init__(self, card: int) -> None:
+        self.card = card
+        self.handle = graphs.graph_pool_handle()
+        self.largest = 0
+        self.captures: dict[_Shape, _Capture] = {}
+        self.holder: _Capture | None = None
+        self.lasting: set[int] = set()
+
+    def capture_for(self, function: Function, shape: _Shape, inputs: list[Any]) -> _Capture:
+        if taken := self.holder and self.holder.taken():
             self.lasting |= taken
-            self.places = {i: place for i, place in self.places.items() if i not in moved}
-            self.capture = None
-            self.capture = _Capture(function, inputs, self.moving)
-        return self.capture
+            self._forget_graphs()  # any of them could overwrite those outputs
+        if shape.has_moved(inputs):
+            self.captures.pop(shape, None)
+        if self.holder is None or self.holder is not self.captures.get(shape):
+            self.holder = self._turn_to(function, shape, inputs)
+        return self.holder
+
+    def _forget_graphs(self) -> None:
+        self.holder = None
+        self.captures.clear()
+
+    def _turn_to(self, function: Function, shape: _Shape, inputs: list[Any]) -> _Capture:
+        if self.holder:
+            self.holder.memory.give_up()
+            self.holder = None
+        if shape in self.captures:
+            if self.captures[shape].memory.take_again():
+                return self.captures[shape]
+            self._forget_graphs()
+        if shape.size > self.largest:
+            # Small shapes fit into a large one's segments, but not the other way round.
+            self.largest = shape.size
+            self._forget_graphs()
+            _bridge.empty_pool(self.card, self.handle[1])
+        self.captures[shape] = _Capture(function, inputs, shape.moving, self.handle)
+        return self.captures[shape]
 
 
 def nested_nodes(module: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
@@ -160,8 +210,9 @@ def _obstacle(module: torch.fx.GraphModule) -> str | None:
 class Replayed:
     def __init__(self, module: torch.fx.GraphModule) -> None:
         self._boxed_call = True  # on the instance, where AOTAutograd's wrappers copy it from
-        self.function = AsTraced(module)
+        self.function = prepared.from_aot_autograd(module)
         self.shapes: dict[tuple[Any, ...], _Shape] = {}
+        self.pools: dict[int, _Pool] = {}
         self.plans_forgotten = _bridge.plans_forgotten()
         self.lock = threading.Lock()
         values = torch.utils._pytree.tree_leaves([n.meta.get("val") for n in module.graph.nodes])
@@ -179,9 +230,9 @@ class Replayed:
     def __call__(self, inputs: list[Any]) -> Any:
         if self.device is None or _bridge.thread_is_capturing():
             return self.function(inputs)
+        stream = torch.accelerator.current_stream(self.device).stream_id
         key = (
-            # Replays on two streams could overlap, and so cannot share memory.
-            torch.accelerator.current_stream(self.device).stream_id,
+            stream,
             torch.are_deterministic_algorithms_enabled(),
             torch.is_inference_mode_enabled(),
             *((x.shape, x.stride()) if isinstance(x, Tensor) else x for x in inputs),
@@ -190,17 +241,21 @@ class Replayed:
             if self.plans_forgotten != (now := _bridge.plans_forgotten()):
                 self.plans_forgotten = now  # a setting that kernels read has changed
                 self.shapes.clear()
+                self.pools.clear()
             if (shape := self.shapes.get(key)) is None:
                 if len(self.shapes) < MOST_SHAPES:
                     self.shapes[key] = _Shape(inputs)
                 return self.function(inputs)
+            if stream not in self.pools:
+                self.pools[stream] = _Pool(self.device.index)
+            pool = self.pools[stream]
             try:
                 with cards.device(self.device):
-                    capture = shape.update(self.function, inputs)
+                    capture = pool.capture_for(self.function, shape, inputs)
             except torch.AcceleratorError:
                 raise  # it may be that of earlier work, whose results are then wrong
             except RuntimeError as error:
-                self.shapes.clear()
+                self.pools.clear()
                 self._give_up(error)
                 return self.function(inputs)
-            return capture.replay(inputs, shape.lasting)
+            return capture.replay(inputs, pool.lasting)

@@ -83,10 +83,10 @@ def graph(
 
 
 @contextlib.contextmanager
-def hidden_capture(graph: Graph) -> Iterator[None]:
+def hidden_capture(graph: Graph, pool: Pool) -> Iterator[None]:
     """A capture that disturbs no other thread. The caller sees to its tensors' addresses."""
     streams.current_stream().synchronize()
-    with _hidden_lock, _capturing(graph, _capture_stream(hidden=True)):
+    with _hidden_lock, _capturing(graph, _capture_stream(hidden=True), pool):
         yield
 
 

@@ -24,11 +24,9 @@ enum Tag : uint64_t {
 
 class Writer {
  public:
-  Writer(Signature& signature, const Call& call)
-      : is_complete_(signature.is_complete),
-        form_(signature.form),
-        numbers_(signature.numbers),
-        storage_(call.storages.begin()) {}
+  using Words = c10::SmallVectorImpl<uint64_t>;
+  Writer(bool& is_complete, Words& form, Words& numbers, const int* storages)
+      : is_complete_(is_complete), form_(form), numbers_(numbers), storage_(storages) {}
 
   // With `is_number`, an integer is a Scalar operand, not a dimension or the like.
   void add(const c10::IValue& value, bool is_number) {
@@ -111,13 +109,21 @@ class Writer {
   }
 
   bool& is_complete_;
-  c10::SmallVectorImpl<uint64_t>& form_;
-  c10::SmallVectorImpl<uint64_t>& numbers_;
+  Words& form_;
+  Words& numbers_;
   const int* storage_;
   bool indexes_ = false;  // within a list, where a CPU tensor can only be an index or a mask
 };
 
 }  // namespace
+
+bool add_signature(c10::ArrayRef<c10::IValue> values, const int* storages,
+                   c10::SmallVectorImpl<uint64_t>& words) {
+  bool is_complete = true;
+  Writer writer(is_complete, words, words, storages);
+  for (const c10::IValue& value : values) writer.add(value, false);
+  return is_complete;
+}
 
 uint64_t hash_words(c10::ArrayRef<uint64_t> words, uint64_t seed) {
   for (uint64_t word : words) seed = (std::rotl(seed, 23) ^ word) * 0x9e3779b97f4a7c15;
@@ -129,7 +135,7 @@ Signature::Signature(const Call& call) : op(call.op) {
   form.append({reinterpret_cast<uint64_t>(&call.op),
                static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()) << 8 | call.card |
                    uint64_t{at::globalContext().deterministicAlgorithms()} << 16});
-  Writer writer(*this, call);
+  Writer writer(is_complete, form, numbers, call.storages.begin());
   const auto arguments = call.arguments();
   for (size_t i = 0; i < arguments.size(); ++i)
     writer.add(arguments[i], call.op.number_arguments >> (i % 64) & 1);

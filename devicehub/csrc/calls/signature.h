@@ -17,6 +17,10 @@ struct Signature {
   bool is_complete = true;
 };
 
+// The same words for any values. `storages` numbers their tensors' storages, as in a Call.
+bool add_signature(c10::ArrayRef<c10::IValue> values, const int* storages,
+                   c10::SmallVectorImpl<uint64_t>& words);
+
 uint64_t hash_words(c10::ArrayRef<uint64_t> words, uint64_t seed);
 
 // A mode for tests, in which every call that finds a kept plan is planned again, and the two are

@@ -5,6 +5,7 @@
 #include "calls/shape_inference.h"
 #include "dispatch/decompose.h"
 #include "dispatch/fallback.h"
+#include "dispatch/launch_recorder.h"
 #include "dispatch/routes.h"
 #include "plans/plan_cache.h"
 #include "plans/plan_check.h"
@@ -53,7 +54,7 @@ bool with_plan(const Call& call, Use use) {
     if (plan && checking_plans.load(std::memory_order_relaxed)) [[unlikely]] {
       return use_checked(call, *plan, use);
     }
-    if (!plan && cache.is_worth_keeping(signature)) {
+    if (!plan && (thread_state.recorder || cache.is_worth_keeping(signature))) {
       plan = std::make_shared<Plan>(call, true);
       cache.insert(signature, plan);
     }
@@ -93,7 +94,10 @@ bool run_kernel(Call& call, Plan& plan) {
   }
 
   c10::IValue number;
-  if (!plan.kernel->run(call, addresses.data(), results, number)) return false;
+  auto* recorder = static_cast<LaunchRecorder*>(thread_state.recorder);
+  if (recorder ? !recorder->launch(call, plan, addresses, results, number)
+               : !plan.kernel->run(call.op, &call, addresses.data(), results, number))
+    return false;
   count_route(call.op, Route::kNative);
 
   if (!temporaries.empty()) {

@@ -16,12 +16,15 @@ namespace {
 // The services that a kernel can ask for. Exceptions must not cross into a plugin, so they wait
 // here.
 struct Launch : dh_launch {
-  const Call& call;
+  const Operator& op;
+  const Call* call;
   Tensors& made;
   c10::IValue& number;
   c10::SmallVector<c10::DataPtr, 2> scratch_blocks;
   std::exception_ptr failure;
   std::optional<RandomState> first_draw;
+
+  std::optional<at::Generator> generator() const { return call ? call->generator() : std::nullopt; }
 };
 
 template <class Service>
@@ -45,7 +48,7 @@ dh_status give_scratch(dh_launch* base, size_t bytes, void** address) {
 dh_status give_random(dh_launch* base, uint64_t increment, uint64_t* seed, uint64_t* offset) {
   return serve(base, [&](Launch& launch) {
     Stream::current(launch.card).forbid_in_capture("A random kernel that takes its seed by value");
-    const RandomState state = draw(launch.call.generator(), launch.card, increment);
+    const RandomState state = draw(launch.generator(), launch.card, increment);
     if (!launch.first_draw) launch.first_draw = state;
     *seed = state.seed;
     *offset = state.offset;
@@ -56,10 +59,10 @@ dh_status give_random_in_graph(dh_launch* base, uint64_t increment, void** seed,
                                uint64_t* further_offset) {
   return serve(base, [&](Launch& launch) {
     Capture* capture = Stream::current(launch.card).capture();
-    TORCH_CHECK(capture, "The kernel for ", launch.call.op.name,
+    TORCH_CHECK(capture, "The kernel for ", launch.op.name,
                 " called random_in_graph outside a capture.");
     const auto [generator, further] =
-        draw_in_graph(*capture, launch.call.generator(), launch.card, increment);
+        draw_in_graph(*capture, launch.generator(), launch.card, increment);
     *seed = storage_address(generator.seed);
     *offset = storage_address(generator.offset);
     *further_offset = further;
@@ -78,7 +81,7 @@ dh_status give_output(dh_launch* base, int32_t index, dh_dtype dtype, int32_t ra
       TORCH_CHECK(
           position < launch.made.size() && spec.dtype == launch.made[position].scalar_type() &&
               c10::multiply_integers(spec.sizes) <= launch.made[position].numel(),
-          "The kernel for ", launch.call.op.name, " may only add the next output, or shrink one.");
+          "The kernel for ", launch.op.name, " may only add the next output, or shrink one.");
       at::Tensor& output = launch.made[position];
       restride(output, spec.sizes, spec.strides);
       output.storage().set_nbytes(output.nbytes());  // or files would hold the unused rest
@@ -197,9 +200,10 @@ dh_value KernelCall::plain_value(const c10::IValue& value, const c10::Argument& 
   return list_value(items, count);
 }
 
-bool KernelCall::settle(dh_status status, const Call& call) {
+bool KernelCall::settle(dh_status status, const Operator& op, const Call* call) {
   if (status == DH_OK) return true;
-  if (status != DH_DECLINED || has_run_) fail(status, kernel.table, call.describe());
+  if (status != DH_DECLINED || has_run_)
+    fail(status, kernel.table, call ? call->describe() : op.name);
   refusal = message_of(kernel.table);
   return false;
 }
@@ -213,23 +217,25 @@ bool KernelCall::prepare(const Call& call, c10::ArrayRef<dh_value> arguments,
   description_.slot_count = slot_count;
   return prepared_ = settle(
              kernel.entry.prepare(kernel.table.context, kernel.address, &description_, &plan_),
-             call);
+             call.op, &call);
 }
 
-bool KernelCall::run(const Call& call, void* const* addresses, Tensors& made, c10::IValue& number) {
-  const Stream stream = Stream::current(call.card);
-  const bool waits = call.op.waits && kernel.takes(DH_MAKES_OUTPUTS) && !description_.captured;
+bool KernelCall::run(const Operator& op, const Call* call, void* const* addresses, Tensors& made,
+                     c10::IValue& number) {
+  const Stream stream = Stream::current(description_.card);
+  const bool waits = op.waits && kernel.takes(DH_MAKES_OUTPUTS) && !description_.captured;
   if (waits) [[unlikely]] {
-    note_sync(call.op.name.c_str());
+    note_sync(op.name.c_str());
     ++thread_state.observations;
     stream.has_waited_for_others() ? stream.synchronize() : stream.poll();
   }
-  Launch launch{{sizeof(dh_launch), call.card, stream.handle(), addresses, give_scratch,
+  Launch launch{{sizeof(dh_launch), description_.card, stream.handle(), addresses, give_scratch,
                  give_random, give_output, take_result, give_random_in_graph},
+                op,
                 call,
                 made,
                 number};
-  SpanTimer timer(call.op.name.c_str(), stream);
+  SpanTimer timer(op.name.c_str(), stream);
   dh_status status = DH_FAILED;
   try {
     status = kernel.entry.run(kernel.table.context, plan_, &launch);
@@ -241,13 +247,13 @@ bool KernelCall::run(const Call& call, void* const* addresses, Tensors& made, c1
   }
   if (status == DH_OK) {
     timer.launched();
-    wait_if_blocking(call.op.name.c_str(), stream);
+    wait_if_blocking(op.name.c_str(), stream);
     if (waits) after_host_wait();
   } else if (status == DH_DECLINED && launch.first_draw) {
     // Later calls do not reach this kernel, and must find the generator as this one does.
-    put_back(call.generator(), call.card, *launch.first_draw);
+    put_back(launch.generator(), description_.card, *launch.first_draw);
   }
-  return has_run_ = settle(status, call);
+  return has_run_ = settle(status, op, call);
 }
 
 }  // namespace devicehub

@@ -37,7 +37,9 @@ class KernelCall {
   // Both give false, and leave the reason in `refusal`, where the kernel declines.
   bool prepare(const Call& call, c10::ArrayRef<dh_value> arguments, c10::ArrayRef<dh_value> outputs,
                int slot_count);
-  bool run(const Call& call, void* const* addresses, Tensors& made, c10::IValue& number);
+  // A list of launches has no `call`, and draws from the card's default generator.
+  bool run(const Operator& op, const Call* call, void* const* addresses, Tensors& made,
+           c10::IValue& number);
 
   const dh_call& description() const { return description_; }
 
@@ -47,7 +49,7 @@ class KernelCall {
  private:
   template <class Item>
   const Item* keep(const Item* items, size_t count);
-  bool settle(dh_status status, const Call& call);
+  bool settle(dh_status status, const Operator& op, const Call* call);
 
   alignas(std::max_align_t) std::byte first_block_[768];
   std::pmr::monotonic_buffer_resource memory_{first_block_, sizeof first_block_};

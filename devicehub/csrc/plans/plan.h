@@ -5,7 +5,7 @@
 
 namespace devicehub {
 
-struct Plan : AdaptedCall {
+struct Plan : AdaptedCall, std::enable_shared_from_this<Plan> {
   enum class Step {
     kAdapt,  // the call to a kernel that has not yet declined
     kKernel,

@@ -8,6 +8,7 @@ namespace devicehub {
 void bind_activation(pybind11::module_& module);
 void bind_exit(pybind11::module_& module);
 void bind_launch(pybind11::module_& module);
+void bind_launch_lists(pybind11::module_& module);
 void bind_memory(pybind11::module_& module);
 void bind_process_groups(pybind11::module_& module);
 

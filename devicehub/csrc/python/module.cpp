@@ -138,6 +138,13 @@ void bind_graphs(py::module_& module) {
       .def("replay", &Graph::replay, ReleaseGil())
       .def("reset", &Graph::reset)
       .def("pool", &Graph::pool);
+  py::class_<PoolMemory>(module, "PoolMemory")
+      .def(py::init<const std::vector<at::Tensor>&>())
+      .def("give_up", &PoolMemory::give_up)
+      .def("take_again", &PoolMemory::take_again, ReleaseGil());
+  module.def("is_in_graph_pool", [](const at::Tensor& tensor) {
+    return is_in_graph_pool(tensor.storage().data_ptr());
+  });
   module.def("capture_stream",
              [](bool hidden) { return hidden ? kHiddenCaptureStream : kCaptureStream; });
   module.def("wait_for_other_streams", [](const std::vector<at::Tensor>& tensors) {
@@ -176,6 +183,7 @@ PYBIND11_MODULE(_bridge, module) {
   bind_graphs(module);
   bind_formats(module);
   bind_launch(module);
+  bind_launch_lists(module);
   bind_process_groups(module);
   bind_exit(module);
 }

@@ -118,6 +118,19 @@ class CardAllocator {
     return block;
   }
 
+  Block* allocate_at(Stream stream, uint64_t number, char* address, size_t bytes) {
+    if (!deferred_.empty()) collect_deferred(true);
+    std::lock_guard lock(mutex_);
+    for (const auto& pool : held_pools_[number].by_stream[stream.index]) {
+      if (Block* block = pool ? pool->take_at(address, padded(bytes)) : nullptr) {
+        block->in_graph_pool = true;
+        hand_out(*block, bytes, nullptr);
+        return block;
+      }
+    }
+    return nullptr;
+  }
+
   Block* allocate_alone(Stream stream, size_t bytes) {
     if (const auto collect = loan_collector.load()) collect(nullptr);
     const size_t size = padded(bytes);
@@ -281,6 +294,9 @@ class CardAllocator {
     count_block(block, 1);
     trace(Action::kAlloc, block, traceback);
     if (traceback) block.traceback = std::move(traceback);
+    if (Recorder* recorder = thread_state.recorder) [[unlikely]] {
+      recorder->allocated(block.address, bytes);
+    }
   }
 
   Block* add_unpooled(Block* block, size_t bytes) {
@@ -585,6 +601,11 @@ c10::DataPtr allocate(int card, size_t bytes) {
 
 c10::DataPtr allocate_on(Stream stream, size_t bytes) {
   return owning(cards[stream.card].allocate(stream, bytes));
+}
+
+c10::DataPtr allocate_at(Stream stream, uint64_t pool, char* address, size_t bytes) {
+  Block* block = cards[stream.card].allocate_at(stream, pool, address, bytes);
+  return block ? owning(block) : c10::DataPtr();
 }
 
 c10::DataPtr allocate_alone(Stream stream, size_t bytes) {

@@ -14,6 +14,8 @@ c10::DeviceAllocator* device_allocator();
 c10::DataPtr allocate(int card, size_t bytes);
 
 c10::DataPtr allocate_on(Stream stream, size_t bytes);
+// The same memory of a graphs' pool again, or null if some of it is in use.
+c10::DataPtr allocate_at(Stream stream, uint64_t pool, char* address, size_t bytes);
 // In a segment of its own, which goes back to the plugin when it is freed.
 c10::DataPtr allocate_alone(Stream stream, size_t bytes);
 

@@ -30,14 +30,32 @@ Block* BlockPool::split(Block* block, size_t size) {
   if (options.no_split || size >= allocator_settings.largest_split) return block;
   const size_t rest = block->size - size;
   // A large pool serves no small request, so a small remainder would be of no use there.
-  if (rest > (size <= kLargestSmallBlock ? 0 : kLargestSmallBlock)) {
-    auto* tail =
-        new Block{block->address + size, rest, block->stream, this, block, block->next, true};
-    if (tail->next) tail->next->previous = tail;
-    block->next = tail;
-    block->size = size;
-    free_.insert(tail);
+  if (rest > (size <= kLargestSmallBlock ? 0 : kLargestSmallBlock)) free_.insert(cut(block, size));
+  return block;
+}
+
+Block* BlockPool::cut(Block* block, size_t size) {
+  auto* tail = new Block{
+      block->address + size, block->size - size, block->stream, this, block, block->next, true};
+  if (tail->next) tail->next->previous = tail;
+  block->next = tail;
+  block->size = size;
+  return tail;
+}
+
+Block* BlockPool::take_at(char* address, size_t size) {
+  merge_recent();
+  const auto found = std::find_if(free_.lower_bound(size), free_.end(), [&](const Block* block) {
+    return block->address <= address && address + size <= block->address + block->size;
+  });
+  if (found == free_.end()) return nullptr;
+  Block* block = free_.extract(found).value();
+  if (block->address < address) {
+    Block* head = std::exchange(block, cut(block, address - block->address));
+    free_.insert(head);
   }
+  if (block->size > size) free_.insert(cut(block, size));
+  block->free = false;
   return block;
 }
 

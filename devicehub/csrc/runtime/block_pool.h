@@ -91,6 +91,9 @@ class BlockPool {
     }
   }
 
+  // Null unless all of that is free.
+  Block* take_at(char* address, size_t size);
+
   Block* take_from_new_segment(char* address, size_t segment_size, Stream stream, size_t size);
 
   // Removes segments of which no part is in use, the largest first, until they hold `enough` bytes.
@@ -114,6 +117,8 @@ class BlockPool {
 
   Block* take_best_fit(size_t size);
   Block* split(Block* block, size_t size);
+  // Leaves the block `size` bytes, and gives the free one that has the rest.
+  Block* cut(Block* block, size_t size);
   void merge(Block* block);
   void merge_recent();
 

@@ -21,6 +21,9 @@ inline void copy_bytes(void* to, const void* from, size_t bytes, dh_direction di
     downloaded_bytes += bytes;
     ++thread_state.observations;
   }
+  if (Recorder* recorder = thread_state.recorder) [[unlikely]] {
+    recorder->copied(to, from, bytes, direction, stream);
+  }
   const auto& api = backend.allocator;
   constexpr const char* kNames[] = {"copy to the card", "copy to the host", "copy on the card"};
   if (blocking) note_sync(kNames[direction]);

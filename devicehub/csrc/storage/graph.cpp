@@ -74,6 +74,34 @@ void note_use(Capture& capture, const at::TensorBase& tensor) {
       Capture::Use{storage.getWeakStorageImpl(), from_outside ? storage : c10::Storage()});
 }
 
+PoolMemory::PoolMemory(const std::vector<at::Tensor>& tensors) {
+  std::set<const Block*> seen;
+  for (const at::Tensor& tensor : tensors) {
+    const Block* block = block_of(tensor.storage().data_ptr());
+    if (!block || !block->in_graph_pool || !seen.insert(block).second) continue;
+    members_.push_back({tensor.storage(), block->stream, block->pool_number(), block->address,
+                        block->requested,
+                        block->packing ? std::optional(*block->packing) : std::nullopt});
+  }
+}
+
+void PoolMemory::give_up() {
+  for (const Member& member : members_) {
+    wait_for_other_streams(member.storage.data_ptr());
+    member.storage.set_data_ptr_noswap({nullptr, device_of(member.stream.card)});
+  }
+}
+
+bool PoolMemory::take_again() {
+  for (const Member& member : members_) {
+    c10::DataPtr memory = allocate_at(member.stream, member.pool, member.address, member.bytes);
+    if (!memory) return false;
+    if (member.packing) set_packing(memory, *member.packing);
+    member.storage.set_data_ptr_noswap(std::move(memory));
+  }
+  return true;
+}
+
 uint64_t Graph::new_pool() {
   static std::atomic<uint64_t> last = 0;
   return ++last;

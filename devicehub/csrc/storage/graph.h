@@ -6,6 +6,27 @@
 
 namespace devicehub {
 
+// The storages that a graph reads and writes in its pool. They can give their memory up to other
+// graphs of that pool, and take the same addresses again.
+class PoolMemory {
+ public:
+  explicit PoolMemory(const std::vector<at::Tensor>& tensors);
+  void give_up();
+  // False if some of it is in use.
+  bool take_again();
+
+ private:
+  struct Member {
+    c10::Storage storage;
+    Stream stream;
+    uint64_t pool;
+    char* address;
+    size_t bytes;
+    std::optional<dh_packing> packing;
+  };
+  std::vector<Member> members_;
+};
+
 class Graph {
  public:
   Graph() = default;
