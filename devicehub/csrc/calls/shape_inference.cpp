@@ -156,7 +156,8 @@ void answer_with_shapes(Call& call) {
   const Operator& op = call.op;
   Tensors results;
   const bool in_place = !op.is_out() && !op.destinations.empty();
-  if (op.functional == being_inferred && (in_place || (op.is_out() && being_inferred->structured)))
+  if (being_inferred && op.functional == being_inferred &&
+      (in_place || (op.is_out() && being_inferred->structured)))
     return call.finish(results);
   const Results specs = infer_results(call);
   if (!specs && !in_place) throw ShapeDependsOnData();
