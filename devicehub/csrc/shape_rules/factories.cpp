@@ -47,6 +47,8 @@ Results randperm(const Inputs& in) {
 
 const Rules kFactories{
     {"devicehub::repack", [](const Inputs& in) { return shaped(in.tensor(0).sizes(), in); }},
+    // torch's own form clones the whole storage, and fails if that ends within an element.
+    {"copy_", [](const Inputs& in) -> Results { return Specs{spec_of(in.tensor(0))}; }},
     {"arange.start_out", arange},
     {"range.out",
      [](const Inputs& in) { return shaped({static_cast<int64_t>(steps_in_range(in)) + 1}, in); }},
