@@ -18,6 +18,7 @@ def bind(
     decomposed: list[str],
     disabled: list[str],
     cpu_kernels: bool,
+    typed_buffers: bool,
     /,
 ) -> None: ...
 def install(find_decomposition: Callable[[str, str], Callable[..., Any] | None], /) -> None: ...

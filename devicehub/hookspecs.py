@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from devicehub.plugin import (
         Allocator,
+        Buffers,
         Collectives,
         Compiler,
         Conformance,
@@ -64,8 +65,11 @@ def devicehub_device() -> Device | Native:
 
 
 @hookspec(firstresult=True)
-def devicehub_allocator() -> Allocator | Native:
-    """Required. Return raw memory and copies (``dh_allocator_api``); the core does the caching."""
+def devicehub_allocator() -> Allocator | Buffers | Native:
+    """Required. Return raw memory and copies (``dh_allocator_api``); the core does the caching.
+
+    A runtime that has no byte addresses returns its typed buffers.
+    """
     raise NotImplementedError
 
 

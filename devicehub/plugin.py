@@ -129,6 +129,22 @@ class Allocator(ABC):
         raise NotImplementedError("An allocator that has share needs open_shared too.")
 
 
+class Buffers(ABC):
+    """In place of an allocator: typed, immutable buffers, one for each storage.
+
+    A buffer is any object that stands for a one-dimensional array. The core drops it as soon as no
+    storage holds it. All other work goes through ``Compiler.compile``; see docs/buffers.md.
+    """
+
+    @abstractmethod
+    def upload(self, card: int, data: memoryview, dtype: torch.dtype) -> Any:
+        """Return a buffer with these bytes, which never change, or raise ``Declined``."""
+
+    @abstractmethod
+    def download(self, buffer: Any) -> Any:
+        """Wait for the buffer, and return its bytes in any object that ``memoryview`` takes."""
+
+
 @dataclass(frozen=True)
 class Storage:
     """A plugin's formats by name, and their shapes in memory.

@@ -19,6 +19,7 @@ from devicehub._torch.device_module import graphs, streams
 from devicehub.plugin import (
     ActivationError,
     Allocator,
+    Buffers,
     Card,
     Collectives,
     Compiler,
@@ -58,7 +59,7 @@ def bind(name: str, hooks: pluggy.HookRelay) -> Mapping[str, int]:
     device = ask("devicehub_device", Device, Native)
     for card in device.cards if isinstance(device, Device) else ():
         _expect(name, "devicehub_device", card, Card)
-    allocator = ask("devicehub_allocator", Allocator, Native)
+    allocator = ask("devicehub_allocator", Allocator, Buffers, Native)
     storage = ask("devicehub_storage", Storage)
     with registry.blaming(name, "devicehub_operators"):
         definitions = vendor_operators.define(hooks.devicehub_operators() or ())
@@ -66,7 +67,17 @@ def bind(name: str, hooks: pluggy.HookRelay) -> Mapping[str, int]:
         entries = [*(hooks.devicehub_kernels() or ()), *definitions]
     for entry in entries:
         _expect(name, "devicehub_kernels", entry, Kernel, Decomposition, Native, TorchCpuKernels)
-    entries += backend.adopt(ask("devicehub_compiler", Compiler) or Compiler(), decompositions.find)
+    compiler = ask("devicehub_compiler", Compiler) or Compiler()
+    if typed_buffers := isinstance(allocator, Buffers):
+        from devicehub._core.buffers import adopting
+
+        if problem := adopting.problem_with(device, compiler, [*entries, storage]):
+            raise ActivationError(f"The plugin {name!r} has typed buffers, so {problem}.")
+        with registry.blaming(name, "devicehub_compiler"):
+            allocator, kernels = adopting.adopt(device, allocator, compiler)
+        entries += kernels
+    else:
+        entries += backend.adopt(compiler, decompositions.find)
     written_in_torch = [entry for entry in entries if isinstance(entry, Decomposition)]
 
     try:
@@ -83,6 +94,7 @@ def bind(name: str, hooks: pluggy.HookRelay) -> Mapping[str, int]:
             [entry.op for entry in written_in_torch],
             _disabled_kernels(),
             any(isinstance(entry, TorchCpuKernels) for entry in entries),
+            typed_buffers,
         )
         for entry in entries:
             if isinstance(entry, Kernel):

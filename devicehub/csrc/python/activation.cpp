@@ -23,12 +23,13 @@ void run_signal_handlers() {
 // Raises if anything is amiss, and leaves torch untouched either way.
 void bind_plugin(const std::string& name, uintptr_t device, uintptr_t allocator, uintptr_t storage,
                  const std::vector<uintptr_t>& kernels, const std::vector<std::string>& decomposed,
-                 const std::vector<std::string>& disabled, bool cpu_kernels) {
+                 const std::vector<std::string>& disabled, bool cpu_kernels, bool typed_buffers) {
   backend.name = name;
   backend.device = read_device_table(device);
   backend.allocator = read_allocator_table(allocator);
   backend.storage = storage ? read_storage_table(storage) : dh_storage_api{};
   backend.cpu_kernels = cpu_kernels;
+  backend.typed_buffers = typed_buffers;
   TORCH_CHECK(!cpu_kernels || backend.allocator.host_addressable,
               "TorchCpuKernels needs an allocator whose memory is host_addressable");
   forget_kernels();

@@ -145,7 +145,8 @@ py::object record(ListCache& cache, std::string_view key, int card, py::handle f
 
 // `graph` is a number that no other function has.
 py::object run_prepared(uint64_t graph, int card, py::handle function, py::list values) {
-  auto inputs = backend.cpu_kernels || is_watched() ? std::nullopt : as_stack(values);
+  const bool is_plain = !backend.cpu_kernels && !backend.typed_buffers && !is_watched();
+  auto inputs = is_plain ? as_stack(values) : std::nullopt;
   c10::SmallVector<uint64_t, 512> words{graph};
   if (!inputs || !add_inputs(*inputs, card, words)) {
     inputs.reset();

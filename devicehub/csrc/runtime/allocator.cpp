@@ -97,6 +97,7 @@ class CardAllocator {
       collect_deferred(false);
     }
     if (bytes > kLargestRequest) raise_out_of_memory(stream, bytes);
+    if (backend.typed_buffers) return allocate_alone(stream, bytes);
     size_t size = padded(bytes);
     const Capture* capture = stream.capture();
     const uint64_t number = capture ? capture->pool : thread_state.pool[stream.card];
@@ -134,7 +135,8 @@ class CardAllocator {
   Block* allocate_alone(Stream stream, size_t bytes) {
     if (const auto collect = loan_collector.load()) collect(nullptr);
     const size_t size = padded(bytes);
-    char* address = reserve(stream.card, size, size, size).first;
+    const size_t asked = backend.typed_buffers ? bytes : size;
+    char* address = reserve(stream.card, asked, asked, asked).first;
     if (!address) raise_out_of_memory(stream, size);
     return add_unpooled(new Block{address, size, stream, nullptr}, bytes);
   }
@@ -405,7 +407,9 @@ class CardAllocator {
     lock.unlock();
     try {
       // Freed blocks may still have work queued, and the plugin's `free` waits for none.
-      for (const Segment& segment : segments) segment.stream.synchronize();
+      for (const Segment& segment : segments) {
+        if (!backend.typed_buffers) segment.stream.synchronize();
+      }
     } catch (...) {
       lock.lock();
       retired_.splice(retired_.end(), segments);
@@ -661,7 +665,8 @@ c10::DataPtr adopt(int card, c10::DataPtr host, size_t bytes) {
 
 void record_stream(const c10::DataPtr& memory, Stream stream) {
   Block* block = block_of(memory);
-  if (block && backend.asynchronous()) cards[block->stream.card].record_stream(block, stream);
+  if (block && backend.asynchronous() && !backend.typed_buffers)
+    cards[block->stream.card].record_stream(block, stream);
 }
 
 void record_streams_of(const c10::DataPtr& earlier, const c10::DataPtr& memory) {

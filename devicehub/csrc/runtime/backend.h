@@ -25,6 +25,9 @@ struct Backend {
   dh_storage_api storage{};
   bool cpu_kernels = false;  // torch's CPU kernels are the plugin's own
   bool has_kernels = false;  // or decompositions, other than those
+  // Each storage is one allocation of its exact size, and the plugin's runtime keeps a buffer for
+  // as long as queued work needs it.
+  bool typed_buffers = false;
   std::atomic<bool> blocking_launches = false;
 
   std::array<std::atomic<bool>, kMaxCards> ready{};  // started, and usable in this process

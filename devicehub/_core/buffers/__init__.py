@@ -1,0 +1,1 @@
+"""Devices whose memory is typed, immutable buffers, and whose work is all compiled graphs."""
