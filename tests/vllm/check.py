@@ -35,7 +35,7 @@ PATIENCE = 1200  # seconds
 SMALL = {"max_model_len": 256, "max_num_batched_tokens": 128, "max_num_seqs": 4}
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 #: Of a log-probability. float16 has three digits, and the logits reach about 4, or 30 in SmolLM2.
-#: Quantised models have none: an activation that rounds to another int8 moves them much further.
+#: Quantized models have none: an activation that rounds to another int8 moves them much further.
 TOLERANCES = {"qwen3": 0.01, "qwen3_moe": 0.01, "smollm2": 0.05}
 
 

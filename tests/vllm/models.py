@@ -145,7 +145,7 @@ class Int8Linear(torch.nn.Module):
         }
 
 
-def quantised(folder, kind, fixed):
+def quantized(folder, kind, fixed):
     model = tiny(transformers.Qwen3Config(**TINY, architectures=["Qwen3ForCausalLM"]))
     tensors = model.state_dict()
     kinds = dict.fromkeys(tensors, "FLOAT")
@@ -161,8 +161,8 @@ def quantised(folder, kind, fixed):
 
 
 def qwen3_w8a8(folder):
-    return quantised(folder, "W8A8", fixed=(1 / 32, 3))
+    return quantized(folder, "W8A8", fixed=(1 / 32, 3))
 
 
 def qwen3_w8a8_dynamic(folder):
-    return quantised(folder, "W8A8_DYNAMIC", fixed=None)
+    return quantized(folder, "W8A8_DYNAMIC", fixed=None)
