@@ -154,3 +154,30 @@ def test_replayed_shapes_share_their_memory(device, deterministic, request):
     assert_close(*results)
     # A pool for the forward and one for the backward, beside that of the first, eager calls.
     assert reserved[1] <= 3 * reserved[0]
+
+
+@pytest.mark.devices("npu")
+@pytest.mark.filterwarnings("error:Part of a compiled function")
+def test_a_replay_follows_numbers_on_the_host(device):
+    def function(x, scale, shift):
+        return (x * (scale * 2) + shift).sin(), shift + 1
+
+    compiled = torch.compile(function, mode="reduce-overhead", dynamic=True)
+    x = torch.randn(3, device=device, requires_grad=True)
+    for scale, shift in [(0.5, 1.0), (1.5, 1.0), (0.5, 2.0)] * 5:
+        results = []
+        for each in (function, compiled):
+            with devicehub.routes() as routes:
+                y, number = each(x, scale, torch.tensor(shift))
+                results.append((y.cpu(), number.add_(1).item(), *torch.autograd.grad(y.sum(), x)))
+            del y, number
+        assert_close(*results)
+    assert "aten::sin" not in routes.native and "aten::cos" not in routes.native
+
+
+@pytest.mark.devices("npu")
+def test_a_number_that_the_host_draws_is_not_replayed(device):
+    compiled = torch.compile(lambda x: x + torch.rand(()), mode="reduce-overhead")
+    x = torch.zeros((), device=device)
+    with pytest.warns(UserWarning, match="uses the CPU"):
+        assert len({compiled(x).item() for _ in range(5)}) == 5

@@ -26,6 +26,7 @@ from devicehub._torch.device_module import cards, graphs
 MOST_SHAPES = 16
 # Another graph's output moves only while that graph settles.
 MOST_MOVES_IN_A_POOL = 4
+MAKING_NUMBERS = (torch.ops.prims.convert_element_type.default, torch.ops.aten.scalar_tensor.default)
 
 Function = Callable[[list[Any]], Any]
 
@@ -51,6 +52,13 @@ def _kind(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
+def _key(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        # A number on the host is baked into the graph.
+        return repr(value.item()) if value.is_cpu else (value.shape, value.stride())
+    return repr(value) if isinstance(value, float) else value
+
+
 class _Capture:
     def __init__(
         self, function: Function, inputs: list[Any], moving: set[int], pool: graphs.Pool
@@ -69,11 +77,14 @@ class _Capture:
         # An output that is a view of an input is made anew from each call's input.
         self.views: dict[int, tuple[int, Any, Any, Any]] = {}
         self.storages: dict[int, torch.UntypedStorage] = {}
+        self.numbers: list[int] = []
         for position, output in enumerate(self.outputs):
             if not isinstance(output, Tensor):
                 continue
             index = sources.get(output.untyped_storage()._cdata)
-            if index is None:
+            if index is None and output.is_cpu:
+                self.numbers.append(position)
+            elif index is None:
                 self.storages[position] = output.untyped_storage()
             elif _kind(output) == _kind(inputs[index]) == _kind(given[index]):
                 shift = output.storage_offset() - given[index].storage_offset()
@@ -113,6 +124,8 @@ class _Capture:
                 if storage not in copies:
                     copies[storage] = storage.clone()
                 output.set_(copies[storage], output.storage_offset(), output.shape, output.stride())
+        for position in self.numbers:
+            outputs[position] = outputs[position].clone()
         for position, (index, shape, strides, shift) in self.views.items():
             source = inputs[index]
             outputs[position] = source.as_strided(shape, strides, source.storage_offset() + shift)
@@ -123,7 +136,7 @@ class _Shape:
     """What has been learnt about calls with one set of shapes."""
 
     def __init__(self, inputs: list[Any]) -> None:
-        tensors = {i: value for i, value in enumerate(inputs) if isinstance(value, Tensor)}
+        tensors = {i: x for i, x in enumerate(inputs) if isinstance(x, Tensor) and not x.is_cpu}
         self.size = sum(tensor.numel() for tensor in tensors.values())
         self.places = {index: _place(tensor) for index, tensor in tensors.items()}
         self.moves: Counter[int] = Counter()
@@ -187,6 +200,17 @@ def nested_nodes(module: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
         yield from part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ()
 
 
+def _devices(node: torch.fx.Node) -> set[torch.device]:
+    """Those of its tensors, but for numbers: Dynamo passes a float as a tensor on the CPU."""
+    nodes = [] if node.op == "output" else [node, *node.all_input_nodes]
+    values = torch.utils._pytree.tree_leaves([each.meta.get("val") for each in nodes])
+    tags = getattr(node.target, "tags", ())
+    is_arithmetic = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+    takes_numbers = node.op == "placeholder" or node.target in MAKING_NUMBERS or is_arithmetic
+    tensors = (value for value in values if isinstance(value, Tensor))
+    return {x.device for x in tensors if not (takes_numbers and x.is_cpu and x.dim() == 0)}
+
+
 def _obstacle(module: torch.fx.GraphModule) -> str | None:
     """What a capture would take without an error, and replay wrongly."""
 
@@ -215,8 +239,7 @@ class Replayed:
         self.pools: dict[int, _Pool] = {}
         self.plans_forgotten = _bridge.plans_forgotten()
         self.lock = threading.Lock()
-        values = torch.utils._pytree.tree_leaves([n.meta.get("val") for n in module.graph.nodes])
-        devices = {value.device for value in values if isinstance(value, Tensor)}
+        devices = {device for node in module.graph.nodes for device in _devices(node)}
         self.device = devices.pop() if len(devices) == 1 else None
         if self.device is None or self.device.type != cards.device_type():
             self._give_up("it uses the CPU or several cards")
@@ -235,7 +258,7 @@ class Replayed:
             stream,
             torch.are_deterministic_algorithms_enabled(),
             torch.is_inference_mode_enabled(),
-            *((x.shape, x.stride()) if isinstance(x, Tensor) else x for x in inputs),
+            *map(_key, inputs),
         )
         with self.lock:
             if self.plans_forgotten != (now := _bridge.plans_forgotten()):
