@@ -14,14 +14,20 @@ namespace {
 
 // Whose composite kernel is running for its shapes.
 thread_local const Operator* being_inferred = nullptr;
+// Two composites may each end in a variant of the other, whose shapes then come from neither.
+constexpr int kDeepestInference = 32;
+thread_local int inference_depth = 0;
 
 Results infer_by_composite(const Operator& op, c10::ArrayRef<c10::IValue> inputs) {
+  if (inference_depth == kDeepestInference) return kUnknown;
   const InsideKernel inside;
   std::optional<at::DisableRecordFunctionGuard> unprofiled;
   if (at::hasCallbacks()) unprofiled.emplace();
   const Operator* outer = std::exchange(being_inferred, &op);
   const bool was_inferring = std::exchange(thread_state.inferring_shapes, true);
+  ++inference_depth;
   const auto restore = c10::make_scope_exit([&] {
+    --inference_depth;
     being_inferred = outer;
     thread_state.inferring_shapes = was_inferring;
   });

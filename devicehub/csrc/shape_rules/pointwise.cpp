@@ -43,7 +43,7 @@ const Rules kPointwise{
        return Specs{broadcast_spec(in, c10::toRealValueType(in.dtype(0)))};
      }},
     {"complex polar", from_two_parts},
-    {"nan_to_num",
+    {"nan_to_num _conj_physical",
      [](const Inputs& in) -> Results { return Specs{broadcast_spec(in, in.dtype(0))}; }},
     {"rsub.Tensor",
      [](const Inputs& in) -> Results {
