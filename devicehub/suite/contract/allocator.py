@@ -41,13 +41,14 @@ def statistics_follow_tensors(device: torch.device) -> None:
 def freed_memory_is_reused_and_returned(device: torch.device) -> None:
     module = torch.get_device_module(device)
     module.empty_cache()
+    before = module.memory_reserved()
     torch.empty(32 << 20, dtype=torch.uint8, device=device)
     cached = module.memory_reserved()
     for _ in range(8):
         torch.empty(32 << 20, dtype=torch.uint8, device=device)
     require(module.memory_reserved() == cached, "a freed block was not reused")
     module.empty_cache()
-    require(module.memory_reserved() < cached, "empty_cache returned nothing")
+    require(module.memory_reserved() <= before, "empty_cache kept a freed block")
 
 
 @clause
