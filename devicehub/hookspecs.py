@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from pathlib import Path
     from types import ModuleType
 
+    import torch
+
     from devicehub.plugin import (
         Allocator,
         Buffers,
@@ -58,6 +60,12 @@ def devicehub_configure(options: dict[str, Any]) -> None:
 @hookspec(firstresult=True)
 def devicehub_device() -> Device | Native:
     """Required. Return the cards, with their streams and events (``dh_device_api``)."""
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
+def devicehub_missing_dtypes() -> Iterable[torch.dtype]:
+    """Optional. Return the dtypes that the device cannot compute in. No kernel is shown one."""
     raise NotImplementedError
 
 

@@ -12,7 +12,7 @@ import pluggy
 import torch
 
 from devicehub import _bridge, decompositions, registry
-from devicehub._core import distributed, signatures
+from devicehub._core import distributed, narrowing, signatures
 from devicehub._torch import patches, private, vendor_operators
 from devicehub._torch.compiling import backend
 from devicehub._torch.device_module import graphs, streams
@@ -78,6 +78,8 @@ def bind(name: str, hooks: pluggy.HookRelay) -> Mapping[str, int]:
         entries += kernels
     else:
         entries += backend.adopt(compiler, decompositions.find)
+    with registry.blaming(name, "devicehub_missing_dtypes"):
+        entries += narrowing.declare_missing(hooks.devicehub_missing_dtypes() or ())
     written_in_torch = [entry for entry in entries if isinstance(entry, Decomposition)]
 
     try:

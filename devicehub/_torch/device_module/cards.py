@@ -204,8 +204,8 @@ def _is_in_bad_fork() -> bool:
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
-    return True
+    return not _bridge.is_missing(torch.bfloat16)
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
-    return [torch.float16, torch.bfloat16]
+    return [dtype for dtype in (torch.float16, torch.bfloat16) if not _bridge.is_missing(dtype)]

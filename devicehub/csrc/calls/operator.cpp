@@ -201,6 +201,7 @@ void Operator::resolve() {
   runs_on_cpu = sparse || ((has_cpu || composite) && !(row.traits & kNoGenerator));
   composite &= std::find(kCpuOnlyComposites.begin(), kCpuOnlyComposites.end(), name) ==
                kCpuOnlyComposites.end();
+  composite &= family != Family::kCopy;  // which the core serves itself
   resolved_.store(true, std::memory_order_release);
 }
 

@@ -154,6 +154,12 @@ bool try_as_cuda_does(Call& call) {
   return decompose_in_python(call, Source::kCuda, kUnknown, reason);
 }
 
+bool fits_int32(const Call& call) {
+  const InsideKernel inside;
+  ++thread_state.observations;
+  return python.fits_int32(call);
+}
+
 bool inside_decomposition() { return innermost; }
 
 void abandon_attempt(const Operator& op, const std::string& reason) {

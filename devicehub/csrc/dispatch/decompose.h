@@ -20,6 +20,7 @@ struct Decompositions {
   std::function<bool(const Operator&, Source, Stack&)> run;
   // Whether a caught exception is one that no route may swallow, such as KeyboardInterrupt.
   std::function<bool(const std::exception&)> is_interrupt;
+  std::function<bool(const Call&)> fits_int32;
 };
 void set_decompositions(Decompositions decompositions);
 
@@ -32,5 +33,8 @@ bool try_as_cuda_does(Call& call);
 // To be called before any use of the CPU route: throws inside an attempt.
 void abandon_attempt(const Operator& op, const std::string& reason);
 bool inside_decomposition();
+
+// For a plan that narrows: whether int32 holds the call's values and its results. It waits.
+bool fits_int32(const Call& call);
 
 }  // namespace devicehub

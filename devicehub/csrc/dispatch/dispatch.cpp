@@ -118,7 +118,7 @@ bool run_kernel(Call& call, Plan& plan) {
 bool run_any_kernel(Call& call, Plan& plan) {
   while (true) {
     if (plan.step == Step::kAdapt) plan.find_kernel(call);
-    if (plan.step != Step::kKernel) return false;
+    if (plan.step != Step::kKernel || (plan.narrows && !fits_int32(call))) return false;
     if (run_kernel(call, plan)) return true;
     plan.step = Step::kAdapt;
     plan.reason = "its kernel declined: " + plan.kernel->refusal;
@@ -226,7 +226,9 @@ void run_copy(const at::Tensor& to, const at::Tensor& from) {
   Stack stack{to, from, false};
   Call call(copy_operator(), stack);
   if (backend.cpu_kernels) return run_cpu_kernel(call);
-  if (const auto refusal = run_only_kernels(call)) fall_back(call, *refusal);
+  auto refusal = run_only_kernels(call);
+  if (refusal && !(is_missing(at::kLong) && try_decomposing(call, kUnknown, *refusal)))
+    fall_back(call, *refusal);
 }
 
 bool try_copy_kernel(const at::Tensor& to, const at::Tensor& from) {

@@ -69,6 +69,7 @@ class Adapter {
       kernel_.refusal = "the core cannot work out the shapes of its results";
       return answer_;
     }
+    adapted_.narrows = false;
     choose_common_form();
     for (size_t i = 0; i < call_.tensors.size(); ++i) {
       if (call_.tensors[i].argument < call_.op.input_count) inputs_.push_back(add_input(i));
@@ -78,6 +79,7 @@ class Adapter {
       kernel_.refusal = "it does not take strides";  // and filling a temporary is itself a copy
       return answer_;
     }
+    if (missing_dtypes.any() && shows_missing_dtype()) return answer_;
     if (collapses_) collapse_views();
     const auto arguments = argument_values();
     answer_.accepted =
@@ -90,6 +92,25 @@ class Adapter {
 
   bool takes(uint32_t flag) const { return flags_ & flag; }
   const at::Tensor& tensor(size_t position) const { return *call_.tensors[position].tensor; }
+
+  // Those that only move elements, or make their own outputs, cannot be given other dtypes.
+  at::ScalarType shown(at::ScalarType dtype) {
+    if (dtype != at::kLong || !is_missing(dtype) || takes(DH_MAKES_OUTPUTS) ||
+        served_by_.family == Family::kCopy || served_by_.family == Family::kRepack)
+      return dtype;
+    adapted_.narrows = true;
+    return at::kInt;
+  }
+
+  bool shows_missing_dtype() {
+    for (const dh_value& value : values_) {
+      const auto dtype = static_cast<at::ScalarType>(value.tensor->dtype);
+      if (!is_missing(dtype)) continue;
+      kernel_.refusal = c10::str("the device lacks ", c10::getDtypeNames(dtype).first);
+      return true;
+    }
+    return false;
+  }
 
   void choose_common_form() {
     if (served_by_.family == Family::kCopy) {
@@ -185,7 +206,7 @@ class Adapter {
     const bool needs_filling_out =
         expands && !takes(DH_TAKES_STRIDES) && given.numel() != c10::multiply_integers(*shape_);
     const at::ScalarType dtype =
-        dtype_ && !is_selector(call_.op, argument) ? *dtype_ : given.scalar_type();
+        shown(dtype_ && !is_selector(call_.op, argument) ? *dtype_ : given.scalar_type());
 
     if (usable_as_is(given, dtype) && !needs_filling_out &&
         (mutated || !is_overwritten(position))) {
@@ -202,8 +223,8 @@ class Adapter {
 
   int add_output(const Spec& result, int source) {
     if (!result.defined()) return kNoSlot;
-    const at::ScalarType dtype = widens_ ? *dtype_ : result.dtype;
-    if (source < 0 && !widens_ && (takes(DH_TAKES_STRIDES) || result.contiguous()))
+    const at::ScalarType dtype = widens_ ? *dtype_ : shown(result.dtype);
+    if (source < 0 && dtype == result.dtype && (takes(DH_TAKES_STRIDES) || result.contiguous()))
       return add_slot({source}, view_of(result));
     if (source >= 0 && usable_as_is(tensor(source), dtype)) {
       const View view = view_as_is(source);
@@ -266,7 +287,10 @@ class Adapter {
         for (size_t j = 0; j < given.size(); ++j) items[j] = input_value(given[j], position);
         values[i] = KernelCall::list_value(items, given.size());
       } else {
-        values[i] = kernel_.plain_value(inputs[i], call_.op.schema().arguments()[i]);
+        const c10::Argument& declared = call_.op.schema().arguments()[i];
+        values[i] = kernel_.plain_value(inputs[i], declared);
+        if (adapted_.narrows && declared.name() == "dtype" && inputs[i].isInt())
+          values[i].integer = static_cast<int64_t>(shown(inputs[i].toScalarType()));
       }
     }
     return {values, inputs.size()};

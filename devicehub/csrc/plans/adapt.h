@@ -1,6 +1,8 @@
 // Adapts a call to the form that one kernel's flags ask for.
 #pragma once
 
+#include <bitset>
+
 #include "plans/kernel_call.h"
 
 namespace devicehub {
@@ -17,7 +19,12 @@ struct AdaptedCall {
   c10::SmallVector<Slot, 8> slots;
   std::vector<Spec> temporaries;
   std::optional<KernelCall> kernel;
+  bool narrows = false;  // the kernel gets int32 for int64, so each call's values must be checked
 };
+
+// The dtypes that the plugin says it lacks, which no kernel is shown.
+inline std::bitset<static_cast<size_t>(at::ScalarType::NumOptions)> missing_dtypes;
+inline bool is_missing(at::ScalarType dtype) { return missing_dtypes[static_cast<size_t>(dtype)]; }
 
 struct KernelAnswer {
   bool accepted = false;

@@ -177,6 +177,8 @@ void Plan::find_kernel(const Call& call) {
         answer.used_formats ? 1 : (answer.used_host_scalars ? 2 : kAdaptations) - level;
     if (answer.accepted) {
       step = Step::kKernel;
+      if (narrows)
+        reason = "its kernel declined: the device lacks int64, and int32 may be too small";
       return;
     }
     reason = "its kernel declined: " + kernel->refusal;

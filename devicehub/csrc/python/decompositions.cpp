@@ -65,6 +65,17 @@ bool run(const Operator& op, Source source, Stack& stack) {
   return true;
 }
 
+bool int32_suffices(const Call& call) {
+  const py::gil_scoped_acquire gil;
+  py::dict arguments;
+  for (size_t i = 0; i < call.op.input_count; ++i) {
+    const c10::Argument& declared = call.op.schema().arguments()[i];
+    arguments[declared.name().c_str()] = argument_to_python(call.arguments()[i], declared);
+  }
+  const py::object fits = py::module_::import("devicehub._core.narrowing").attr("fits");
+  return fits(call.op.served_by->schema().name(), arguments).cast<bool>();
+}
+
 }  // namespace
 
 void use_python_decompositions(py::object find) {
@@ -82,6 +93,7 @@ void use_python_decompositions(py::object find) {
             const py::gil_scoped_acquire gil;
             return raised && !raised->matches(PyExc_Exception);
           },
+      .fits_int32 = int32_suffices,
   });
 }
 

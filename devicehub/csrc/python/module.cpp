@@ -41,6 +41,11 @@ void bind_cards(py::module_& module) {
     return py::make_tuple(py::bytes(reinterpret_cast<char*>(found.uuid), sizeof found.uuid),
                           numbers);
   });
+  module.def("set_missing_dtypes", [](const std::vector<py::object>& dtypes) {
+    missing_dtypes.reset();
+    for (const py::object& dtype : dtypes) missing_dtypes.set(dtype_from(dtype));
+  });
+  module.def("is_missing", [](py::handle dtype) { return missing_dtypes.test(dtype_from(dtype)); });
   module.def("start", [] { resolve_card(-1); });
   module.def("started", any_card_started);
   module.def("forked", [] { return backend.forked.load(); });
