@@ -310,6 +310,8 @@ class Conformance:
     smoke_checks: Sequence[SmokeCheck] = ()
     #: For "matmul" or "conv": the bits that the vendor's switch leaves now, or None for all 23.
     current_precision: Callable[[str], int | None] | None = None
+    #: Each new shape costs a compilation, so the suite's default is its brief run.
+    compiles_each_shape: bool = False
 
 
 def forget_plans() -> None:

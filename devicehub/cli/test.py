@@ -23,10 +23,12 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
         help="run the shared suite on a device",
         description="Test a device against the CPU. The status is 1 if any case fails.",
     )
-    parser.set_defaults(main=main, sampling="quick")
+    parser.set_defaults(main=main)
     parser.add_argument("-d", "--device", metavar="NAME", help="default: $DEVICEHUB_DEVICE")
     extent = parser.add_mutually_exclusive_group()
     for sampling, meaning in (
+        ("brief", "a part of the quick run; the default if the device compiles each new shape"),
+        ("quick", "a few samples for each check; otherwise the default"),
         ("full", "every sample, and in float32 every check of every sample"),
         ("exhaustive", "every check of every sample in every dtype; meant for use with --op"),
     ):
@@ -43,6 +45,9 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     narrow("--dtype", ", ".join(DTYPES), "DTYPE", choices=DTYPES)
     narrow("--check", "such as forward, error or 'out*'", "CHECK")
     narrow("--case", "exactly these cases, as a failure names them", "CASE")
+    parser.add_argument(
+        "--compiled", action="store_true", help="test the plugin's compiler, and not its kernels"
+    )
     parser.add_argument("--failed", type=Path, metavar="FILE", help="the failures in a --json file")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the report here")
     parser.add_argument("-q", "--quiet", action="store_true", help="leave out the table")
@@ -93,9 +98,8 @@ def _selection(args: argparse.Namespace) -> Selection:
         if not cases:
             raise UsageError(f"{args.failed} holds no failures.")
     dtypes = tuple(dict.fromkeys(args.dtype))
-    return Selection(
-        args.sampling, tuple(args.op), dtypes, tuple(args.check), frozenset(cases) or None
-    )
+    chosen = tuple(args.op), dtypes, tuple(args.check), frozenset(cases) or None
+    return Selection(args.sampling or "quick", *chosen, compiled=args.compiled)
 
 
 def _test(args: argparse.Namespace) -> int:
@@ -119,6 +123,8 @@ def _test(args: argparse.Namespace) -> int:
     assert plugin is not None
     from devicehub.suite.run.runner import run
 
+    if not args.sampling:
+        selection = selection.by_default(plugin.conformance.compiles_each_shape)
     report = run(plugin, selection, args.reference, args.workers, args.timeout)
     if file:
         report.save(file)

@@ -95,8 +95,11 @@ def _against_compiled(
     module.set_rng_state(state)
     program.run(device, {}, noisy)
     module.set_rng_state(state)
-    compiled.note_results("", program.run_compiled(device, compiling))
+    results, checked = program.run_compiled(device, compiling, {**options, "record": None})
+    compiled.note_results("", results)
     compiled.lines = eager.lines
+    if checked.calls:
+        report = replace(_joined(report, checked), device=checked.device)
     report.end_to_end = compare_runs(compiled, eager, noisy)
     return report
 

@@ -25,6 +25,14 @@ def cause(op: str) -> str:
     return op.partition(".")[0].removesuffix("_")
 
 
+def _with_finding(divergence: Divergence, finding: Finding) -> Divergence:
+    verdict = finding.verdict
+    divergence = replace(divergence, kind=verdict.kind, output=finding.subject)
+    divergence.message, divergence.error = verdict.message, abs(verdict.error)
+    divergence.cpu_error = verdict.cpu_error
+    return divergence
+
+
 class Faults:
     def __init__(self, divergences: list[Divergence]) -> None:
         self.divergences = divergences
@@ -45,12 +53,9 @@ class Faults:
 
     def add(self, divergence: Divergence, wrong: WrongCall | None = None) -> Divergence:
         if wrong:
-            verdict, inputs = wrong.finding.verdict, wrong.call.inputs()
             divergence = replace(
-                divergence, kind=verdict.kind, output=wrong.finding.subject, inputs=inputs
+                _with_finding(divergence, wrong.finding), inputs=wrong.call.inputs()
             )
-            divergence.message, divergence.error = verdict.message, abs(verdict.error)
-            divergence.cpu_error = verdict.cpu_error
             if len(self._wrong_calls) < MOST_SCRIPTS:
                 self._wrong_calls.append((divergence, wrong))
             else:
@@ -61,6 +66,12 @@ class Faults:
             key = divergence.kind if divergence.kind in ("changed", "order") else cause(op)
             self._by_cause.setdefault(key, divergence)
         return divergence
+
+    def add_compiled(self, divergence: Divergence, finding: Finding, context: str) -> Divergence:
+        divergence = _with_finding(divergence, finding)
+        divergence.route, divergence.output = "compiled", f"{divergence.output} ({context})"
+        divergence.no_script = "a script would call the kernel, and not the compiler"
+        return self.add(divergence)
 
     def finish(self, calls: int) -> None:
         """Shrinking runs kernels, so it waits until the user's code is done."""

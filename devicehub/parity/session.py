@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +13,15 @@ import torch
 
 from devicehub._core import routing
 from devicehub._torch import private
+from devicehub._torch.compiling import programs
 from devicehub.parity.calls import devices
 from devicehub.parity.calls.blame import WrongCall, wrong_kernel
 from devicehub.parity.calls.call import Call, Effects, leaves
 from devicehub.parity.calls.check import Standard, Uncheckable, check
+from devicehub.parity.calls.compiled import CompiledCall, WrongNode
 from devicehub.parity.calls.downloads import blocks
 from devicehub.parity.calls.history import History, may_be_written_unseen
+from devicehub.parity.calls.sites import traced_from
 from devicehub.parity.faults import Faults
 from devicehub.parity.probes.run_draws import RunDraws
 from devicehub.parity.probes.scheduler import Blame, Prober
@@ -26,7 +29,7 @@ from devicehub.parity.probes.small_errors import SmallErrors, Suspect
 from devicehub.parity.report import Report
 from devicehub.parity.report.findings import Divergence, Point, Remark, Site, Step
 from devicehub.registry import DEFAULT_REFERENCE
-from devicehub.verdict import Tolerance, traits
+from devicehub.verdict import Tolerance, Verdict, traits
 from devicehub.verdict.judging import working_bits
 from devicehub.verdict.operators import Operator
 from devicehub.verdict.reference import find_reference
@@ -63,6 +66,8 @@ class Session:
         self.fewest_bits = 23
         self._declared = functools.cache(devices.declared_precision)
         self._remarks: dict[tuple[int, str, str, object], Remark] = {}
+        #: For each compiled program that has been seen, the faults in it.
+        self._programs: dict[int, list[Divergence]] = {}
         self._faults, self._small_errors = Faults(self.report.divergences), SmallErrors()
 
     def remark(self, remarks: list[Remark], op: str, reason: str, site: Site) -> None:
@@ -99,6 +104,8 @@ class Session:
     ) -> None:
         report, operator, blame = self.report, call.operator, self.blame(call, device, site, route)
         self._note_first_nan_or_infinity(call, effects, site)
+        if operator.name == programs.NAME:
+            return self._check_compiled(call, effects, device, site, blame)
         self.prober.note_random(call, device, blame)
         known = self._faults.of(operator.name)
         standard = self._standard_for(operator, device)
@@ -109,12 +116,8 @@ class Session:
         except Uncheckable as reason:
             self.remark(report.unchecked, operator.name, str(reason), site)
             return
-        verdict = finding.verdict
-        report.checked += 1
-        report.plot(Point(report.calls, operator.name, verdict.error, not verdict.ok, site))
-        self.step.error = max(self.step.error or 0.0, verdict.error)
-        self.step.fault |= not verdict.ok
-        if verdict.ok:
+        self._note_verdict(operator.name, finding.verdict, site)
+        if finding.verdict.ok:
             if finding.comparison and not known:
                 suspect = Suspect(call, device, standard, route, blame)
                 self._small_errors.note(suspect, finding.comparison)
@@ -122,6 +125,45 @@ class Session:
             self._faults.repeat(known, operator.name, site)
         else:
             self._add_fault(blame(), WrongCall(call, finding, device, standard))
+
+    def _note_verdict(self, op: str, verdict: Verdict, site: Site) -> None:
+        self.report.checked += 1
+        self.report.plot(Point(self.report.calls, op, verdict.error, not verdict.ok, site))
+        self.step.error = max(self.step.error or 0.0, verdict.error)
+        self.step.fault |= not verdict.ok
+
+    def _check_compiled(
+        self, call: Call, effects: Effects, device: torch.device, site: Site, blame: Blame
+    ) -> None:
+        """A graph's rounding can hide a small fault, so a new graph's nodes are checked too."""
+        compiled, number = CompiledCall(call, device, self._standard_for), call.args[1]
+        is_new, causes = number not in self._programs, self._programs.setdefault(number, [])
+        try:
+            if is_new:
+                self._blame_nodes(compiled.wrong_alone(), causes, blame)
+            finding = compiled.check(effects)
+            if not (finding.verdict.ok or is_new):
+                for cause in causes:
+                    self._faults.repeat(cause, cause.op, site)
+            if not (finding.verdict.ok or causes):
+                wrong = [*compiled.wrong_alone()] or [*filter(None, [compiled.wrong_together()])]
+                self._blame_nodes(wrong, causes, blame)
+            if not (finding.verdict.ok or causes):
+                causes.append(self._faults.add_compiled(blame(), finding, "compiled as a whole"))
+        except Uncheckable as reason:
+            return self.remark(self.report.unchecked, programs.NAME, str(reason), site)
+        self._note_verdict(programs.NAME, finding.verdict, site)
+
+    def _blame_nodes(
+        self, nodes: Iterable[WrongNode], causes: list[Divergence], blame: Blame
+    ) -> None:
+        for wrong in nodes:
+            found = replace(blame(), op=wrong.op, inputs=wrong.call.inputs() if wrong.call else [])
+            found.site, self.step.fault = traced_from(found.site, wrong.place), True
+            if cause := self._faults.of(wrong.op):
+                self._faults.repeat(cause, wrong.op, found.site)
+            cause = cause or self._faults.add_compiled(found, wrong.finding, wrong.context)
+            causes += [cause] * (cause not in causes)
 
     def _add_fault(self, divergence: Divergence, wrong: WrongCall) -> None:
         """A decomposition is only as right as the kernels in it, so one of those gets the blame."""

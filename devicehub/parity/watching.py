@@ -13,6 +13,7 @@ import torch
 
 from devicehub._core import routing
 from devicehub._torch import private
+from devicehub._torch.compiling import backend, programs
 from devicehub._torch.modes import UntracedMode
 from devicehub.parity.calls import devices
 from devicehub.parity.calls.call import Effects, capture, leaves, unobserved
@@ -80,6 +81,11 @@ def watch(
 
 class _Watcher(UntracedMode):
     supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise ``torch.compile`` leaves a function as it is while any mode is active."""
+        return backend.compiler.compile is not None
 
     def __init__(
         self,
@@ -238,7 +244,9 @@ class _Watcher(UntracedMode):
                 state = devices.generator_state(device, generator) if is_random else None
                 session.check_inputs(call, live, device, site)
         routing.last_route()
-        with current_call.running(operator.name, call, device, site, report):
+        # A compiled program exists only in this process.
+        repeatable = None if operator.name == programs.NAME else call
+        with current_call.running(operator.name, repeatable, device, site, report):
             result = operator.overload(*args, **kwargs)
             if call and stream:
                 stream.synchronize()
@@ -261,7 +269,7 @@ class _Watcher(UntracedMode):
                     session.prober.note_order(
                         call, device, stream, site, route, blame, values, result
                     )
-                    if self._recorder:
+                    if self._recorder and repeatable:
                         self._recorder.add(call, effects.results, site, repeats)
             if log:
                 log.roundoff = max(log.roundoff, 2.0 ** -(session.fewest_bits + 1))

@@ -1,21 +1,22 @@
 """The primitive kernels, and a compiler that holds each graph to all that the reference promises.
 
 ``faults`` maps an operator's name to a function that replaces it in compiled graphs, and
-``declines`` has tests of a graph. ``compiled`` lists the graphs that were taken.
+``declines`` has tests of a graph. ``compiled`` lists the graphs that were taken, and ``running``
+holds the one that ran last. The one format keeps a tensor's elements in reverse.
 """
 
 import operator
 
 import primitives
 
-from devicehub.plugin import Compiler, Declined, hookimpl
+from devicehub.plugin import Compiler, Declined, Kernel, Storage, hookimpl
 
 devicehub_device = primitives.devicehub_device
 devicehub_allocator = primitives.devicehub_allocator
-devicehub_kernels = primitives.devicehub_kernels
 
 STRUCTURAL = "view permute expand slice.Tensor slice_scatter _to_copy full arange.start_step"
-faults, declines, compiled = {}, [], []
+REVERSED = 7
+faults, declines, compiled, running = {}, [], [], []
 
 
 def names(graph):
@@ -62,6 +63,7 @@ def compile(graph):
         return flat.view(val.shape)
 
     def run(launch, inputs, outputs):
+        running[:] = [graph]
         values = {node: at(memory, node) for node, memory in zip(nodes, inputs, strict=False)}
         with torch.device("cpu"):
             for node in nodes[len(inputs) :]:
@@ -81,3 +83,21 @@ def devicehub_compiler():
     structural = [f"aten::{name}" for name in STRUCTURAL.split()]
     functional = [name for name in PRIMITIVES if "_." not in f"{name}." and "_out" not in name]
     return Compiler(operators=[*structural, *functional], compile=compile)
+
+
+def repack(out, source):
+    def run(launch):
+        to, given = (primitives.on_host(launch, each).view(-1) for each in (out, source))
+        to.copy_(given.flip(0))
+
+    return run
+
+
+@hookimpl
+def devicehub_storage():
+    return Storage({"reversed": REVERSED}, lambda format, dtype, shape: (*shape, 1))
+
+
+@hookimpl
+def devicehub_kernels():
+    return [*primitives.devicehub_kernels(), Kernel("devicehub::repack", repack)]

@@ -19,10 +19,11 @@ def declarations(tmp_path_factory):
 def commands(declarations):
     folder = declarations.parent
     processes.declare_plugins(folder, declaring="suite.declaring", opaque="plugins.opaque")
+    processes.declare_plugins(folder, graphed="graphed", miscompiled="miscompiled")
     environment = faulty.environment(
         DECLARATIONS=str(declarations), DEVICEHUB_EMULATOR="sanitize=1"
     )
-    environment["PYTHONPATH"] += f":{folder}"
+    environment["PYTHONPATH"] += f":{folder}:{processes.TEST_PLUGINS}"
     commands = Commands(environment)
     yield commands
     commands.close()

@@ -36,6 +36,11 @@ ALLOCATING = {"aten::empty.memory_format", "aten::empty_strided"}
 #: Whichever of these the plugin takes, they reach it only in the one form that ``Values`` makes.
 REDUCED = {"aten::_to_copy", "aten::full", "aten::slice_scatter", "aten::arange.start_step"}
 SELECTORS = {"condition", "mask"}
+#: What they give depends on how their argument lies in memory, or is the argument itself.
+ON_MEMORY = ("as_strided", "resize", "set.", "view.dtype", "view_as_", "lift_fresh", "unsafe_split")
+TENSOR_TYPES = {"Tensor", "Optional[Tensor]"}
+HALVES = (torch.float16, torch.bfloat16)
+WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 def lower(function: Callable[..., Any], inputs: Sequence[Any]) -> fx.GraphModule:
@@ -46,9 +51,11 @@ def lower(function: Callable[..., Any], inputs: Sequence[Any]) -> fx.GraphModule
     return fx.GraphModule({}, lowered_graph(function, inputs))
 
 
-def lowered_graph(function: Callable[..., Any], inputs: Sequence[Any]) -> fx.Graph:
+def lowered_graph(
+    function: Callable[..., Any], inputs: Sequence[Any], values: Values | None = None
+) -> fx.Graph:
     private.require("A plugin's compiler")
-    values, device = Values(), cards.card_device(None)
+    values, device = values or Values(), cards.card_device(None)
     with _without_memory():
         tensors = [torch.empty(each.shape, dtype=each.dtype, device=device) for each in inputs]
         for index, tensor in enumerate(tensors):
@@ -74,15 +81,30 @@ def lowered_graph(function: Callable[..., Any], inputs: Sequence[Any]) -> fx.Gra
 def lowered_source(source: fx.Graph) -> fx.Graph:
     """For a graph of any operators, whose nodes have fake tensors."""
     inputs = [node.meta["val"] for node in source.find_nodes(op="placeholder")]
+    interpreter = programs.Interpreter(source)
+    traced = programs.outputs_of(source)
+
+    def as_traced(*tensors: Tensor) -> list[Tensor]:
+        """Tracing gives a norm's statistics in float32, where a device may keep half precision."""
+        pairs = zip(interpreter(*tensors), traced, strict=True)
+        return [
+            x.float() if dtype == torch.float32 and x.dtype in HALVES else x
+            for x, (dtype, _) in pairs
+        ]
+
     with cards.device(inputs[0].device):
-        graph = lowered_graph(functools.partial(programs.interpret, source), inputs)
-    if programs.outputs_of(graph) != programs.outputs_of(source):
+        graph = lowered_graph(as_traced, inputs, Values(lambda: interpreter.node))
+    if programs.outputs_of(graph) != traced:
         raise Declined("its results are not those that were traced")
     return graph
 
 
 def compiled(source: fx.Graph) -> programs.Program:
-    graph = fx.GraphModule({}, lowered_source(source))
+    return program_of(source, lowered_source(source))
+
+
+def program_of(source: fx.Graph, lowered: fx.Graph) -> programs.Program:
+    graph = fx.GraphModule({}, lowered)
     assert backend.compiler.compile
     function = backend.compiler.compile(graph)
     if not callable(function):
@@ -93,6 +115,9 @@ def compiled(source: fx.Graph) -> programs.Program:
 
 
 def _why_not_taken(node: fx.Node) -> str | None:
+    for val in tree_leaves(node.meta.get("val")):
+        if val is not None and _bridge.is_missing(val.dtype):
+            return f"{val.dtype}, which the device lacks"
     if node.op != "call_function" or node.target is operator.getitem:
         return None
     name = node.target.name()  # type: ignore[union-attr]
@@ -123,6 +148,19 @@ def by_name(op: Any, args: Sequence[Any], kwargs: Arguments) -> Arguments:
 def draws(op: Any, arguments: Arguments) -> bool:
     """Whether the call takes random numbers. Attention is tagged as random even without dropout."""
     return torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout_p") != 0
+
+
+def depends_on_memory(op: Any) -> bool:
+    return bool(op.name().removeprefix("aten::").startswith(ON_MEMORY))
+
+
+def computes_new_tensors(op: Any, args: Any, kwargs: Arguments) -> bool:
+    """Whether it is a functional call on the device, and so could be a node of a program."""
+    if op._schema.is_mutable or op.is_view or op in programs.RESHAPES or depends_on_memory(op):
+        return False
+    gives_tensors = all("Tensor" in str(each.type) for each in op._schema.returns)
+    on_device = any(map(_is_on_device, tree_leaves((args, kwargs))))
+    return bool(op._schema.returns and gives_tensors and on_device and "empty" not in op.name())
 
 
 class _Operator:
@@ -156,7 +194,6 @@ class _Operator:
         return function(*args, **kwargs)
 
 
-TENSOR_TYPES = {"Tensor", "Optional[Tensor]"}
 _described = functools.cache(_Operator)
 
 
@@ -318,10 +355,6 @@ class _Lowering(UntracedMode):
                 if to.shape != result.shape:
                     raise ValueError(f"a result has the shape {result.shape}, not {to.shape}")
                 self.values.write(to, self.values.read(result))
-
-
-HALVES = (torch.float16, torch.bfloat16)
-WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 def _tensors(tree: Any) -> list[Tensor]:

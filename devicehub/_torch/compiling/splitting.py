@@ -21,10 +21,6 @@ from devicehub._torch.compiling.values import aten, inverse, is_dense, memory_or
 from devicehub._torch.device_module import cards
 from devicehub.plugin import Declined
 
-#: In a program, where strides mean nothing, they may have to copy.
-RESHAPES = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default}
-#: What they give depends on how their argument lies in memory, or is the argument itself.
-ON_MEMORY = ("as_strided", "resize", "set.", "view.dtype", "view_as_", "lift_fresh", "unsafe_split")
 #: In the ``meta`` of a node that is better left out of the programs.
 OUTSIDE = "outside programs"
 
@@ -49,7 +45,7 @@ def _device(node: fx.Node) -> torch.device | None:
     if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable or OUTSIDE in node.meta:
         return None
     values: list[Any] = [*_results(node), *(each.meta.get("val") for each in node.all_input_nodes)]
-    if op.name().removeprefix("aten::").startswith(ON_MEMORY):
+    if lowering.depends_on_memory(op):
         return None
     devices = {each.device if _is_plain(each) else None for each in values}
     return devices.pop() if len(devices) == 1 and _results(node) else None
@@ -63,7 +59,7 @@ def _is_view(node: fx.Node) -> bool:
     if _is_item(node):
         return _is_view(node.all_input_nodes[0])
     target: Any = node.target
-    return _device(node) is not None and (target.is_view or target in RESHAPES)
+    return _device(node) is not None and (target.is_view or target in programs.RESHAPES)
 
 
 def _with_items(nodes: Sequence[fx.Node]) -> dict[fx.Node, None]:
@@ -98,8 +94,6 @@ class _Part:
             return self.copies[node]
         if node in self.members or self.inline(node):
             copy = self.source.node_copy(node, self._add)
-            if node.target in RESHAPES:
-                copy.target, copy.args = aten.reshape.default, copy.args[:2]
         else:
             val = node.meta["val"]
             given = self.source.placeholder(f"input_{len(self.inputs)}")
@@ -232,7 +226,7 @@ class Splitter:
             options = {"dtype": val.dtype, "device": val.device}
             inputs = [graph.call_function(aten.empty.memory_format, ([0],), options)]
             inputs[0].meta["val"] = val
-        call = graph.call_function(torch.ops.devicehub.compiled.default, (inputs, program.number))
+        call = graph.call_function(programs.call, (inputs, program.number))
         call.meta["val"] = [_in_memory_order(node.meta["val"]) for node in outputs]
         for index, node in enumerate(outputs):
             item, val = graph.call_function(operator.getitem, (call, index)), node.meta["val"]

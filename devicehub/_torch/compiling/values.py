@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -83,13 +83,16 @@ def _shape(node: fx.Node) -> list[int]:
 class Values:
     """For each storage, the node that has its present contents, in the order of memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, origin: Callable[[], fx.Node | None] = lambda: None) -> None:
+        #: Gives the node of another graph that is being lowered, by which parity names a fault.
+        self.origin = origin
         self.graph = fx.Graph()
         self.contents: dict[torch.UntypedStorage, fx.Node] = {}
         self.made: dict[str, fx.Node] = {}
 
     def typed(self, node: fx.Node, shape: Sequence[int], dtype: torch.dtype) -> fx.Node:
         node.meta["val"] = torch.empty(shape, dtype=dtype, device="meta")
+        node.meta["origin"] = self.origin()
         return node
 
     def add(
@@ -105,7 +108,7 @@ class Values:
         if isinstance(results, Tensor):
             return self.write(results, self.add(op, results.shape, results.dtype, *args, **kwargs))
         node = self.graph.call_function(op, tuple(args), kwargs)
-        node.meta["val"] = [None] * len(results)
+        node.meta.update(val=[None] * len(results), origin=self.origin())
         for index, result in enumerate(results):
             if result is not None:
                 item = self.add(operator.getitem, result.shape, result.dtype, node, index)

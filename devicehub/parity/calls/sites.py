@@ -41,7 +41,7 @@ def owner(file: str) -> str:
     """Whose code a file is: "user", "library", "optimizer", or "" for torch's and Python's."""
     if file.startswith(_OPTIMIZERS):
         return "optimizer"
-    if file.startswith((_TORCH, _DEVICEHUB, "<frozen")):
+    if file.startswith((_TORCH, _DEVICEHUB, "<frozen", "<eval_with_key>")):
         return ""
     if {"site-packages", "dist-packages"} & set(file.split(os.sep)):
         return "library"
@@ -55,6 +55,11 @@ def _site(user: Place | None, library: Place | None, module: str, phase: str) ->
         for place in (user or library, user and library)
     )
     return Site(line, library_line, module, phase)
+
+
+def traced_from(site: Site, place: Place | None) -> Site:
+    """The site of a node in a compiled graph, where it is known."""
+    return _site(place, None, site.module, site.phase) if place else site
 
 
 def users_place() -> Place | None:
@@ -108,6 +113,8 @@ class Locator:
         self._stack.modules.clear()
 
     def _enter(self, module: torch.nn.Module, args: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return  # It would break the graph.
         stack = self._stack.modules
         if self._modules.get(id(module)) is not module:
             root = f"{stack[-1][1]}." if stack else ""
@@ -118,6 +125,8 @@ class Locator:
         stack.append((module, self._names[id(module)]))
 
     def _leave(self, module: torch.nn.Module, args: Any, output: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
         stack = self._stack.modules
         if stack and stack[-1][0] is module:
             _, path = stack.pop()

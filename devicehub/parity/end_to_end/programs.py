@@ -14,6 +14,7 @@ from typing import Any
 import numpy
 import torch
 
+from devicehub._torch.compiling import backend
 from devicehub._torch.private import pytree
 from devicehub.parity.calls.sites import users_place
 from devicehub.parity.report import Report
@@ -71,11 +72,16 @@ class FunctionProgram(Program):
         self._call, self._backward = (function, args, kwargs), backward
         self._settings = torch.is_grad_enabled(), torch.get_default_dtype()
 
-    def run_compiled(self, device: torch.device, options: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Nothing watches it, since a dispatch mode would turn the compiler off."""
-        work = self.prepare(device, options)
+    def run_compiled(
+        self, device: torch.device, compiling: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> tuple[Mapping[str, Any], Report]:
+        """Only a plugin's own compiler is watched: watching would turn any other off."""
+        work = self.prepare(device, compiling)
         _restore(self._states)
-        return work()
+        if not backend.compiler.compile:
+            return work(), Report()
+        with watch(device, **options) as report:
+            return work(), report
 
     def prepare(
         self, device: torch.device | None, compiling: Mapping[str, Any] | None = None

@@ -56,6 +56,7 @@ def print_failures(report: Report, console: Console) -> None:
         console.print(line, soft_wrap=True)
     if groups:
         command = f"devicehub test -d {report.device} --case {shlex.quote(first.case)}"
+        command += " --compiled" * report.compiled
         console.print(Text(f"To run one again: {command}\n"), soft_wrap=True)
 
 
@@ -75,7 +76,7 @@ def _fallbacks(report: Report) -> list[str]:
 def summary(report: Report) -> list[str]:
     totals = report.totals()
     extent = f"{'part of the ' if report.partial else ''}{report.sampling} run"
-    extent += ", interrupted" * report.interrupted
+    extent += " of its compiler" * report.compiled + ", interrupted" * report.interrupted
     share = totals["expected"] / max(totals["cases"], 1)
     lines = [
         *_fallbacks(report),
@@ -87,10 +88,16 @@ def summary(report: Report) -> list[str]:
         "Passed on: " + ", ".join(f"{totals['bases'][name]} {name}" for name in BASES),
     ]
     if totals["float32_entries"]:
+        tried = " tried" * (report.sampling in ("brief", "quick"))
         lines.append(
             f"{totals['float32_entries_on_device']} of {totals['float32_entries']} float32 OpInfo "
-            f"entries pass every forward sample{' tried' * (report.sampling == 'quick')} with no "
+            f"entries pass every forward sample{tried} with no "
             "fallback, and no download but scalars and sizes"
+        )
+    if report.sampling == "brief":
+        lines.append(
+            "A brief run tries each operator on fewer shapes, dtypes and checks, so that less is "
+            "compiled. --quick tries more."
         )
     if report.unmet:
         lines.append(f"Listed as failing, but no sample failed: {' '.join(report.unmet)}")

@@ -65,13 +65,15 @@ class Report:
     #: What the plugin says it runs on.
     status: str
     emulated: bool
-    #: "quick", "full" or "exhaustive".
+    #: "brief", "quick", "full" or "exhaustive".
     sampling: str
     #: Whether options narrowed the run, or Ctrl-C cut it short.
     partial: bool
     versions: dict[str, str]
     #: The plugin whose reference the cases were judged against.
     reference: str = DEFAULT_REFERENCE
+    #: Whether it tested the plugin's compiler, in place of its kernels.
+    compiled: bool = False
     interrupted: bool = False
     seconds: float = 0.0
     cpu_seconds: float = 0.0

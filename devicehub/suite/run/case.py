@@ -111,6 +111,8 @@ class Case:
                 found = self._judge_result(placed, cpu, expected, written, is_random)
         except Exception as error:
             found = Outcome("exception", describe(error))
+        if self.call.compiled and not (placed.compiling.count or found.kind == "exception"):
+            return None  # The compiler had no part in it.
         return found._replace(route=self.route, reason=self.reason, downloaded=self.downloaded)
 
     def routes(self) -> routing.Routes:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from devicehub import _bridge
 from devicehub._core.activation import ActivePlugin
 from devicehub._torch.private import TorchDispatchMode
 from devicehub.suite import contract
@@ -39,7 +40,12 @@ def jobs_for(plugin: ActivePlugin, selection: Selection) -> list[Job]:
         chosen |= _find(wanted, names, subjects, checks)
 
     declared = plugin.conformance.dtypes
-    offered = DTYPES if declared is None else [dtype_name(dtype) for dtype in declared]
+    if declared is None:  # The core makes up for a missing int64.
+        declared = [getattr(torch, name) for name in DTYPES]
+        declared = [
+            each for each in declared if each == torch.int64 or not _bridge.is_missing(each)
+        ]
+    offered = [dtype_name(dtype) for dtype in declared]
     if lacking := [dtype for dtype in selection.dtypes if dtype not in offered]:
         raise UsageError(f"{plugin.name} declares only {', '.join(offered)}, not {lacking[0]}.")
     dtypes = [getattr(torch, d) for d in selection.dtypes or DTYPES if d in offered]

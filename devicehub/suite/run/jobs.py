@@ -7,7 +7,7 @@ import itertools
 import random
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy
@@ -96,6 +96,8 @@ class SubjectJob:
                 seed(case)
                 if (call := check.derive(self.subject, sample)) is None:
                     continue
+                if self.selection.compiled:
+                    call = replace(call, compiled=True)
                 tried = Case(target, self.subject, call, biases)
                 if (outcome := tried.outcome()) is None:
                     misses += 1
@@ -114,6 +116,11 @@ class SubjectJob:
 
     def _quota(self, check: Check) -> int:
         quotas, other = self.selection.quotas, self.dtype != torch.float32
+        unchanged = check.name in ("forward", "backward", "error")
+        if other and not quotas.keeps(self.name):
+            return 0
+        if not unchanged and not quotas.keeps(f"{self.name}/{check.name}"):
+            return 0
         if self.subject.fixed:
             if check.name == "backward":
                 return quotas.backward[0] * (self.dtype in self.subject.backward_dtypes)
@@ -125,7 +132,7 @@ class SubjectJob:
             return int(check.name == "forward")
         if check.samples == "backward" and self.dtype not in self.subject.backward_dtypes:
             return 0
-        if self.subject.thorough and check.name in ("forward", "backward"):
+        if self.subject.thorough and quotas.thinning == 1 and check.name in ("forward", "backward"):
             quota = EVERY
         elif (
             self.dtype in HALVES

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from typing import Any
 
 import torch
 
 from devicehub import _bridge
+from devicehub._torch.compiled_calls import CompilingEachCall
 from devicehub.suite.samples.sample import Sample
 from devicehub.verdict.snapshot import Memory, View, stray_writes
 from devicehub.verdict.tensors import CPU, identical, is_inexact, is_plain
@@ -52,7 +54,14 @@ class Placement:
         return leaf
 
     def run(self) -> Any:
-        return self.call.run(self.leaves)
+        if not self.call.compiled or self.device == CPU:
+            return self.call.run(self.leaves)
+        with self.compiling:
+            return self.call.run(self.leaves)
+
+    @functools.cached_property
+    def compiling(self) -> CompilingEachCall:
+        return CompilingEachCall(self.device)
 
     def run_on_nearby_values(self) -> None:
         """Then put the real values back. A kernel must keep nothing of its operands."""

@@ -16,6 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from devicehub._core.activation import ActivePlugin
 from devicehub._torch import opinfo, private
+from devicehub._torch.compiling import backend
 from devicehub.plugin import check_plans
 from devicehub.suite.report.expected import ExpectedFailures
 from devicehub.suite.report.results import Report
@@ -34,6 +35,8 @@ def run(
     private.require("The judge", "The suite")
     opinfo.hide_cuda()
     conformance, status = plugin.conformance, plugin.status
+    if selection.compiled and not backend.compiler.compile:
+        raise UsageError(f"--compiled: {plugin.name} has no compiler of its own for graphs.")
     find_reference(reference)
     check_plans()
     if conformance.before_suite:
@@ -49,7 +52,7 @@ def run(
 
     versions = {name: metadata.version(name) for name in ("devicehub", "torch")}
     versions |= {"python": platform.python_version(), "platform": platform.platform()}
-    partial = selection != Selection(selection.sampling)
+    partial = selection != Selection(selection.sampling, compiled=selection.compiled)
     report = Report(
         plugin.name,
         status.summary,
@@ -58,6 +61,7 @@ def run(
         partial,
         versions,
         reference,
+        selection.compiled,
     )
     target = Target(torch.device(plugin.name), conformance.precision, reference=reference)
     pool = Pool(jobs, target, timeout)
@@ -91,10 +95,12 @@ def _gather(pool: Pool, workers: int, expected: ExpectedFailures, report: Report
     with progress, contextlib.closing(pool.run(workers)) as outcomes:
         task, shown = progress.add_task(report.label, total=len(pool.jobs)), 0.0
         for job, case, outcome in outcomes:
-            report.add(job.source, case, outcome, expected.cause(case, outcome))
+            # The list is of the kernels' failures, which the compiler need not share.
+            listed = outcome.failed or not report.compiled
+            report.add(job.source, case, outcome, expected.cause(case, outcome) if listed else None)
             checks_run.add(case.rpartition("/")[0])
             if time.monotonic() - shown > 0.2:
                 shown = time.monotonic()
                 progress.update(task, completed=pool.finished, refresh=True)
-    if report.sampling == "exhaustive":
+    if report.sampling == "exhaustive" and not report.compiled:
         report.unmet = expected.unmet(checks_run, [each.case for each in report.failures])

@@ -35,6 +35,8 @@ class Sample:
     updated: bool = False
     #: How often to make it again, since a kernel may go wrong only at some later call.
     repeats: int = 0
+    #: Whether the plugin's compiler is to compute each of its operators.
+    compiled: bool = False
     #: Tells the judge where ties may fall either way.
     name: str = ""
     #: Whether the device must refuse the call if the CPU does. If not, there is nothing to test.
