@@ -23,9 +23,9 @@ def without_times(report):
 
 
 @pytest.mark.parametrize(
-    ("guide", "plugins"), [(GUIDE, 2), (store.pages()["plugins"], 1)], ids=["today", "released"]
+    ("guide", "suites"), [(GUIDE, 3), (store.pages()["plugins"], 1)], ids=["today", "released"]
 )
-def test_the_guide_builds_a_plugin(installation, tmp_path, guide, plugins):
+def test_the_guide_builds_a_plugin(installation, tmp_path, guide, suites):
     folder, said = tmp_path, ""
     (folder / "in_c").mkdir(parents=True)
     for language, text in re.findall(r"```(\w*)\n(.*?)```", guide, re.S):
@@ -44,8 +44,8 @@ def test_the_guide_builds_a_plugin(installation, tmp_path, guide, plugins):
             assert without_times(text) in without_times(said)
     passed = map(int, re.findall(r"=+ (\d+) passed", said))
     assert sum(passed) == guide.count("\ndef test_") > 0
-    assert said.count(" 0 failed,") == plugins
-    assert len(re.findall(r"Passed by route: .*\b[1-9]\d* native", said)) == plugins
+    assert said.count(" 0 failed,") == suites
+    assert len(re.findall(r"Passed by route: .*\b[1-9]\d* native", said)) == suites
 
 
 def test_the_guide_lists_the_primitives():
