@@ -258,3 +258,36 @@ def test_a_program_goes_with_its_function(device):
     gc.collect()
     with pytest.raises(LookupError):
         programs.find(number)
+
+
+def with_a_constant(x):
+    return x * torch.tensor([1.0, 2.0, 3.0], device=x.device) + torch.tensor(2.0)
+
+
+def with_a_branch(x):
+    return torch.cond(x.sum() > 0, lambda t: t.sin(), lambda t: t.cos(), (x.exp(),)) * x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        with_a_constant,
+        with_a_branch,
+        lambda x: (x[:0].exp().sum(0) + x, x[:0] * 2, torch.cat([x[:0], x])),
+        lambda x: torch.complex(x, x.exp()).conj().abs(),
+        lambda x: x.exp().view(torch.int32).bitwise_and(1 << 30) * x,
+        lambda x: F.batch_norm(x.exp(), x[0].detach(), x[1].detach().abs()).sin(),
+    ],
+)
+def test_calls_that_are_not_plain(device, function):
+    devicehub.use(fallback="allow")
+    check(function, device, weights(2, 3))
+
+
+def test_inference_mode_with_deterministic_algorithms(device):
+    torch.use_deterministic_algorithms(True)
+    try:
+        with torch.inference_mode():
+            check(layer, device, torch.randn(3, 4), torch.randn(4, 5))
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -108,3 +108,13 @@ def test_a_compiled_function_checks_the_values_of_every_call(device, graphed):
     square = torch.compile(lambda x: x * x)
     for value in (2, 3, 4, 5, 2**20, 6):
         assert square(torch.tensor([value], device=device)).item() == value**2
+
+
+def test_numbers_that_change_need_no_wide_dtype(device, graphed):
+    def function(x, step, rate, scale):
+        return (x + step).sin() * rate / scale
+
+    compiled, x = torch.compile(function, dynamic=True), torch.randn(9)
+    for step in (2, 3):
+        numbers = step, 0.1 * step, torch.tensor(step + 0.5, dtype=torch.float64)
+        assert_close(compiled(x.to(device), *numbers).cpu(), function(x, *numbers))

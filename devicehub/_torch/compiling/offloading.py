@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from devicehub import _bridge
 from devicehub._torch import private
 from devicehub._torch.compiling.shapes import Symbols, is_static, restrided
 from devicehub._torch.compiling.splitting import OUTSIDE, Splitter
@@ -101,6 +102,8 @@ def _upload_numbers(node: Any) -> None:
     for position, argument in enumerate(node.args):
         val = argument.meta.get("val") if isinstance(argument, fx.Node) else None
         if isinstance(val, Tensor) and val.is_cpu and val.dim() == 0:
+            if _bridge.is_missing(val.dtype):
+                continue  # a kernel can still take it from the host
             number = _add(graph, None, aten._to_copy.default, argument, device=result.device)
             dtype = val.dtype
         elif isinstance(val, torch.SymInt) and position == 1 and (op := _with_tensor(node)):

@@ -26,7 +26,10 @@ from devicehub._torch.device_module import cards, graphs
 MOST_SHAPES = 16
 # Another graph's output moves only while that graph settles.
 MOST_MOVES_IN_A_POOL = 4
-MAKING_NUMBERS = (torch.ops.prims.convert_element_type.default, torch.ops.aten.scalar_tensor.default)
+MAKING_NUMBERS = (
+    torch.ops.prims.convert_element_type.default,
+    torch.ops.aten.scalar_tensor.default,
+)
 
 Function = Callable[[list[Any]], Any]
 
