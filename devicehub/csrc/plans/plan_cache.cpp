@@ -86,14 +86,19 @@ void PlanCache::insert(const Signature& signature, std::shared_ptr<Plan> plan) {
     variants.pop_back();
   } else {
     ++plan_count_;
+    long_words_ += found->second->long_words();
   }
   while (plan_count_ > kMostPlans) erase(std::prev(forms_.end()));
+  for (auto form = forms_.end(); long_words_ > kMostWordsInLongOnes;) {
+    if ((--form)->long_words()) form = erase(form);
+  }
 }
 
-void PlanCache::erase(std::list<Form>::iterator form) {
+auto PlanCache::erase(std::list<Form>::iterator form) -> std::list<Form>::iterator {
   plan_count_ -= form->variants.size();
+  long_words_ -= form->variants.size() * form->long_words();
   by_hash_.erase(form->hash);
-  forms_.erase(form);
+  return forms_.erase(form);
 }
 
 }  // namespace devicehub

@@ -29,6 +29,9 @@ class PlanCache {
 
  private:
   static constexpr size_t kMostPlans = 8192;
+  // A plan's memory follows the length of its signature, and lists of tensors make long ones. Those
+  // have a budget in words, within which they push out only each other.
+  static constexpr size_t kLongSignature = 256, kMostWordsInLongOnes = 200'000;
   // Of one form with different numbers; numbers that keep changing only push out each other.
   static constexpr size_t kMostVariants = 16;
   static constexpr size_t kSightings = 1 << 15;
@@ -42,14 +45,16 @@ class PlanCache {
     uint64_t hash;
     std::vector<uint64_t> words;
     std::vector<Variant> variants;  // most recently used first
+    size_t long_words() const { return words.size() < kLongSignature ? 0 : words.size(); }
   };
 
-  void erase(std::list<Form>::iterator form);
+  std::list<Form>::iterator erase(std::list<Form>::iterator form);
 
   std::list<Form> forms_;  // most recently used first
   ska::flat_hash_map<uint64_t, std::list<Form>::iterator> by_hash_;
   std::vector<std::array<uint32_t, 2>> sightings_{kSightings};
   size_t plan_count_ = 0;
+  size_t long_words_ = 0;
   uint64_t epoch_ = 0;
 };
 
