@@ -2,6 +2,8 @@
 
 #include <ATen/MemoryOverlap.h>
 
+#include <ranges>
+
 #include "calls/cpu_checks.h"
 #include "calls/shape_inference.h"
 #include "storage/tensors.h"
@@ -11,16 +13,30 @@ namespace {
 
 using Step = Plan::Step;
 
-// Whether `test` holds for two positions in the call that share a storage, one of them written.
+// Whether `test` holds for two positions in the call whose spans of memory meet, one of them
+// written.
 template <class Test>
 bool any_written_pair(const Call& call, Test test) {
   if (call.op.written.empty()) return false;
-  const auto& storages = call.storages;
+  if (std::ranges::equal(call.storages, std::views::iota(0, int(call.storages.size()))))
+    return false;
+  struct Span {
+    int storage;
+    size_t begin, end, position;
+    auto operator<=>(const Span&) const = default;
+  };
+  c10::SmallVector<Span, 4> spans;
+  for (size_t i = 0; i < call.tensors.size(); ++i) {
+    const at::Tensor& tensor = *call.tensors[i].tensor;
+    const size_t begin = tensor.storage_offset() * tensor.itemsize();
+    if (tensor.numel()) spans.push_back({call.storages[i], begin, begin + span_bytes(tensor), i});
+  }
+  std::ranges::sort(spans);
   const auto writes = [&](size_t i) { return call.op.writes(call.tensors[i].argument); };
-  for (size_t i = 0; i < storages.size(); ++i) {
-    for (size_t earlier = storages[i]; earlier < i; ++earlier) {
-      if (storages[earlier] == storages[i] && (writes(i) || writes(earlier)) && test(earlier, i))
-        return true;
+  for (auto a = spans.begin(); a != spans.end(); ++a) {
+    for (auto b = a + 1; b != spans.end() && b->storage == a->storage && b->begin < a->end; ++b) {
+      const auto [i, j] = std::minmax(a->position, b->position);
+      if ((writes(i) || writes(j)) && test(i, j)) return true;
     }
   }
   return false;
@@ -40,8 +56,7 @@ bool has_doubtful_overlap(const Call& call, bool only_forbidden) {
     const auto status = at::get_overlap_status(*a.tensor, *b.tensor);
     const size_t input = call.op.writes(b.argument) ? a.argument : b.argument;
     return status == at::MemOverlapStatus::Partial ||
-           (status == at::MemOverlapStatus::Full && a.tensor->numel() > 0 &&
-            call.op.kept_apart >> (input % 64) & 1);
+           (status == at::MemOverlapStatus::Full && call.op.kept_apart >> (input % 64) & 1);
   });
 }
 
@@ -55,9 +70,7 @@ bool has_dependent_items(const Call& call) {
     return &call.tensors[position] -
            std::ranges::lower_bound(call.tensors, argument, {}, &Call::Item::argument);
   };
-  return any_written_pair(call, [&](size_t i, size_t j) {
-    return spans_meet(*call.tensors[i].tensor, *call.tensors[j].tensor) && item_of(i) != item_of(j);
-  });
+  return any_written_pair(call, [&](size_t i, size_t j) { return item_of(i) != item_of(j); });
 }
 
 // As a real number, which is all that a kernel could be given, it would lose its low bits.
