@@ -9,6 +9,7 @@
 #include "dispatch/routes.h"
 #include "plans/plan_cache.h"
 #include "plans/plan_check.h"
+#include "runtime/allocator.h"
 #include "storage/copy.h"
 #include "storage/graph.h"
 #include "storage/kernels.h"
@@ -72,6 +73,15 @@ Tensors fresh_results(const Call& call, const Plan& plan) {
   return results;
 }
 
+// A kernel that cannot know a result's size allocates the most that it could need, and shrinks it.
+void give_back_spare_memory(at::Tensor& result) {
+  constexpr size_t kNotWorthACopy = 16 << 10;
+  const Block* block = result.defined() ? block_of(result.storage().data_ptr()) : nullptr;
+  if (!block || block->packing || block->requested < 2 * result.nbytes() + kNotWorthACopy) return;
+  const at::Tensor roomy = std::exchange(result, new_tensor(spec_of(result), result.get_device()));
+  copy(result, roomy);
+}
+
 // False if the kernel declines after all.
 bool run_kernel(Call& call, Plan& plan) {
   const bool makes_outputs = plan.kernel->kernel.takes(DH_MAKES_OUTPUTS);
@@ -107,6 +117,7 @@ bool run_kernel(Call& call, Plan& plan) {
       temporary += slot.temporary;
     }
   }
+  if (makes_outputs) std::ranges::for_each(results, give_back_spare_memory);
   if (makes_outputs && (call.op.served_by != &call.op || call.op.is_out())) {
     call.deliver(results, number);
   } else {
