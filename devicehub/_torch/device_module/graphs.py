@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 )
 
 from devicehub import _bridge
-from devicehub._torch.device_module import streams
+from devicehub._torch.device_module import memory, streams
 from devicehub._torch.device_module.cards import card_index, current_device, synchronize
 
 __all__ = ["Graph", "graph", "graph_pool_handle", "is_current_stream_capturing"]
@@ -78,6 +78,7 @@ def graph(
 ) -> Iterator[None]:
     """Capture the block's work into ``graph``, without running it."""
     synchronize()
+    memory.empty_cache()  # as on CUDA: a capture can neither use nor free what is cached
     with _capturing(graph, stream or _capture_stream(hidden=False), pool, capture_error_mode):
         yield
 
