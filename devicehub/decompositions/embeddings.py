@@ -46,9 +46,12 @@ def _bag_of_each(indices: Tensor, offsets: Tensor) -> Tensor:
 
 def _largest_in_bags(rows: Tensor, bags: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The maxima and their rows. As on the CPU, a NaN counts only in a bag's first row."""
-    spread, places = bags[:, None].expand_as(rows), positions(rows, 0).expand_as(rows)
+    spread, places = bags[:, None].expand_as(rows), positions(rows, 0)
     nowhere = places.new_full((count, rows.shape[1]), len(rows))
-    later = places != nowhere.scatter_reduce(0, spread, places, "amin").index_select(0, bags)
+    firsts = nowhere.new_zeros(count, 1).scatter_reduce(
+        0, bags[:, None], places, "amin", include_self=False
+    )
+    later = places != firsts.index_select(0, bags)
     rows = rows.masked_fill(later & rows.isnan(), -math.inf)
     largest = rows.new_zeros(nowhere.shape).scatter_reduce(
         0, spread, rows, "amax", include_self=False

@@ -93,21 +93,35 @@ def scatter_combining(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce
     return x.scatter_reduce(dim, index, source, "sum" if reduce == "add" else "prod")
 
 
+def _counts(index: Tensor, dim: int, shape: Sequence[int]) -> Tensor:
+    counts = index.new_zeros(shape, dtype=torch.int64)
+    return counts.scatter_add(dim, index, counts.new_ones(()).expand(index.shape))
+
+
 def _combine_by_index(
-    combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int, index: Tensor, source: Tensor
+    combine: Callable[[Tensor, Tensor], Tensor],
+    x: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    include_self: bool,
 ) -> Tensor:
-    """Shaped like ``x``, and arbitrary where no index points. It sorts, so needs no atomics."""
+    """It sorts, so needs no atomics. An index that moves whole rows is sorted only once."""
 
     def within_runs(value: Tensor, key: Tensor, later: Tensor, later_key: Tensor) -> list[Tensor]:
         return [torch.where(key == later_key, combine(value, later), later)]
 
-    keys, order = index.long().sort(dim=dim, stable=True)
-    running = scan(within_runs, dim, source.gather(dim, order), keys)[0]
-    size, length = x.shape[dim], keys.shape[dim]
-    # Only the last of a run holds its result. The others go to a spare slot.
-    last = (keys != keys.roll(-1, dim)) | (positions(keys, dim) == length - 1)
-    slots = x.new_zeros(resized(x.shape, dim, size + 1))
-    return slots.scatter(dim, keys.where(last, size), running).narrow(dim, 0, size)
+    dim, size = dim % x.dim(), x.shape[dim]
+    varies = [bool(stride) or axis == dim for axis, stride in enumerate(index.stride())]
+    lines = index[tuple(slice(None if each else 1) for each in varies)].long()
+    counts = _counts(lines, dim, resized(lines.shape, dim, size))
+    keys, order = lines.sort(dim=dim, stable=True)
+    running = scan(within_runs, dim, source.gather(dim, order.expand_as(index)), keys)[0]
+    result = x.clone()
+    reached = result[tuple(map(slice, resized(index.shape, dim, size)))]
+    found = running.gather(dim, (counts.cumsum(dim) - 1).clamp_min(0).expand_as(reached))
+    reached.copy_((combine(reached, found) if include_self else found).where(counts > 0, reached))
+    return result
 
 
 @decomposes("scatter_reduce.two", dtypes=EVERY)
@@ -124,14 +138,10 @@ def scatter_reduce(
     require(x.dtype != torch.bool or reduce != "mean")
     shape = x.shape
     x, index, source = torch.atleast_1d(x, index, source)
-    counts = torch.zeros_like(x, dtype=torch.int64)
-    counts = counts.scatter_add(dim, index, counts.new_ones(()).expand(index.shape))
-    if reduce in _COMBINERS:
-        result = _combine_by_index(_COMBINERS[reduce], x, dim, index, source)
-        if include_self:
-            result = _COMBINERS[reduce](x, result)
-    else:
-        result = (x if include_self else torch.zeros_like(x)).scatter_add(dim, index, source)
+    if combine := _COMBINERS.get(reduce):
+        return _combine_by_index(combine, x, dim, index, source, include_self).view(shape)
+    counts = _counts(index, dim, x.shape)
+    result = (x if include_self else torch.zeros_like(x)).scatter_add(dim, index, source)
     if reduce == "mean":
         terms = (counts + include_self).clamp_min(1)
         result = result / terms if x.is_floating_point() or x.is_complex() else result // terms

@@ -24,6 +24,8 @@ EVERY = NUMBERS | BOOL
 
 #: The most elements that a temporary may have where it can be far larger than the operands.
 WORKSPACE = 1 << 24
+# Up to this size a scan takes the fewest launches, and beyond it work in proportion to the size.
+_SMALL_SCAN = 1 << 14
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -93,14 +95,28 @@ def only(wanted: Sequence[bool], *gradients: Callable[[], Tensor]) -> Gradients:
 
 
 def scan(combine: Callable[..., Sequence[Tensor]], dim: int, *parts: Tensor) -> list[Tensor]:
-    """An inclusive scan in log2(length) steps. ``combine(*earlier, *later)`` is associative."""
-    results = [part.clone(memory_format=torch.contiguous_format) for part in parts]
-    length = parts[0].shape[dim] if parts[0].dim() else 1
-    shift = 1
-    while shift < length:
-        earlier = [result.narrow(dim, 0, length - shift) for result in results]
-        later = [result.narrow(dim, shift, length - shift) for result in results]
-        for target, value in zip(later, combine(*earlier, *later), strict=False):
+    """An inclusive scan. ``combine(*earlier, *later)`` is associative.
+
+    The parts that it does not return keep their later values.
+    """
+
+    def fold(lines: list[Tensor], earlier: slice, later: slice) -> None:
+        targets = [line[later] for line in lines]
+        values = combine(*(line[earlier] for line in lines), *targets)
+        for target, value in zip(targets, values, strict=False):
             target.copy_(value)
-        shift *= 2
+
+    def in_place(lines: list[Tensor]) -> None:
+        length = len(lines[0])
+        if length > 2 and lines[0].numel() > _SMALL_SCAN:
+            fold(lines, slice(0, length - 1, 2), slice(1, None, 2))
+            in_place([line[1::2] for line in lines])
+            fold(lines, slice(1, length - 1, 2), slice(2, None, 2))
+            return
+        for step in range(max(length - 1, 0).bit_length()):
+            fold(lines, slice(length - (1 << step)), slice(1 << step, None))
+
+    results = [part.clone(memory_format=torch.contiguous_format) for part in parts]
+    if parts[0].dim():
+        in_place([result.movedim(dim, 0) for result in results])
     return results
