@@ -59,8 +59,12 @@ Masking masking_for(Plan& plan, const Tensor& query, const Tensor& key, bool cau
     result.discard = plan.scratch(DH_BOOL, sizes);
     constexpr double kMasked = -std::numeric_limits<double>::infinity();
     plan.call(EqScalar, {given.expanded(sizes), kMasked, result.discard});
-    result.bias = plan.scratch(query.dtype, {sizes[0], query.sizes[1], rows, columns});
-    plan.call(SWhere, {result.discard, 0.0, plan.as(query.dtype, given).expanded(result.bias.sizes),
+    // A padding mask has one row for all queries, which CANN takes for each member of the batch.
+    bool one_row = rows > 1 && (given.sizes[2] == 1 || given.strides[2] == 0);
+    Dims of_bias{one_row ? query.sizes[0] : sizes[0], query.sizes[1], one_row ? 1 : rows, columns};
+    result.bias = plan.scratch(query.dtype, of_bias);
+    given = plan.as(query.dtype, one_row ? given.narrowed(2, 0, 1) : given);
+    plan.call(SWhere, {result.discard.narrowed(2, 0, of_bias[2]), 0.0, given.expanded(of_bias),
                        result.bias});
     if (causal) {
       plan.call(LogicalOr, {result.discard, causal_mask(plan, rows, columns), result.discard});
