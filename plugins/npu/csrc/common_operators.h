@@ -13,6 +13,7 @@ inline const auto InplaceFillScalar = aclnn<Ref, Scalar>("InplaceFillScalar", kA
 inline const auto InplaceMaskedFillScalar =
     aclnn<Ref, Aux, Scalar>("InplaceMaskedFillScalar", kCoreFloats | kI8 | kIndices | kBool);
 
+inline const auto Arange = aclnn<Scalar, Scalar, Scalar, Out>("Arange", kFloats | kIndices);
 inline const auto Add = aclnn<In, In, Scalar, Out>("Add", kAll);
 inline const auto Adds = aclnn<In, Scalar, Scalar, Out>("Adds", kAll);
 inline const auto Mul = aclnn<In, In, Out>("Mul", kAll);

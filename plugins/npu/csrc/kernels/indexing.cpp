@@ -106,10 +106,35 @@ void index_add(Plan& plan, const Tensor& self, Value dim, const Tensor& index, c
   plan.call(IndexAdd, {out, dim, index.at_least_1d(), source.at_least_1d(), alpha, out});
 }
 
+// Along any axis but the first, CANN's copy and its put transpose the whole tensor there and back.
+// A put that is given every leading axis writes in place.
+void put_slices(Plan& plan, const Tensor& out, int axis, const Tensor& index,
+                const Tensor& source) {
+  int64_t outer = 1, length = out.sizes[axis], count = index.numel();
+  for (int dim = 0; dim < axis; ++dim) outer *= out.sizes[dim];
+  Tensor rows = plan.scratch(DH_INT64, {outer}), places = plan.scratch(DH_INT64, {count});
+  plan.call(Arange, {0, outer, 1, rows});
+  // A put would count a negative index from the end, where a copy must fail.
+  Tensor negative = plan.scratch(DH_BOOL, {count});
+  plan.copy(places, index.at_least_1d());
+  plan.call(LtTensor, {places, 0, negative});
+  plan.call(InplaceMaskedFillScalar, {places, negative, length});
+  std::vector<Tensor> list{rows.unsqueezed(1).expanded({outer, count}),
+                           places.unsqueezed(0).expanded({outer, count})};
+  int64_t inner = out.numel() / outer / length;
+  plan.call(IndexPutImpl, {out.reshaped({outer, length, inner}), list,
+                           plan.contiguous(source).reshaped({outer, count, inner}), false, false});
+}
+
 void index_copy(Plan& plan, const Tensor& self, Value dim, const Tensor& index,
                 const Tensor& source) {
   Tensor out = copied_to_output(plan, self);
   if (index.numel() == 0) return;
+  constexpr int64_t kWorthMoreLaunches = 1 << 17;
+  if (int axis = out.axis(dim.integer());
+      axis > 0 && out.is_contiguous() && out.is(kCoreFloats | kI8 | kI32 | kBool) &&
+      out.numel() > 4 * source.numel() + kWorthMoreLaunches && source.numel() > 0)
+    return put_slices(plan, out, axis, index, source);
   plan.call(IndexCopy, {out, dim, index, source, out});
 }
 

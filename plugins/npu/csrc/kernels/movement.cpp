@@ -182,8 +182,7 @@ const Kernels kernels{
     {"aten::fill_.Scalar", "self value", kStrided, fill, InplaceFillScalar},
     {"aten::fill_.Tensor", "self value", kPointwiseWithNumbers, fill_from_tensor},
 
-    {"aten::arange.start_out", "start end step", kContiguous, sequence,
-     aclnn<Scalar, Scalar, Scalar, Out>("Arange", kFloats | kIndices)},
+    {"aten::arange.start_out", "start end step", kContiguous, sequence, Arange},
     {"aten::range.out", "start end step", kContiguous, sequence,
      aclnn<Scalar, Scalar, Scalar, Out>("Range", kFloats | kIndices)},
     {"aten::linspace.out", "start end steps", kContiguous, sequence,

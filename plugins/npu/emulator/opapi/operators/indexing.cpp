@@ -37,8 +37,15 @@ Text reductionName(int64_t code, int64_t most) {
 
 // For the operators that update their first input where it lies, and then copy it to the output.
 Tensor alsoInInput(In x, In result) {
-  if (x.is_contiguous()) x.copy_(result);
+  if (x.is_contiguous() && x.data_ptr() != result.data_ptr()) x.copy_(result);
   return result;
+}
+
+// What to change in place to get the result, so that a few rows do not cost a copy of all of them.
+Tensor toUpdate(In x, In out) {
+  const bool same = x.data_ptr() == out.data_ptr() && x.dtype() == out.dtype() &&
+                    x.sizes() == out.sizes() && x.strides() == out.strides();
+  return same ? out : x.clone();
 }
 
 // An index that is expanded along its last axis moves whole rows, by a kernel of its own.
@@ -48,10 +55,10 @@ bool scattersRows(Ints strides, int64_t axis, int64_t reduce) {
          strides[rank - 2] == 1 && strides[rank - 1] == 0;
 }
 
-Tensor scatter(In x, int64_t dim, In index, In source, int64_t reduce) {
-  const Tensor result = reduce == 0
-                            ? x.scatter(dim, wide(index), source)
-                            : x.scatter_reduce(dim, wide(index), source, reductionName(reduce, 2));
+Tensor scatter(In x, int64_t dim, In index, In source, int64_t reduce, In out) {
+  const Tensor result = toUpdate(x, out);
+  reduce == 0 ? result.scatter_(dim, wide(index), source)
+              : result.scatter_reduce_(dim, wide(index), source, reductionName(reduce, 2));
   const Dtype dtype = x.scalar_type();
   const bool in_place = (dtype == at::kFloat || dtype == at::kInt || dtype == at::kChar) &&
                         scattersRows(index.strides(), at::maybe_wrap_dim(dim, x.dim()), reduce);
@@ -188,16 +195,16 @@ ACLNN(IndexAdd,
           .check(agree::inDtype<0, 3, 5>)
           .aiCpu(F64 | I64 | BYTES | BOOL)
           .once(indexAddsOnce),
-      [](In x, int64_t dim, In index, In source, Scalar alpha, Out) {
-        return alsoInInput(x, x.index_add(dim, index, source, alpha));
+      [](In x, int64_t dim, In index, In source, Scalar alpha, Out out) {
+        return alsoInInput(x, toUpdate(x, out).index_add_(dim, index, source, alpha));
       });
 ACLNN_TWINS(IndexCopy,
             moves({STANDARD, INDEX, STANDARD})
                 .check(agree::inDtype<0, 3>)
                 .aiCpu(STANDARD & ~(FLOATS | INDEX))
                 .once(indexCopiesOnce),
-            [](In x, int64_t dim, In index, In source, Out) {
-              const Tensor result = x.index_copy(dim, wide(index), source);
+            [](In x, int64_t dim, In index, In source, Out out) {
+              const Tensor result = toUpdate(x, out).index_copy_(dim, wide(index), source);
               // Along any other axis it works on a transposed copy.
               return at::maybe_wrap_dim(dim, x.dim()) == 0 ? alsoInInput(x, result) : result;
             });
@@ -210,16 +217,17 @@ ACLNN_TWINS(IndexFillTensor, moves({FLOATS | INDEX | BOOL}),
               return x.index_fill(dim, at::tensor(index), value);
             });
 ACLNN_TWINS(Scatter, kScatters.check(agree::inDtype<0, 3>),
-            [](In x, int64_t dim, In index, In source, int64_t reduce, Out) {
-              return scatter(x, dim, index, source, reduce);
+            [](In x, int64_t dim, In index, In source, int64_t reduce, Out out) {
+              return scatter(x, dim, index, source, reduce, out);
             });
 ACLNN_TWINS(ScatterValue, kScatters,
-            [](In x, int64_t dim, In index, Scalar value, int64_t reduce, Out) {
-              return scatter(x, dim, index, wrap(value).to(x.dtype()).expand_as(index), reduce);
+            [](In x, int64_t dim, In index, Scalar value, int64_t reduce, Out out) {
+              return scatter(x, dim, index, wrap(value).to(x.dtype()).expand_as(index), reduce,
+                             out);
             });
 ACLNN(ScatterAdd, kScatters.check(agree::inDtype<0, 3, 4>),
-      [](In x, int64_t dim, In index, In source, Out) {
-        return scatter(x, dim, index, source, 1);
+      [](In x, int64_t dim, In index, In source, Out out) {
+        return scatter(x, dim, index, source, 1, out);
       });
 ACLNN_TWINS(ScatterReduce, takes({F32, INDEX, F32}).inPlace(STANDARD),
             [](In x, int64_t dim, In index, In source, int64_t reduce, bool with_self, Out) {
