@@ -64,8 +64,9 @@ def started(names: list[str], kernels: str) -> Iterator[dict[str, Client]]:
 
 def activate(name: str) -> str:
     if name in TORCH_NPU:
-        importlib.import_module("torch")
+        torch = importlib.import_module("torch")
         importlib.import_module("torch_npu")
+        torch.autograd.set_multithreading_enabled(False)  # as devicehub does, and quicker
         return "npu"
     if name != "cpu":
         importlib.import_module("devicehub").use(name, fallback="error")

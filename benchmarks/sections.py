@@ -16,7 +16,7 @@ from typing import Any
 
 from devicehub_npu import emulate
 
-from benchmarks import distributed, operators, parity, real_work, steps
+from benchmarks import distributed, models, operators, parity, real_work, steps
 from benchmarks.clients import ROOT, TORCH_NPU, Client, started
 from benchmarks.tables import Row, Table, at_least, at_most, markdown
 from benchmarks.timing import Time
@@ -68,7 +68,7 @@ class Run:
 
 
 def _torch_npus_best(times: Times, clock: str = "wall") -> float:
-    return min(getattr(times[mode], clock) for mode in TORCH_NPU)
+    return min(getattr(time, clock) for mode, time in times.items() if mode in TORCH_NPU)
 
 
 def _ratios(rows: Iterable[Times], clock: str = "wall") -> list[float]:
@@ -106,12 +106,12 @@ def single_operators(run: Run) -> Iterator[Table]:
     ratios, add = _ratios(rows[op] for op in kernels), rows["a + b"]
     yield [
         ("One operator: npu's time over torch_npu's", "Ratio", "Goal"),
-        at_most(0.45, f"Geometric mean of {len(ratios)} operators", geometric_mean(ratios)),
+        at_most(0.33, f"Geometric mean of {len(ratios)} operators", geometric_mean(ratios)),
         at_most(0.8, "The worst of those operators", max(ratios)),
         at_most(1, "The worst view or allocation", max(_ratios(rows[op] for op in views))),
         at_most(1.3, "`a + b`, over torch's CPU instead", add["npu"].wall / add["cpu"].wall),
         at_most(
-            0.8,
+            0.5,
             "Geometric mean with shapes never seen before",
             geometric_mean(_ratios(unseen.values())),
         ),
@@ -120,21 +120,48 @@ def single_operators(run: Run) -> Iterator[Table]:
     ]
 
 
+def real_models(run: Run) -> Iterator[Table]:
+    jobs = models.JOBS[:1] if run.quick else models.JOBS
+    with started(RIVALS, "null") as clients:
+        null = run.best_of(10, clients, models.eager, jobs)
+    with started(RIVALS, "costed") as clients:
+        eager = run.best_of(10, clients, models.eager, jobs)
+        ours = run.best_of(10, {"npu": clients["npu"]}, models.compiled, jobs)
+    columns = {
+        "Null": (0.55, _ratios(null.values())),
+        "Costed": (0.9, _ratios(eager.values())),
+        "Costed, CPU time": (1, _ratios(eager.values(), "cpu")),
+        "Costed, compiled": (0.5, _ratios(eager[job] | ours[job] for job in jobs)),
+    }
+    cells = [
+        [at_most(goal, "", ratio)[1] for ratio in (*ratios, geometric_mean(ratios))]
+        for goal, ratios in columns.values()
+    ]
+    yield [
+        ("npu's time over torch_npu's eager time", *columns),
+        *zip((*jobs, "Geometric mean"), *cells, strict=True),
+        ("Goal", *(f"at most {goal}" for goal, _ in columns.values())),
+    ]
+
+
 def whole_steps(run: Run) -> Iterator[Table]:
     with started(RIVALS, "null") as clients:
         rows = run.best_of(40, clients, steps.measure, steps.STEPS, 4)
-        graphs = run.best_of(15, {"graph": clients["npu"]}, steps.measure, steps.STEPS, 4, True)
         (reserved, steady), (theirs, _) = (
             clients[name].call(steps.allocations) for name in ("npu", "Q1+c")
         )
     with started(RIVALS, "costed") as clients:
         costed = run.best_of(20, clients, steps.measure, steps.STEPS, 2)
+        # torch_npu cannot capture in its third mode.
+        capturing = {name: client for name, client in clients.items() if "Q2" not in name}
+        graphs = run.best_of(15, capturing, steps.measure, steps.STEPS, 50, True)
     eager = zip(rows, _ratios(rows.values()), strict=True)
-    replays = (graphs[name]["graph"].wall / _torch_npus_best(rows[name]) for name in rows)
     yield [
         ("One step: npu's time over torch_npu's", "Ratio", "Goal"),
         *(at_most(0.75, f"Eager {name}", ratio) for name, ratio in eager),
-        at_most(0.1, "The worst replay of a graph, over torch_npu's eager step", max(replays)),
+        at_most(
+            1, "The worst replay of a graph, with costed kernels", max(_ratios(graphs.values()))
+        ),
         *_costed("step", costed),
     ]
     yield [
@@ -180,15 +207,15 @@ def overheads(run: Run) -> Iterator[Table]:
 
 
 def real_kernels(run: Run) -> Iterator[Table]:
-    models: list[Row] = [("Time over torch's CPU", "Ratio", "Goal")]
+    ratios: list[Row] = [("Time over torch's CPU", "Ratio", "Goal")]
     with started(["cpu", "cpu_ref", "npu"], "real") as clients:
         for name, mode in itertools.product(real_work.MODELS, ("forward", "training")):
             row = run.best_of(8, clients, real_work.model, [name], mode == "training")[name]
             for device, goal in (("cpu_ref", 1.05), ("npu", 1.25)):
                 ratio = row[device].wall / row["cpu"].wall
-                models.append(at_most(goal, f"{name} {mode} on {device}", ratio))
+                ratios.append(at_most(goal, f"{name} {mode} on {device}", ratio))
         shares = {name: clients["npu"].call(real_work.copy, name) for name in real_work.COPIES}
-    yield models
+    yield ratios
     plain = min(shares.pop(name) for name in ("upload", "download", "on the card"))
     yield [
         ("Rate on npu over memcpy's", "Ratio", "Goal"),
@@ -253,6 +280,7 @@ def parity_tool(run: Run) -> Iterator[Table]:
 SECTIONS = {
     section.__name__: section
     for section in (
+        real_models,
         single_operators,
         whole_steps,
         overheads,

@@ -63,6 +63,7 @@ void bind(Executor& executor, Index index, TensorHandle& tensor, void* address) 
 }
 
 void rebind(Executor* handle, Index index, TensorHandle* tensor, void* address) {
+  spend(kRebindCost);
   Executor& executor = Executor::get(handle);
   if (tracing()) traceMembers(text("\"op\":\"", executor.op->name, "\",\"index\":", index.number));
   TensorHandle::get(tensor);

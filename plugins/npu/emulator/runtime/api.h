@@ -54,6 +54,8 @@ constexpr std::chrono::microseconds kPlanCost{25}, kLaunchCost{5}, kBlockingCopy
 // Measured in CANN's own libnnopbase: a hit in its cache, with fresh descriptors, and what a
 // repeatable executor's launch takes more when it has no launch record.
 constexpr std::chrono::nanoseconds kCachedPlanCost{770}, kRebuildCost{460};
+// A third of what it takes there to rebind an addition's three tensors and launch it.
+constexpr std::chrono::nanoseconds kRebindCost{40};
 
 inline void spend(std::chrono::nanoseconds cost) {
   if (settings.kernels != Kernels::kCosted) return;
