@@ -73,7 +73,8 @@ void submit(const Executor& executor, void* workspace, Stream& stream) {
     return enqueue(stream, {.name = name,
                             .work = std::move(work),
                             .accesses = accessesOf(executor, workspace),
-                            .is_kernel = true});
+                            .is_kernel = true,
+                            .tensors = executor.bindings.size()});
   }
   synchronize(stream);
   sanitizeOnHost(name, accessesOf(executor, workspace));

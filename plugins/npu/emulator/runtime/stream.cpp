@@ -16,7 +16,7 @@ namespace {
 constexpr size_t kMostStreams = 1984;
 constexpr int32_t kLeastPriority = 7;
 // A launch into a full queue makes room, as a card's would wait for it.
-constexpr size_t kQueueDepth = 4096;
+constexpr size_t kQueueDepth = 4096, kMostQueuedTensors = 1 << 16;
 constexpr std::chrono::milliseconds kSlice{20};
 constexpr uint64_t kMeanDelay = 8;  // in launches
 
@@ -125,6 +125,7 @@ Status synchronizeDevice(const char* call) {
 void Queue::runFirst() {
   const Task task = std::move(tasks.front());
   tasks.pop_front();
+  tensors -= task.tensors;
   try {
     task.work();
   } catch (const std::exception& error) {
@@ -220,6 +221,8 @@ bool admit(Stream& stream, Task& task) {
   sanitize(stream, task);
   Queue& queue = *stream.queue;
   if (queue.tasks.size() >= kQueueDepth) queue.runUntil(queue.finished + kQueueDepth / 2);
+  while (queue.tensors > kMostQueuedTensors) queue.runUntil(queue.finished + 1);
+  queue.tensors += task.tensors;
   task.launch = ++launches;
   queue.tasks.push_back(std::move(task));
   ++queue.enqueued;
@@ -273,6 +276,7 @@ ACL_API int aclrtDestroyStreamForce(Stream* stream) {
     Queue& queue = *Stream::get(stream).queue;
     dropHeld(*stream);
     queue.tasks.clear();
+    queue.tensors = 0;
     queue.finished = queue.enqueued;
     destroyStream(*stream);
   });

@@ -40,6 +40,7 @@ struct Task {
   std::function<bool(const Stream&, Task&)> bind;
   bool is_kernel = false;
   bool replayed = false;
+  size_t tensors = 0;
   uint64_t launch = 0;  // its place among all launches
 };
 
@@ -48,6 +49,7 @@ struct Queue {
   Device* card;
   std::deque<Task> tasks;
   uint64_t enqueued = 0, finished = 0;
+  size_t tensors = 0;  // of its tasks, each of which takes host memory
   // The first failure that no wait has reported yet.
   std::string fault;
 
