@@ -80,6 +80,11 @@ def cases(dtype=torch.float32):
         "add_rms_norm": case(
             "npu_add_rms_norm", free(3, 16), free(3, 16), free(16), 0.1, genuine_backward=False
         ),
+        "add_layer_norm": case(
+            "npu_add_layer_norm",
+            *(fixed(3, 16), fixed(3, 16), fixed(16), fixed(16), 0.1, True),
+            genuine_backward=False,
+        ),
         "rotary": case(rotary, free(2, 3, 5, 16), fixed(1, 1, 5, 16), fixed(1, 1, 5, 16)),
         "rotary_learned": case(rotary, free(2, 5, 3, 8), free(2, 5, 1, 8), free(2, 5, 1, 8)),
         "rotary_interleaved": case(

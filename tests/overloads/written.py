@@ -224,6 +224,12 @@ def vendor_calls():
         *(Sample(functools.partial(case.call, torch_npu), case.arguments) for case in every_case()),
         Sample(adam_w, (free(5), free(5), torch.rand(5), free(5))),
         Sample(dropped_bits, (free(2),)),
+        Sample(torch.ops.npu._casts, ([torch.rand(5), torch.rand(2, 3)], torch.bfloat16)),
+        *(
+            Sample(torch.ops.npu._products, (torch.rand(3, 4), weights, biases, stacked))
+            for weights in [list(torch.rand(2, 4, 5)), list(torch.rand(2, 5, 4).mT)]
+            for biases, stacked in [([], True), (list(torch.rand(2, 5)), False)]
+        ),
     ]
 
 

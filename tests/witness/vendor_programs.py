@@ -35,6 +35,13 @@ add(
     *(X, Y, GAMMA),
     backward=False,
 )
+add(
+    "add_layer_norm",
+    lambda *a: torch_npu.npu_add_layer_norm(*a, 0.1, True),
+    lambda x, y, *a: (*torch.native_layer_norm(x + y, [8], *a, 0.1), x + y),
+    *(X, Y, GAMMA, values(8, seed=1)),
+    backward=False,
+)
 add("swiglu", lambda x: torch_npu.npu_swiglu(x), lambda x: F.silu(x[..., :4]) * x[..., 4:], X)
 add(
     "geglu",
@@ -225,6 +232,13 @@ add(
     lambda xs, weights: torch_npu.npu_grouped_matmul(xs, weights, group_type=-1),
     lambda xs, weights: list(map(torch.mm, xs, weights)),
     *([values(2, 4), values(3, 5)], [values(4, 6), values(5, 2)]),
+    backward=False,
+)
+add(
+    "grouped_matmul.lists_into_one",
+    lambda xs, weights: torch_npu.npu_grouped_matmul(xs, weights, split_item=2, group_type=0),
+    lambda xs, weights: [torch.cat(list(map(torch.mm, xs, weights)))],
+    *([values(2, 4), values(2, 4, seed=1)], [values(4, 6), values(4, 6, seed=1)]),
     backward=False,
 )
 

@@ -54,6 +54,7 @@ REFUSED = {
     "norm's order": (lambda: ("aclnnForeachNorm", pair(), 3.0, [Tensor([])]), "1-norm"),
     "norm's shape": (lambda: ("aclnnForeachNorm", pair(), 2.0, pair()), "^561002"),
     "norm's dtype": (lambda: ("aclnnForeachNorm", pair("float16"), 2.0, [Tensor([])]), "^561002"),
+    "copy to integers": (lambda: ("aclnnForeachCopy", pair(), pair("int32")), "casts only"),
     "empty gradient": (lambda: unscale([Tensor([0])]), "^561002.*empty"),
     "mixed gradients": (lambda: unscale(pair() + pair("float16")), "^561002.*differ"),
     "scale of no dimensions": (lambda: update_scale([], 1), "^561002.*shape"),

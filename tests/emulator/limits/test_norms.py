@@ -40,6 +40,11 @@ def rms_norm(gamma, eps):
     return "aclnnRmsNorm", Tensor([2]), gamma, eps, *floats([2], [1])
 
 
+def add_layer_norm(second, gamma):
+    results = floats([2], [1], [1], [2])
+    return "aclnnAddLayerNorm", Tensor([2]), second, gamma, gamma, None, 1e-5, True, *results
+
+
 def nll_loss(target, weight):
     return "aclnnNLLLoss", Tensor([2, 3]), target, weight, 1, -100, *floats([], [])
 
@@ -63,6 +68,9 @@ REFUSED = {
     "layer norm's parameters": (lambda: layer_norm(half(2), Tensor([2])), "differ in dtype"),
     "RMS norm's weight": (lambda: rms_norm(half(2), 0), "differ in dtype"),
     "RMS norm's eps": (lambda: rms_norm(Tensor([2]), -1), "^561002"),
+    "a residual's shape": (lambda: add_layer_norm(*floats([1], [2])), "differ in shape"),
+    "a mixed residual's weight": (lambda: add_layer_norm(half(2), half(2)), "differ in dtype"),
+    "a residual's weight": (lambda: add_layer_norm(*floats([2], [1])), "^561002.*last sizes"),
     "class weights": (lambda: nll_loss(longs(2), half(3)), "differ in dtype"),
     "classes": (lambda: nll_loss(longs(3), Tensor([3])), r"shape \[2\]"),
     "a reduced loss": (lambda: ("aclnnMseLoss", *floats([2], [2]), 1, Tensor([1])), r"shape \[\]"),

@@ -22,6 +22,7 @@ const auto ApplyAdamW =
 const auto FusedSgd =
     aclnn<InList, InList, InList, Aux, Float, Float, Float, Float, Flag, Flag, Flag>("FusedSgd",
                                                                                      kCoreFloats);
+const auto ForeachCopy = aclnn<InList, OutList>("ForeachCopy", kCoreFloats).generated();
 const auto CheckAndUnscale =
     aclnn<InList, Aux, Aux>("ForeachNonFiniteCheckAndUnscale", kCoreFloats).generated();
 
@@ -138,6 +139,24 @@ void norms(Plan& plan, Value self, double order, Value dtype) {
   for (size_t start = 0; start < tensors.size(); start += kLength) {
     plan.call_listed(plan.kernel.aclnn,
                      {piece(tensors, start, kLength), order, piece(outputs, start, kLength)});
+  }
+}
+
+void casts(Plan& plan, Value self, Value wanted) {
+  const auto dtype = dh_dtype(wanted.integer());
+  List tensors = uniform_list(self, self), outputs;
+  decline_if(!tensors[0].is(kCoreFloats) || !(only(dtype) & kCoreFloats) ||
+                 tensors[0].is(kF32) == (dtype == DH_FLOAT32),
+             "CANN casts lists only between float32 and half precision");
+  for (const Tensor& tensor : tensors) outputs.push_back(plan.make_output(dtype, tensor.sizes));
+  if (cann_release() < Release{9, 1}) {
+    for (size_t index = 0; index < tensors.size(); ++index)
+      plan.copy(outputs[index], tensors[index]);
+    return;
+  }
+  constexpr size_t kLength = kTensorsPerLaunch / 2;
+  for (size_t start = 0; start < tensors.size(); start += kLength) {
+    plan.call(ForeachCopy, {piece(tensors, start, kLength), piece(outputs, start, kLength)});
   }
 }
 
@@ -279,6 +298,7 @@ constexpr const char* kAdamArguments =
 const Kernels kernels{
     {"npu::_adam_w_", "var m v largest_v grad lr beta1 beta2 weight_decay epsilon maximize",
      kStrided, adam_w},
+    {"npu::_casts", "tensors dtype", kOwnOutputs, casts},
     {"aten::_foreach_norm.Scalar", "self ord dtype", kOwnOutputs, norms,
      aclnn<InList, Scalar, OutList>("ForeachNorm", kCoreFloats).generated()},
     {"aten::_amp_foreach_non_finite_check_and_unscale_", "self found_inf inv_scale", kStrided,

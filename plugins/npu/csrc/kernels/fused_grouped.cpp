@@ -1,5 +1,6 @@
 // torch_npu's grouped matrix products, which devicehub_npu/fused/experts/grouped*.py define and
 // check.
+#include "kernels/packed_product.h"
 #include "kernels/quantized.h"
 
 namespace npu {
@@ -23,8 +24,9 @@ const auto GatedProductNz = gated_product("GroupedMatmulSwigluQuantWeightNzV2");
 
 constexpr int64_t kMostGroups = 1024;
 constexpr int kLongestList = 128;
+constexpr int kSeparateOutputs = 0, kOneOutput = 2;
 
-enum GroupType { kByRows = 0, kByDepth = 2 };
+enum GroupType { kUngrouped = -1, kByRows = 0, kByDepth = 2 };
 using Tensors = std::vector<Tensor>;
 
 struct Grouped {
@@ -38,7 +40,6 @@ struct Grouped {
 
 // CANN writes nothing for rows after the last group, nor for a group without depth.
 void grouped_matmul(Plan& plan, const Grouped& call, dh_dtype dtype, const Dims& sizes) {
-  constexpr int kOneOutput = 2;
   decline_if(call.groups.numel() > kMostGroups, "there are more than 1024 groups");
   const Tensor out = plan.make_output(dtype, sizes), groups = plan.contiguous(call.groups);
   plan.fill(out, 0);
@@ -246,7 +247,54 @@ void matmul_by_depth(Plan& plan, const Tensor& x, const Tensor& weight, const Te
                  {ends.numel(), x.sizes[0], weight.sizes[-1]});
 }
 
+// CANN's list holds x once for each weight. It groups no packed weights of several widths.
+void products(Plan& plan, const Tensor& x, Value weight, Value bias, bool stacked) {
+  decline_other_formats(plan, 1);
+  const int count = weight.size();
+  decline_if(count < 2 || count > kLongestList || (bias.size() && bias.size() != count),
+             "it takes 2 to 128 weights, and a bias for each or for none");
+  decline_if(!x.is(kCoreFloats) || !holds(weight, only(x.dtype)), "it takes floats of one dtype");
+  decline_if(x.rank() != 2 || x.numel() == 0, "x is empty, or no matrix");
+  const Tensor first = weight[0].tensor();
+  const bool transposed = first.rank() == 2 && lies_transposed(first);
+  const int64_t rows = x.sizes[0], depth = x.sizes[1];
+  Tensors weights, biases, outputs;
+  for (int index = 0; index < count; ++index) {
+    const Tensor item = weight[index].tensor();
+    decline_if(item.rank() != 2 || item.sizes[0] != depth || std::min(depth, item.sizes[1]) < 2 ||
+                   (stacked && item.sizes != first.sizes) || !item.packing != !first.packing,
+               "a weight does not suit x, or the other weights");
+    decline_if(std::max(depth, item.sizes[1]) > kLongestRow, "a size is above 65535");
+    weights.push_back(item.packing ? item : laid_out(plan, item, transposed));
+    if (!bias.size()) continue;
+    const Tensor row = bias[index].tensor();
+    decline_if(row.sizes != Dims{item.sizes[1]} || !row.is(only(x.dtype) | only(bias_dtype(x))),
+               "a bias does not suit its weight");
+    biases.push_back(item.packing ? row : plan.contiguous(plan.as(bias_dtype(x), row)));
+  }
+  const Tensor stack =
+      stacked ? plan.make_output(x.dtype, {count, rows, first.sizes[1]}) : Tensor{};
+  for (int index = 0; index < count; ++index) {
+    outputs.push_back(stacked ? stack.selected(0, index)
+                              : plan.make_output(x.dtype, {rows, weights[index].sizes[1]}));
+    if (!first.packing) continue;
+    packed_product(plan, x, weights[index], bias.size() ? biases[index] : Tensor{}, outputs[index]);
+  }
+  if (first.packing) return;
+  if (stacked) outputs = {stack.reshaped({count * rows, first.sizes[1]})};
+  const Tensors inputs(count, laid_out(plan, x));
+  const Arg none;
+  const Dims untuned;
+  std::vector<Arg> arguments{inputs, weights, biases.empty() ? none : Arg(biases)};
+  arguments.resize(12);  // no scales, offsets or list of groups
+  arguments.insert(arguments.end(),
+                   {stacked ? kOneOutput : kSeparateOutputs, int{stacked ? kByRows : kUngrouped}, 0,
+                    0, untuned, outputs, none, none});
+  plan.call(*GroupedMatmul.op, arguments);
+}
+
 const Kernels kernels{
+    {"npu::_products", "x weight bias stacked", kOwnOutputs | DH_TAKES_FORMATS, products},
     {"npu::_matmul_by_rows", "x weight bias ends", kOwnOutputs | DH_TAKES_FORMATS, matmul_by_rows},
     {"npu::_quantized_by_rows",
      "x weight bias scale offset by_token groups are_sizes activation dtype",

@@ -8,6 +8,10 @@ namespace {
 
 const auto AddRmsNorm =
     aclnn<In, In, In, Double, Out, AuxOut, Out>("AddRmsNorm", kCoreFloats).generated();
+const auto AddLayerNorm =
+    aclnn<In, Aux, Aux, Aux, Aux, Double, Flag, AuxOut, AuxOut, AuxOut, AuxOut>("AddLayerNorm",
+                                                                                kCoreFloats)
+        .generated();
 const auto GemmaRmsNorm =
     aclnn<In, In, Double, Out, AuxOut>("GemmaRmsNorm", kCoreFloats).generated();
 const auto FastGelu = aclnn<In, Out>("FastGelu", kCoreFloats);
@@ -74,6 +78,22 @@ void add_rms_norm(Plan& plan, const Tensor& x1, const Tensor& x2, const Tensor& 
   decline_if(gamma.dtype != x1.dtype, "gamma has another dtype");
   Tensor y = output_like(plan, x1), rstd = plan.make_output(DH_FLOAT32, rstd_sizes(x1, gamma));
   plan.call(AddRmsNorm, {x1, x2, gamma, epsilon, y, rstd, output_like(plan, x1)});
+}
+
+// The sum is always asked for, so that no result is left unwritten.
+void add_layer_norm(Plan& plan, const Tensor& x1, const Tensor& x2, const Tensor& gamma,
+                    const Tensor& beta, double epsilon) {
+  require_alike(gamma, beta);
+  const bool mixed = x1.dtype != x2.dtype;
+  decline_if(x1.sizes != x2.sizes || x1.numel() == 0, "the inputs differ in shape, or are empty");
+  decline_if(!x1.is(kCoreFloats) || !x2.is(kCoreFloats) ||
+                 (mixed && (!gamma.is(kF32) || x1.is(kF32) == x2.is(kF32))),
+             "CANN does not take these dtypes together");
+  const Dims sizes = rstd_sizes(x1, gamma);
+  const dh_dtype dtype = mixed ? DH_FLOAT32 : x1.dtype;
+  Tensor y = plan.make_output(dtype, x1.sizes), mean = plan.make_output(DH_FLOAT32, sizes),
+         rstd = plan.make_output(DH_FLOAT32, sizes), sum = plan.make_output(dtype, x1.sizes);
+  plan.call(AddLayerNorm, {x1, x2, gamma, beta, {}, epsilon, true, y, mean, rstd, sum});
 }
 
 void rms_norm_backward(Plan& plan, const Tensor& dy, const Tensor& x, const Tensor& gamma,
@@ -235,6 +255,8 @@ const Kernels kernels{
     {"npu::npu_rms_norm", "self gamma epsilon", kOwnOutputs, rms_norm, RmsNorm},
     {"npu::npu_gemma_rms_norm", "self gamma epsilon", kOwnOutputs, gemma_rms_norm, GemmaRmsNorm},
     {"npu::npu_add_rms_norm", "x1 x2 gamma epsilon", kOwnOutputs, add_rms_norm},
+    {"npu::npu_add_layer_norm", "x1 x2 gamma beta epsilon additional_output", kOwnOutputs,
+     add_layer_norm},
     {"npu::npu_rms_norm_backward", "dy self gamma rstd", kOwnOutputs, rms_norm_backward},
     {"npu::npu_rotary_mul", "self r1 r2 rotary_mode rotate", kOwnOutputs, rotary_mul},
     {"npu::npu_rotary_mul_backward", "grad self r1 r2 rotary_mode", kOwnOutputs,

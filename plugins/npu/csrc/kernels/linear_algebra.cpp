@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernel.h"
+#include "kernels/packed_product.h"
 
 namespace npu {
 namespace {
@@ -78,8 +79,7 @@ void require_nz_weight(const Tensor& left, const Tensor& right) {
 
 void mm(Plan& plan, const Tensor& left, const Tensor& right) {
   if (!left.packing && !right.packing) return product(plan, left);
-  require_nz_weight(left, right);
-  plan.call(MmNz, {left, right, plan.out()});
+  packed_product(plan, left, right, {}, plan.out());
 }
 
 void addmm(Plan& plan, const Tensor& self, const Tensor& left, const Tensor& right, Value beta,
@@ -187,4 +187,12 @@ const Kernels kernels{
 };
 
 }  // namespace
+
+void packed_product(Plan& plan, const Tensor& left, const Tensor& right, const Tensor& bias,
+                    const Tensor& out) {
+  require_nz_weight(left, right);
+  if (!bias) return plan.call(MmNz, {left, right, out});
+  plan.call(AddmmNz, {plan.as(left.dtype, bias), left, right, 1, 1, out});
+}
+
 }  // namespace npu

@@ -79,6 +79,11 @@ def _rotary_mul_backward(**a: Any) -> Any:
     return layers.rotary_mul_backward(*a.values())[:1]
 
 
+def _add_layer_norm(**a: Any) -> Any:
+    # Unless it is asked for, the sum is left unwritten.
+    return layers.add_layer_norm(*a.values())[: 4 if a["additional_output"] else 3]
+
+
 def _in_order(function: Callable[..., Any], count: int | None = None) -> Callable[..., Any]:
     """The first arguments go by position, and any others by name."""
 
@@ -112,6 +117,7 @@ DEFINITIONS = {
     "npu::npu_rms_norm": _in_order(layers.rms_norm),
     "npu::npu_rms_norm_backward": _in_order(layers.rms_norm_backward),
     "npu::npu_add_rms_norm": _in_order(layers.add_rms_norm),
+    "npu::npu_add_layer_norm": _add_layer_norm,
     "npu::npu_rotary_mul": _in_order(layers.rotary_mul),
     "npu::npu_rotary_mul_backward": _rotary_mul_backward,
     "npu::npu_swiglu": _in_order(layers.swiglu),

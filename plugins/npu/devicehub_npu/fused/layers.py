@@ -1,4 +1,4 @@
-"""RMS normalization, rotary embedding and gated activations."""
+"""Normalization, rotary embedding and gated activations."""
 
 from __future__ import annotations
 
@@ -60,6 +60,19 @@ def _add_rms_norm_gradients(gradients: Any, call: Any, rstd: Tensor) -> Gradient
         through, of_gamma = npu.npu_rms_norm_backward(of_normalized, total, call.gamma, rstd)
         of_total = through if of_total is None else through + of_total
     return {"x1": of_total, "x2": of_total, "gamma": of_gamma}
+
+
+def add_layer_norm(
+    x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, _: bool
+) -> tuple[Tensor, ...]:
+    """The result, the mean, the reciprocal deviation and, even unasked, the sum."""
+    if x1.shape != x2.shape or gamma.shape != beta.shape:
+        raise RuntimeError("x1 and x2 must have one shape, and so must gamma and beta.")
+    total, dtype = widened(x1) + x2, torch.promote_types(x1.dtype, x2.dtype)
+    axes = _normalized_axes(total, gamma)
+    mean = total.mean(axes, keepdim=True)
+    rstd = ((total - mean).square().mean(axes, keepdim=True) + epsilon).rsqrt()
+    return ((total - mean) * rstd * gamma + beta).to(dtype), mean, rstd, total.to(dtype)
 
 
 def quarter_turn(x: Tensor, mode: str) -> Tensor:
@@ -190,6 +203,12 @@ OPERATORS = [
         _add_rms_norm_gradients,
         saved_results=(1,),
         side_results=(1,),
+    ),
+    VendorOperator(
+        "npu::npu_add_layer_norm(Tensor x1, Tensor x2, Tensor gamma, Tensor beta,"
+        " float epsilon=1e-05, bool additional_output=False) -> (Tensor, Tensor, Tensor, Tensor)",
+        add_layer_norm,
+        side_results=(1, 2),
     ),
     VendorOperator(
         "npu::npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half',"

@@ -190,6 +190,19 @@ def attend(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tenso
     )
 
 
+def _fake_attend(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """Tracing the definition is slow, and would tie a compiled graph to the lengths."""
+    options = Options(*rest)
+    if options.layout == "TND":
+        by_row = [query.shape[0], options.heads]
+    else:
+        batch, position, _ = LAYOUTS[options.layout]
+        by_row = [query.shape[batch], options.heads, query.shape[position]]
+    out = query.new_empty(*query.shape[:-1], query.shape[-1] * value.shape[-1] // key.shape[-1])
+    largest = widened(query).new_empty(*by_row, STATISTICS_WIDTH)
+    return out, largest, torch.empty_like(largest)
+
+
 def attend_backward(
     grad: Tensor,
     query: Tensor,
@@ -245,11 +258,13 @@ OPERATORS = [
         _attend_gradients,
         saved_results=(0, 1, 2),
         side_results=(1, 2),
+        fake=_fake_attend,
     ),
     VendorOperator(
         "npu::_attend_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor out,"
         f" Tensor softmax_max, Tensor softmax_sum, {OPTIONS}) -> (Tensor, Tensor, Tensor)",
         attend_backward,
+        fake=lambda _, *tensors: tuple(x.new_empty(x.shape) for x in tensors[:3]),
     ),
     VendorOperator(
         "npu::_dropout_mask(Tensor like, SymInt count, float keep_prob) -> Tensor",

@@ -90,6 +90,13 @@ void oneListDtype(const Call& call) {
   }
 }
 
+void copiesOrCasts(const Call& call) {
+  const Dtypes from = only(call.tensors.front().dtype), to = only(call.tensors.back().dtype);
+  const bool casts = (from | to) == (F32 | F16) || (from | to) == (F32 | BF16);
+  require(from == to || (casts && settings.cann >= kCann91), kRefused,
+          "it casts only between float32 and half precision, and only since CANN 9.1");
+}
+
 void oneNormEach(const Call& call) {
   const double order = firstListNumber(call);
   require(order == 1 || order == 2, kRefused, "only the 1-norm and the 2-norm exist");
@@ -275,7 +282,8 @@ ACLNN(ForeachLerpScalar, listsAndNumbers(FLOATS), [](List a, List b, Scalar weig
 ACLNN(ForeachRoundOffNumberV2, lists({FLOATS}).dense({1}), [](List x, Scalar mode, OutList) {
   return map(x, [&](size_t i) { return rounded(x[i], mode.toLong()); });
 });
-ACLNN(ForeachCopy, moves({REALS | U16 | U32 | BOOL}).generated(),
+ACLNN(ForeachCopy,
+      moves({REALS | U16 | U32 | BOOL}).check(oneListDtype).check(copiesOrCasts).generated(),
       [](List x, OutList) { return x; });
 ACLNN(ForeachZeroInplace, lists({FLOATS | I16 | I32}).check(warnsOfLostUpdates).exact().generated(),
       [](InOutList x) {

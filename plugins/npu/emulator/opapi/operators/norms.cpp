@@ -66,6 +66,25 @@ void layerNormBackwardRule(const Call& call) {
   agree::inShape<3, 4>(call);
 }
 
+// An input of float32 may meet one of half precision, and then all else is float32.
+void addLayerNormRule(const Call& call) {
+  const Layout &x = call.tensor(0), &gamma = call.tensor(2);
+  const DataType other = call.tensor(1).dtype, sum = x.dtype == other ? other : kFloat;
+  require(x.dtype == sum || other == sum, kRefused, "the two kinds of half precision do not mix");
+  agree::withDtype(call.tensor(7), sum);
+  agree::inDtype<4, 7, 10>(call);
+  agree::inDtype<2, 3>(call);
+  normWeightSuits<7, 2>(call);
+  require(x.numel() > 0 && gamma.rank() > 0 && gamma.rank() <= x.rank() &&
+              std::equal(gamma.shape.rbegin(), gamma.shape.rend(), x.shape.rbegin()),
+          byTiling(call), "gamma must have the last sizes of an input that is not empty");
+  Shape statistics = x.shape;
+  std::fill(statistics.end() - gamma.rank(), statistics.end(), 1);
+  agree::withShape(call, {8, 9}, statistics);
+  agree::inShape<0, 1, 7, 10>(call);
+  agree::inShape<2, 3>(call);
+}
+
 void groupNormRule(const Call& call) {
   const auto number = [&](size_t i) { return call.arguments[i].word.integer; };
   require(call.arguments[7].word.real > 0, kRefused, "eps must be positive");
@@ -121,6 +140,16 @@ void rmsEpsIsNotNegative(const Call& call) {
 
 ACLNN(LayerNorm, takes({FLOATS}).check(layerNormRule), layerNorm);
 ACLNN(FastLayerNorm, takes({FLOATS}).since(kCann90), layerNorm);
+ACLNN(AddLayerNorm,
+      takes({FLOATS, FLOATS, FLOATS, FLOATS, FLOATS, FLOATS, F32, F32, FLOATS})
+          .rank(1, 8)
+          .generated()
+          .check(addLayerNormRule),
+      [](In a, In b, In gamma, In beta, Opt bias, double eps, bool with_sum, Out, Out, Out, Out) {
+        const Tensor x = bias ? a + b + *bias : a + b;
+        return std::tuple_cat(at::native_layer_norm(x, gamma.sizes(), gamma, beta, eps),
+                              std::tuple(with_sum ? x : Tensor()));
+      });
 ACLNN(LayerNormBackward, takes({FLOATS}).check(layerNormBackwardRule),
       [](In grad, In x, Ints shape, In mean, In rstd, Opt weight, Opt, Flags<3> mask, OptOut,
          OptOut, OptOut) {
