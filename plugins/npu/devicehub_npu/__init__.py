@@ -5,6 +5,7 @@ PYTEST_DONT_REWRITE: `devicehub run` imports this before pytest starts, and pyte
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from devicehub.plugin import (
     ActivationError,
     Collectives,
+    Compiler,
     Conformance,
     Native,
     Status,
@@ -79,6 +81,14 @@ def devicehub_operators() -> list[VendorOperator]:
     from devicehub_npu import fused
 
     return fused.OPERATORS
+
+
+@hookimpl
+def devicehub_compiler() -> Compiler:
+    def later(name: str) -> Callable[..., None]:
+        return lambda graph: getattr(importlib.import_module(f"{__name__}.fusion"), name)(graph)
+
+    return Compiler(fuse=later("fuse"), rewrite=later("rewrite"))
 
 
 @hookimpl
