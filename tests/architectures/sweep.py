@@ -1,10 +1,14 @@
 """Compares every transformers architecture on a device with a process that has only the CPU.
 
-Each is a tiny model, whose outputs and gradients are compared with no fallback allowed.
+Each is a tiny model, whose outputs and gradients are compared with no fallback allowed. With
+--compile it is compiled as one graph, and the judge also holds it to the device's eager results.
 """
 
 import argparse
 import collections
+import functools
+import gc
+import importlib
 import multiprocessing.connection
 import os
 import subprocess
@@ -16,10 +20,11 @@ from pathlib import Path
 import torch
 from torch.utils import _pytree as pytree
 
-SECONDS = 120
+SECONDS = 300
 #: Of a tensor's norm. A tensor that cancels to nothing is held to this share of the largest.
 TOLERANCE, CANCELLED = 1e-3, 1e-3
 KNOWN = Path(__file__).with_name("known.txt")
+NOT_CAPTURED = "Dynamo does not capture it"
 
 
 def drawn_on_cpu(draw):
@@ -34,18 +39,21 @@ def drawn_on_cpu(draw):
     return there
 
 
-def results(model, inputs, device):
+def results(model, inputs, device, compiled=False):
     """The floating-point outputs, and the gradients of a sum of them with random weights."""
     torch.default_generator.manual_seed(0)
-    output = model.to(device)(**{name: value.to(device) for name, value in inputs.items()})
+    model.to(device)
+    function = torch.compile(model, fullgraph=True) if compiled else model
+    output = function(**{name: value.to(device) for name, value in inputs.items()})
     outputs = {
         f"output {pytree.keystr(path)}": value
         for path, value in pytree.tree_flatten_with_path(output)[0]
         if isinstance(value, torch.Tensor) and value.is_floating_point()
     }
     weights = torch.Generator().manual_seed(0)
+    draw = functools.partial(torch.randn, generator=weights, dtype=torch.float32)
     sum(
-        (value.nan_to_num(0, 0, 0) * torch.randn(value.shape, generator=weights).to(device)).sum()
+        (value.nan_to_num(0, 0, 0) * draw(value.shape).to(device)).sum()
         for value in outputs.values()
     ).backward()
     gradients = {f"gradient of {name}": each.grad for name, each in model.named_parameters()}
@@ -85,15 +93,69 @@ def record(name, folder, _):
     return None
 
 
-def compare(name, folder, device):
+def beyond_rounding(actual, eager, model, inputs):
+    """The judge's complaint, or None. Its reference is the model on the CPU in float64."""
+    from devicehub import verdict
+
+    state = [*model.parameters(), *model.buffers()]
+
+    def on_cpu(values, inputs):
+        model.zero_grad()
+        for tensor, value in zip(state, values, strict=True):
+            tensor.data = value
+        found = results(model, inputs, "cpu")
+        if any(each.isnan().any() for each in found[1].values()):
+            raise ValueError("its mask overflows in float64, so the judge has no reference")
+        return found
+
+    found = verdict.judge(actual, on_cpu, ([x.detach() for x in state], inputs), expected=eager)
+    names = [name for part in actual for name in part]
+    return None if found.ok else f"{names[found.output]} is not eager's: {found.message}"
+
+
+def compiled_difference(build, device, expected, log):
+    import devicehub
+
+    try:
+        with devicehub.routes() as routes:
+            actual = results(*build(), device, compiled=True)
+    except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError) as error:
+        return f"{NOT_CAPTURED}: {str(error).splitlines()[0][:200]}"
+    with devicehub.routes() as eager_routes:
+        eager = results(*build(), device)
+    # Where eager has no gradient, AOTAutograd may give zeros.
+    actual[1] = {name: x for name, x in actual[1].items() if name in eager[1] or x.any()}
+    fused = set(routes.native) - set(eager_routes.native)
+    log.write_text(" ".join(name for name in fused if not name.startswith("aten::")))
+    return difference(actual, expected) or beyond_rounding(actual, eager, *build())
+
+
+def compare(name, folder, device, compiled=False):
     import tiny
 
     shrinking, expected = torch.load(folder / f"{name}.pt")
+    build = functools.partial(tiny.build, name, shrinking)
     try:
-        verdict = difference(results(*tiny.build(name, shrinking), device), expected)
+        if compiled:
+            verdict = compiled_difference(build, device, expected, folder / f"{name}.fused")
+        else:
+            verdict = difference(results(*build(), device), expected)
     except Exception as error:
         verdict = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     (folder / f"{name}.txt").write_text(verdict or "matches")
+
+
+def load_compiler():
+    """Once, before the forks. A backward pass would start threads, which no fork has."""
+    for name in (
+        "devicehub.verdict",
+        "torch._inductor.compile_fx",
+        "transformers.generation.utils",
+    ):
+        importlib.import_module(name)
+    with torch.no_grad():
+        torch.compile(torch.nn.Linear(2, 2), backend="aot_eager")(torch.ones(2))
+    torch.compiler.reset()
 
 
 def in_children(task, names, folder, device):
@@ -106,6 +168,7 @@ def in_children(task, names, folder, device):
     torch.set_num_threads(1)
     for name in ("rand", "randn", "rand_like", "randn_like"):
         setattr(torch, name, drawn_on_cpu(getattr(torch, name)))
+    gc.freeze()
     context = multiprocessing.get_context("fork")
     waiting, running = collections.deque(names or tiny.names()), []
     while waiting or running:
@@ -123,7 +186,7 @@ def known_causes():
     return {name: rest for name, *rest in (line.split(" | ") for line in lines)}
 
 
-def sweep(device, names, folder):
+def sweep(device, names, folder, compiled=False):
     """Each architecture's verdict, for those that run on the CPU."""
     stage = [__file__, "--folder", folder, "--stage"]
     env = {**os.environ, "HF_HUB_OFFLINE": "1"}
@@ -132,12 +195,23 @@ def sweep(device, names, folder):
     for name in names:
         (folder / f"{name}.txt").write_text("its process crashed or hung")
     launcher = [sys.executable, "-m", "devicehub", "run", "-d", device, "--fallback", "error"]
-    subprocess.run([*launcher, *stage, "compare", "-d", device, *names], env=env, check=True)
+    options = ["-d", device, *["--compile"] * compiled]
+    subprocess.run([*launcher, *stage, "compare", *options, *names], env=env, check=True)
     return {name: (folder / f"{name}.txt").read_text() for name in names}
+
+
+def fused_operators(folder):
+    """For each operator that only compiled models call, how many architectures do."""
+    return collections.Counter(
+        name for file in folder.glob("*.fused") for name in file.read_text().split()
+    )
 
 
 def report(verdicts):
     known, unexplained = known_causes(), 0
+    if left_out := [name for name in verdicts if verdicts[name].startswith(NOT_CAPTURED)]:
+        print(f"Dynamo does not capture {len(left_out)} as one graph:", *left_out)
+    verdicts = {name: verdict for name, verdict in verdicts.items() if name not in left_out}
     for name, verdict in verdicts.items():
         symptom, cause = known.get(name, ("matches", None))
         if not verdict.startswith(symptom):
@@ -154,14 +228,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="model types, such as swin (default: all)")
     parser.add_argument("-d", "--device", default="npu")
+    parser.add_argument("--compile", action="store_true", help="compile each model")
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--stage", choices=["record", "compare"], help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.stage:
-        task = record if args.stage == "record" else compare
+        if args.compile:
+            load_compiler()
+        task = (
+            record if args.stage == "record" else functools.partial(compare, compiled=args.compile)
+        )
         return in_children(task, args.names, args.folder, args.device)
     with tempfile.TemporaryDirectory() as folder:
-        verdicts = sweep(args.device, args.names, Path(folder))
+        verdicts = sweep(args.device, args.names, Path(folder), args.compile)
+        for name, count in sorted(fused_operators(Path(folder)).items()):
+            print(f"{count:4} call {name}")
     for name in set(args.names) - verdicts.keys():
         verdicts[name] = "no tiny model of it runs on the CPU"
     return bool(report(verdicts))

@@ -20,3 +20,19 @@ def test_a_small_gradient_that_is_wrong_is_noticed(spoil):
     expected = {"large": torch.full((9,), 100.0), "small": torch.ones(9)}
     assert sweep.difference([expected], [expected]) is None
     assert sweep.difference([{**expected, "small": spoil(expected["small"])}], [expected])
+
+
+def test_compiled_models_are_fused_and_match_the_eager_ones(tmp_path):
+    names = ["gemma2", "gptj"]
+    assert sweep.sweep("npu", names, tmp_path, compiled=True) == dict.fromkeys(names, "matches")
+    assert sweep.fused_operators(tmp_path).keys() >= {"npu::npu_rms_norm", "npu::_attend"}
+
+
+def test_the_judge_notices_a_compiled_model_with_another_epsilon():
+    def build(epsilon):
+        return torch.nn.RMSNorm(8, epsilon), {"x": torch.arange(32.0).view(4, 8).cos()}
+
+    eager, spoiled = (sweep.results(*build(epsilon), "cpu") for epsilon in (1e-6, 1e-4))
+    assert sweep.difference(spoiled, eager) is None
+    assert sweep.beyond_rounding(eager, eager, *build(1e-6)) is None
+    assert sweep.beyond_rounding(spoiled, eager, *build(1e-6))
