@@ -84,7 +84,8 @@ NEEDS: dict[str, dict[str, str]] = {
     },
     "A plugin's compiler": {
         "": "ops.aten.add.Tensor._op_dk",
-        "._C": "_DisableAutocast _should_allow_numbers_as_tensors",
+        "._C": "_DisableAutocast _should_allow_numbers_as_tensors _only_lift_cpu_tensors "
+        "_set_only_lift_cpu_tensors",
         "._ops": "HigherOrderOperator",
         ".utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
     },

@@ -273,6 +273,9 @@ def with_a_branch(x):
     [
         with_a_constant,
         with_a_branch,
+        # Their decompositions make tensors from Python's numbers.
+        lambda x: x * torch.searchsorted(x.detach()[0].sort().values * 0 + 1, 2.0),
+        lambda x: x * torch.nonzero_static(x > -9, size=3)[:, 1],
         lambda x: (x[:0].exp().sum(0) + x, x[:0] * 2, torch.cat([x[:0], x])),
         lambda x: torch.complex(x, x.exp()).conj().abs(),
         lambda x: x.exp().view(torch.int32).bitwise_and(1 << 30) * x,

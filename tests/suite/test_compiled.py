@@ -11,6 +11,12 @@ def test_a_sound_compiler_passes(suite):
     assert "quick run of its compiler" in output
 
 
+def test_hidden_writes_and_constants_are_not_lost(suite):
+    subjects = ["--op", "nn.functional.batch_norm", "nonzero_static", "--dtype", "float32"]
+    status, output, _ = suite("graphed", "--compiled", *subjects, "--check", "forward")
+    assert status == 0, output
+
+
 def test_a_miscompiled_operator_is_named_though_its_kernel_passes(suite):
     assert suite("miscompiled", *SUBJECTS)[0] == 0
     status, output, report = suite("miscompiled", "--compiled", *SUBJECTS)

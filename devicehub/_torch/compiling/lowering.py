@@ -132,10 +132,13 @@ def _without_memory() -> Iterator[None]:
         torch._C._DisableAutocast(),
         torch.no_grad(),
     ):
-        before = _bridge.set_shapes_only(True)
+        before, lifted = _bridge.set_shapes_only(True), torch._C._only_lift_cpu_tensors()
+        # Otherwise torch.tensor() would upload its values where no mode sees it.
+        torch._C._set_only_lift_cpu_tensors(True)
         try:
             yield
         finally:
+            torch._C._set_only_lift_cpu_tensors(lifted)
             _bridge.set_shapes_only(before)
 
 
@@ -150,6 +153,12 @@ def draws(op: Any, arguments: Arguments) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout_p") != 0
 
 
+def updates_statistics(op: Any, arguments: Arguments) -> bool:
+    """Whether the call writes to arguments, although its schema does not say so."""
+    hides = op.name() in ("aten::native_batch_norm", "aten::batch_norm_update_stats")
+    return hides and arguments["running_mean"] is not None and arguments.get("training", True)
+
+
 def depends_on_memory(op: Any) -> bool:
     return bool(op.name().removeprefix("aten::").startswith(ON_MEMORY))
 
@@ -157,6 +166,8 @@ def depends_on_memory(op: Any) -> bool:
 def computes_new_tensors(op: Any, args: Any, kwargs: Arguments) -> bool:
     """Whether it is a functional call on the device, and so could be a node of a program."""
     if op._schema.is_mutable or op.is_view or op in programs.RESHAPES or depends_on_memory(op):
+        return False
+    if updates_statistics(op, by_name(op, args, kwargs)):
         return False
     gives_tensors = all("Tensor" in str(each.type) for each in op._schema.returns)
     on_device = any(map(_is_on_device, tree_leaves((args, kwargs))))
@@ -237,7 +248,7 @@ class _Lowering(UntracedMode):
                 arguments[name] = torch.scalar_tensor(arguments[name], dtype=dtype, device="cpu")
         if (filled := self.fill(op, arguments)) is not None:
             return filled
-        if op.taken:
+        if op.taken and not updates_statistics(op.op, arguments):
             return self.take(op, arguments)
         routes = [self.decompose, self.as_functional, self.as_composite]
         if op.functional and op.functional.taken:

@@ -42,10 +42,10 @@ def _results(node: fx.Node) -> list[Any]:
 def _device(node: fx.Node) -> torch.device | None:
     """The one card that an operator works on, if its tensors are all plain."""
     op = node.target
-    if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable or OUTSIDE in node.meta:
+    if not isinstance(op, torch._ops.OpOverload) or OUTSIDE in node.meta:
         return None
     values: list[Any] = [*_results(node), *(each.meta.get("val") for each in node.all_input_nodes)]
-    if lowering.depends_on_memory(op):
+    if lowering.depends_on_memory(op) or _may_write(node):
         return None
     devices = {each.device if _is_plain(each) else None for each in values}
     return devices.pop() if len(devices) == 1 and _results(node) else None
@@ -240,5 +240,6 @@ def _kind(node: fx.Node) -> Any:
 
 def _may_write(node: fx.Node) -> bool:
     if isinstance(node.target, torch._ops.OpOverload):
-        return bool(node.target._schema.is_mutable)
+        arguments = lowering.by_name(node.target, node.args, dict(node.kwargs))
+        return node.target._schema.is_mutable or lowering.updates_statistics(node.target, arguments)
     return node.op == "output" or isinstance(node.target, torch._ops.HigherOrderOperator)
