@@ -113,13 +113,12 @@ def test_tensors_on_the_cpu_and_empty_ones_are_left_alone(device):
 def test_the_oldest_cann_casts_weights_one_by_one():
     code = """
     from fusion.checking import free, fused
-    from fusion.test_combinations import test_autocast
-    test_autocast(None)
+    from fusion import test_combinations, test_products
+    test_combinations.test_autocast(None)
+    test_products.test_autocast_casts_an_input_once_and_the_weights_together()
     def block(x, y, weight):
         return torch.nn.functional.layer_norm(x + y, [8], weight, weight)
     assert "npu_add_layer_norm" in fused(block, free(2, 8), free(2, 8, seed=1), free(8))
-    halves = torch.ops.npu._casts([torch.ones(2).npu(), torch.ones(3).npu()], torch.half)
-    assert torch.cat(halves).tolist() == [1] * 5
     """
     called = names(trace_of(code, cann="8.5"))
     assert "aclnnGroupedMatmulV5" in called
