@@ -118,3 +118,9 @@ def test_numbers_that_change_need_no_wide_dtype(device, graphed):
     for step in (2, 3):
         numbers = step, 0.1 * step, torch.tensor(step + 0.5, dtype=torch.float64)
         assert_close(compiled(x.to(device), *numbers).cpu(), function(x, *numbers))
+
+
+def test_the_fallback_names_the_kernel_that_declined_inside_a_decomposition(device):
+    x = torch.ones(2, dtype=torch.float64).to(device)
+    with pytest.raises(RuntimeError, match=r"needs aten::\S+ \(its kernel declined: .* float64\)"):
+        x.relu()
