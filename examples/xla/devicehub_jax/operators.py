@@ -72,6 +72,13 @@ def lerp(start: Array, end: Array, weight: Any) -> Array:
     return jnp.where(abs(weight) < 0.5, start + weight * gap, end - gap * (1 - weight))
 
 
+def saturating(near_zero: Callable[..., Array], gap: Callable[..., Array]) -> Callable[..., Array]:
+    """XLA's tanh and erf are several roundings off near 1, where callers subtract them from 1."""
+    return pointwise(
+        lambda x: jnp.where(abs(x) < 1, near_zero(x), jnp.copysign(1 - gap(abs(x)), x)), "f"
+    )
+
+
 def arange(call: Call, start: Any, end: Any, step: Any, **_: Any) -> Array:
     working = np.dtype(np.int64 if call.dtype.kind in "iu" else np.float64)
     return lax.iota(working, call.out.shape[0]) * cast(step, working) + cast(start, working)
@@ -176,7 +183,7 @@ def convolution_backward(call: Call, grad: Array, x: Array, weight: Array, *rest
 
 
 CLIPPED: dict[str, Any] = {"mode": "clip", "wrap_negative_indices": False}
-FUNCTIONS = ["sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "erfc"]
+FUNCTIONS = ["sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "erfc"]
 TABLE: dict[str, Callable[..., Any]] = {
     "view": lambda call, x, shape: lax.reshape(x, call.out.shape),
     "view.dtype": lambda call, x, dtype: x.view(call.dtype),
@@ -214,6 +221,8 @@ TABLE: dict[str, Callable[..., Any]] = {
     "lt.Tensor": pointwise(jnp.less, "biuf"),
     "le.Tensor": pointwise(jnp.less_equal, "biuf"),
     **{name: pointwise(getattr(lax, name), "f") for name in FUNCTIONS},
+    "tanh": saturating(lax.tanh, lambda x: 2 / (lax.exp(2 * x) + 1)),
+    "erf": saturating(lax.erf, lax.erfc),
     "where.self": lambda call, condition, a, b: jnp.where(condition, a, b),
     "mm": matmul,
     "bmm": matmul,
