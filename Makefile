@@ -32,12 +32,13 @@ test: build | .witness
 # Too long for CI, which runs a part of each.
 architectures: build
 	$(VENV)/bin/python tests/architectures/sweep.py
+	$(VENV)/bin/python tests/architectures/sweep.py --compile
 
 mutations: build
 	OMP_NUM_THREADS=1 $(VENV)/bin/python tests/mutation/measure.py
 
 modes: build
-	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest --everything tests/modes
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest --everything tests/modes tests/compiler tests/fusion
 
 releases: build | .witness
 	for release in 8.5 9.0; do \
