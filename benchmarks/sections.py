@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -277,6 +279,26 @@ def parity_tool(run: Run) -> Iterator[Table]:
     yield [("distilgpt2 on cpu_ref", "Figure"), *figures.items()]
 
 
+def jax_device(run: Run) -> Iterator[Table]:
+    with tempfile.TemporaryDirectory() as folder:
+        source = shutil.copytree(ROOT / "examples" / "xla", f"{folder}/source")
+        _python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "-t", folder, source)
+        variables = {"PYTHONPATH": folder, "XDG_CACHE_HOME": folder, "JAX_PLATFORMS": "cpu"}
+        command = [sys.executable, "-m", "benchmarks.xla_step"]
+        times = json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | variables))
+    yield [
+        ("A training step", "Seconds for the first", "Milliseconds for a later one"),
+        *((name, first, later * 1e3) for name, (first, later) in times.items()),
+    ]
+    cpu, eager, compiled, by_hand = (later for _, later in times.values())
+    yield [
+        ("A later step on `jax`", "Ratio", "Goal"),
+        at_most(1.25, "Eager, over torch's CPU", eager / cpu),
+        at_most(1, "Compiled, over torch's CPU", compiled / cpu),
+        at_most(1.25, "Compiled, over the step written by hand", compiled / by_hand),
+    ]
+
+
 SECTIONS = {
     section.__name__: section
     for section in (
@@ -287,5 +309,6 @@ SECTIONS = {
         real_kernels,
         collectives,
         parity_tool,
+        jax_device,
     )
 }

@@ -1,12 +1,11 @@
 """Times a training step of a small GPT on one core: on torch's CPU, on ``jax``, and in plain JAX.
 
-Usage: pip install ./examples/xla; JAX_PLATFORMS=cpu python -m benchmarks.xla_step
-
 All sides start from the same weights and get the same batches, so their losses must agree.
 """
 
 import copy
 import functools
+import json
 import os
 import statistics
 import time
@@ -117,8 +116,8 @@ def in_jax(model: nn.Module) -> Step:
     return step
 
 
-def compare(steps: dict[str, Step]) -> None:
-    """The sides take turns, so that a busy machine slows them alike."""
+def compare(steps: dict[str, Step]) -> dict[str, tuple[float, float]]:
+    """Seconds for the first step and for a later one. The sides take turns."""
     seconds: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(WARM_UP + STEPS):
         tokens, losses = torch.randint(WORDS, (BATCH, TOKENS + 1)), {}
@@ -128,25 +127,22 @@ def compare(steps: dict[str, Step]) -> None:
             seconds[name].append(time.process_time() - start)
         if max(losses.values()) - min(losses.values()) > 1e-3:
             raise SystemExit(f"The losses differ: {losses}")
-    print(f"{'CPU time':20}{'first step':>12}{'later, median':>16}")
-    for name, (first, *_) in seconds.items():
-        later = statistics.median(seconds[name][WARM_UP:])
-        print(f"{name:20}{first:10.2f} s{later * 1e3:13.1f} ms")
+    return {name: (each[0], statistics.median(each[WARM_UP:])) for name, each in seconds.items()}
 
 
-def sides() -> tuple[nn.Module, dict[str, Step]]:
+def sides() -> dict[str, Step]:
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     torch.set_num_threads(1)
     devicehub.use("jax", fallback="error")
     torch.manual_seed(0)
     model = gpt()
-    return model, {
+    return {
         "torch's CPU": in_torch(model, "cpu"),
-        "jax, eager": in_torch(model, "jax"),
-        "jax, compiled": in_torch(model, "jax", compiled=True),
-        "jax.jit by hand": in_jax(model),
+        "`jax`, eager": in_torch(model, "jax"),
+        "`jax`, compiled": in_torch(model, "jax", compiled=True),
+        "The step written by hand under `jax.jit`": in_jax(model),
     }
 
 
 if __name__ == "__main__":
-    compare(sides()[1])
+    print(json.dumps(compare(sides())))
