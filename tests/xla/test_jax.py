@@ -130,6 +130,12 @@ def test_views_faults_and_leaks(env):
             each.add_(1).add_(1)
         assert [each.tolist() for each in (ones, *copies)] == [[3] * 4] * 4
 
+        # Its running count is a chain of updates, each of which reads the one before.
+        bins, source = torch.tensor([0, 1, 1, 0, 1, 4, 2, 0, 0, 4]), torch.rand(5, 10)
+        x = torch.zeros(5, 5, device=device)
+        result = x.index_reduce(1, bins.to(device), source.to(device), "amax")
+        assert result.cpu().equal(x.cpu().index_reduce(1, bins, source, "amax"))
+
         del x, result, ones, copies, each
         gc.collect(), torch.accelerator.synchronize()
         assert not [array for array in jax.live_arrays() if array.ndim]

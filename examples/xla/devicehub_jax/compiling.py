@@ -44,6 +44,10 @@ def cache_on_disk() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def is_shared(node: torch.fx.Node) -> bool:
+    return len(node.users) > 1 or (getattr(node.target, "is_view", 0) and is_shared(node.args[0]))
+
+
 def evaluate(graph: torch.fx.Graph, status: jax.Array, *inputs: Any) -> list[jax.Array]:
     *nodes, output = graph.nodes
     values, faults = dict(zip(nodes, inputs, strict=False)), [status]
@@ -53,7 +57,8 @@ def evaluate(graph: torch.fx.Graph, status: jax.Array, *inputs: Any) -> list[jax
         if node.target is operator.getitem:
             result = args[0][args[1]]
         else:
-            result = OPERATORS[node.target.name()](Call(out, faults), *args, **kwargs)
+            call = Call(out, faults, any(map(is_shared, node.all_input_nodes[:1])))
+            result = OPERATORS[node.target.name()](call, *args, **kwargs)
         values[node] = cast(result, dtype_of(out.dtype)) if hasattr(out, "dtype") else result
     return [functools.reduce(operator.or_, faults), *map(values.__getitem__, output.args[0])]
 

@@ -20,6 +20,8 @@ class Call(NamedTuple):
     #: The result's shape and dtype, or several such. The result is cast to that dtype.
     out: Any
     faults: list[Array]
+    #: Whether another call reads the first operand too.
+    shared: bool
 
     @property
     def dtype(self) -> np.dtype:
@@ -116,6 +118,13 @@ def sort(call: Call, x: Array, *, stable: bool, dim: int, descending: bool) -> t
     return jnp.take_along_axis(rows, order, dim).reshape(x.shape), order.reshape(x.shape)
 
 
+def slice_scatter(call: Call, x: Array, part: Array, dim: int, start: int, *_: int) -> Array:
+    if call.shared:  # XLA's CPU can fuse a read into an update in place, which then overtakes it
+        before, _old, after = jnp.split(x, [start, start + part.shape[dim]], dim)
+        return lax.concatenate([before, part, after], dim)
+    return lax.dynamic_update_slice_in_dim(x, part, start, dim, allow_negative_indices=False)
+
+
 def checked(call: Call, index: Array, size: int) -> Array:
     call.fail_if((index < 0) | (index >= size), INDEX)
     return index
@@ -190,9 +199,7 @@ TABLE: dict[str, Callable[..., Any]] = {
     "permute": lambda call, x, order: lax.transpose(x, [dim % x.ndim for dim in order]),
     "expand": lambda call, x, *_, **__: jnp.broadcast_to(x, call.out.shape),
     "slice.Tensor": lambda call, x, dim, start, end, step: lax.slice_in_dim(x, start, end, 1, dim),
-    "slice_scatter": lambda call, x, part, dim, start, *_: lax.dynamic_update_slice_in_dim(
-        x, part, start, dim, allow_negative_indices=False
-    ),
+    "slice_scatter": slice_scatter,
     "_to_copy": lambda call, x, **_: x,
     "full": lambda call, shape, number, **_: lax.broadcast(cast(number, call.dtype), shape),
     "arange.start_step": arange,

@@ -70,8 +70,7 @@ class Stream:
         pass
 
     def idle(self) -> bool:
-        status = statuses.get(self.card)
-        return status is None or status.is_ready()
+        return (status := statuses.get(self.card)) is None or status.is_ready()
 
 
 @dataclass
