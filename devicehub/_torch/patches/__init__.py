@@ -10,8 +10,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from devicehub._torch import compiling, imports, private
-from devicehub._torch.compiling import tracing
+from devicehub._torch import imports, private
+from devicehub._torch.compiling import default_backend, tracing
 from devicehub._torch.patches import (
     addresses,
     attention,
@@ -97,8 +97,8 @@ PATCHES: dict[str, tuple[Disable, dict[str, Patch]]] = {
     "Dynamo's device interface": (_leave_to_torch, {"torch._dynamo": tracing.register_interface}),
     "Tracing streams": (_leave_to_torch, {"torch._dynamo": tracing.trace_streams}),
     "torch.compile": (
-        compiling.disable,
-        {"torch": compiling.install, "torch._prims.rng_prims": device_names.recompute_random},
+        default_backend.disable,
+        {"torch": default_backend.install, "torch._prims.rng_prims": device_names.recompute_random},
     ),
 }
 
