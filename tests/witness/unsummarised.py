@@ -47,7 +47,10 @@ MOST_DIMENSIONS = {
         "blockTableOptional": 2,
         "queryRopeOptional": 4,
         "keyRopeOptional": 5,
-    }
+        "keyAntiquantScaleOptional": 4,
+        "valueAntiquantScaleOptional": 4,
+    },
+    "aclnnMoeInitRoutingV3": {"expandedXOut": 3},  # with a capacity for each expert
 }
 
 
@@ -67,4 +70,6 @@ def entry(release, parameters):
 def completed(summary):
     for name, ranks in MOST_DIMENSIONS.items():
         summary[name]["max_dims"] |= ranks
+    # Its document repeats the row above. The operator's definition takes only these.
+    summary["aclnnDynamicQuantV2"]["dtypes"]["groupIndexOptional"] = ["INT32"]
     return {f"aclnn{name}": entry(*row) for name, row in OPERATORS.items()} | summary
