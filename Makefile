@@ -26,8 +26,9 @@ demo: build
 	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@.partial torch-npu==2.13.0
 	mv $@.partial $@
 
+# By default the files with the fewest tests come last, and those are the slowest.
 test: build | .witness
-	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # Too long for CI, which runs a part of each.
 architectures: build
