@@ -8,17 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from devicehub._torch.compiling import programs
+from devicehub._torch.compiling import lowering, programs
+from devicehub._torch.device_module import cards
 from devicehub._torch.modes import UntracedMode
 from devicehub.plugin import Declined
 
 
 def run_compiled(function: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
     """``function`` must not write to its arguments. It may raise ``Declined``."""
-    # These load the bridge, which cannot be in one process with Huawei's torch_npu.
-    from devicehub._torch.compiling import lowering
-    from devicehub._torch.device_module import cards
-
     leaves, outline = tree_flatten((args, kwargs))
     places = [i for i, each in enumerate(leaves) if isinstance(each, Tensor) and not each.is_cpu]
     inputs = [leaves[place] for place in places] or [torch.empty(0, device=device)]

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from devicehub._torch.compiled_calls import run_compiled
 from devicehub._torch.compiling import programs
 from devicehub.parity.calls.blame import StandardFor
 from devicehub.parity.calls.call import Call, Effects, capture, observed
@@ -166,6 +165,9 @@ def _ending_in(graph: fx.Graph, results: list[fx.Node]) -> fx.Graph:
 
 
 def _compiled(function: Callable[..., Any], device: torch.device, args: Any, kwargs: Any) -> Any:
+    # It loads the bridge, which cannot be in one process with Huawei's torch_npu.
+    from devicehub._torch.compiled_calls import run_compiled
+
     with observed():
         result = run_compiled(function, device, args, kwargs)
     wait_for(device)
