@@ -50,7 +50,8 @@ MOST_DIMENSIONS = {
         "keyAntiquantScaleOptional": 4,
         "valueAntiquantScaleOptional": 4,
     },
-    "aclnnMoeInitRoutingV3": {"expandedXOut": 3},  # with a capacity for each expert
+    # As torch_npu passes it with a capacity for each expert. An older CANN refuses that mode.
+    "aclnnMoeInitRoutingV3": {"expandedXOut": 3},
 }
 
 
