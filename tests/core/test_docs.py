@@ -142,5 +142,5 @@ def test_the_readme_repeats_the_figures_of_the_pages():
     assert sorted(re.findall(r"\b\d\d+\b(?!\.\d)", counts)) == sorted(
         re.findall(r"\b\d+\b", coverage)
     )
-    cells = re.findall(r"\| [\d.]+ \|", ratios)
+    cells = re.findall(r"\| [\d.*]+ \|", ratios)
     assert cells and all(cell in TEXTS["performance"] for cell in cells)
