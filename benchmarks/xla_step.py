@@ -18,28 +18,14 @@ import torch
 from torch import Tensor, nn
 
 import devicehub
+from benchmarks.parity import HEADS, WIDTH, WORDS, Block
 
-WIDTH, HEADS, WORDS, LAYERS, BATCH, TOKENS = 256, 4, 256, 2, 16, 32
+LAYERS, BATCH, TOKENS = 2, 16, 32
 RATE, BETAS, EPS, DECAY = 1e-3, (0.9, 0.999), 1e-8, 0.01
 WARM_UP, STEPS = 4, 30
 
 #: From a batch on the host, of one token more than the model reads, to the loss.
 Step = Callable[[Tensor], float]
-
-
-class Block(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.attend = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
-        self.mix = nn.Linear(WIDTH, WIDTH)
-        hidden = nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
-        self.feed = nn.Sequential(nn.LayerNorm(WIDTH), *hidden)
-
-    def forward(self, x: Tensor) -> Tensor:
-        parts = self.attend(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        mixed = nn.functional.scaled_dot_product_attention(*parts.unbind(), is_causal=True)
-        x = x + self.mix(mixed.transpose(1, 2).flatten(2))
-        return x + self.feed(x)
 
 
 def gpt() -> nn.Module:
