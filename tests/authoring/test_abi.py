@@ -15,11 +15,11 @@ LAYOUT = """
 dh_table=32 size=0 abi_version=8 context=16 message=24
 dh_card_info=144 size=0 name=8 total_memory=136
 dh_card_properties=544 size=0 uuid=8 count=24 names=32 values=288
-dh_device_api=216 table=0 count=32 describe=40 start=48 shutdown=56 stream_create=64
+dh_device_api=224 table=0 count=32 describe=40 start=48 shutdown=56 stream_create=64
     stream_synchronize=72 stream_query=80 stream_wait=88 event_create=96 event_destroy=104
     event_record=112 event_synchronize=120 event_query=128 event_elapsed=136 capture_begin=144
     capture_end=152 graph_launch=160 graph_destroy=168 properties=176 priority_range=184
-    stream_create_with_priority=192 event_create_shared=200 event_open_shared=208
+    stream_create_with_priority=192 event_create_shared=200 event_open_shared=208 stream_exposed=216
 dh_allocator_api=120 table=0 host_addressable=32 padding=36 allocate=40 free=48 copy=56
     copy_between_cards=64 allocate_pinned=72 free_pinned=80 free_memory=88 share=96 open_shared=104
     close_shared=112
@@ -42,7 +42,7 @@ dh_collectives_api=136 table=0 invitation_bytes=32 invite=40 join=48 leave=56 ch
     all_gather=80 exchange=88 all_reduce=96 reduce=104 reduce_scatter=112 all_to_all=120 name=128
 """
 CONSTANTS = """
-DH_ABI_MAJOR=1 DH_ABI_MINOR=2 DH_ABI_VERSION=0x20001 DH_MAX_PROPERTIES=32 DH_KEY_BYTES=128
+DH_ABI_MAJOR=1 DH_ABI_MINOR=3 DH_ABI_VERSION=0x30001 DH_MAX_PROPERTIES=32 DH_KEY_BYTES=128
 DH_OK=0 DH_DECLINED=1 DH_NOT_READY=2 DH_OUT_OF_MEMORY=3 DH_FAILED=4 DH_TO_DEVICE=0
 DH_TO_HOST=1 DH_ON_DEVICE=2 DH_UINT8=0 DH_INT8=1 DH_INT16=2 DH_INT32=3 DH_INT64=4 DH_FLOAT16=5
 DH_FLOAT32=6 DH_FLOAT64=7 DH_COMPLEX32=8 DH_COMPLEX64=9 DH_COMPLEX128=10 DH_BOOL=11 DH_BFLOAT16=15
@@ -132,7 +132,7 @@ def test_a_struct_or_version_that_cannot_work_is_refused(run_with_plugin):
         ),
         ({"dh_kernel": 60}, 1, "size is 60"),
         ({"dh_device_api": 8}, 1, "size is 8"),
-        ({}, 1 | 999 << 16, r"ABI version 1\.999, and this .* 1\.2; upgrade devicehub"),
+        ({}, 1 | 999 << 16, r"ABI version 1\.999, and this .* 1\.3; upgrade devicehub"),
         ({}, 0, r"ABI version 0\.0, and this .* 1\.2; rebuild"),
     ]
     code = f"""

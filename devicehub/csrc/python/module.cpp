@@ -66,7 +66,7 @@ void bind_cards(py::module_& module) {
 
 void bind_streams(py::module_& module) {
   module.def("stream_handle", [](c10::Stream stream) {
-    return reinterpret_cast<uintptr_t>(Stream::from(stream).handle());
+    return reinterpret_cast<uintptr_t>(Stream::from(stream).exposed_handle());
   });
   module.def("stream_with_handle", [](int card, uintptr_t handle, bool external) {
     const bool may_be_new = external && backend.asynchronous() && !is_python(backend.device.table);

@@ -14,6 +14,7 @@ struct Slot {
   dh_stream handle;
   int priority;
   bool external;
+  std::once_flag exposed;
   std::atomic<Capture*> capture;
   // A wait reports the failures of its own stream only. So each stream keeps the latest mark of
   // every other that it has waited for, directly or not, until the host has waited for it too.
@@ -141,6 +142,7 @@ Stream Stream::with_handle(int card, dh_stream handle, bool may_be_new) {
   slot.handle = handle;
   slot.external = true;
   slot.created = true;
+  Stream{card, index}.exposed_handle();
   return {card, index};
 }
 
@@ -176,6 +178,13 @@ dh_stream Stream::handle() const {
     slot.created = true;
   }
   return slot.handle;
+}
+
+dh_stream Stream::exposed_handle() const {
+  const dh_stream stream = handle();
+  if (const auto tell = backend.device.stream_exposed)
+    std::call_once(slots[card][index].exposed, tell, backend.device.table.context, card, stream);
+  return stream;
 }
 
 void Stream::synchronize() const {

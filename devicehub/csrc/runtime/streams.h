@@ -40,6 +40,8 @@ struct Stream {
 
   // Starts the card and creates the stream if need be.
   dh_stream handle() const;
+  // The same, for code that may add work without the core.
+  dh_stream exposed_handle() const;
   int priority() const;
   void synchronize() const;
   // Orders it after the work so far of the card's other streams, but for captured ones.

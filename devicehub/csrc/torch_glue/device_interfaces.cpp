@@ -124,7 +124,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 11
   void* getStreamNativeHandle(const c10::Stream stream) const override {
-    return Stream::from(stream).handle();
+    return Stream::from(stream).exposed_handle();
   }
 
   // Every dtype works, through the CPU if need be.

@@ -31,9 +31,9 @@ extern "C" {
  *
  * Minor version 1 added dh_call.modes and, with it, dh_tensor.storage_size. Version 2 added
  * properties, priorities, sharing between processes, dh_membership.settings and
- * dh_collectives_api.name. */
+ * dh_collectives_api.name. Version 3 added dh_device_api.stream_exposed. */
 #define DH_ABI_MAJOR 1
-#define DH_ABI_MINOR 2
+#define DH_ABI_MINOR 3
 #define DH_ABI_VERSION (DH_ABI_MAJOR | DH_ABI_MINOR << 16)
 
 typedef enum dh_status {
@@ -122,6 +122,9 @@ typedef struct dh_device_api {
    * and wait for it. It is never timed or captured. */
   dh_status (*event_create_shared)(void* context, int32_t card, dh_event* event, void* key);
   dh_status (*event_open_shared)(void* context, int32_t card, const void* key, dh_event* event);
+  /* Optional. Once for a stream, before other code is given its handle, or when it came from other
+   * code. That code may then add work itself, so the plugin must hold none of its own back. */
+  void (*stream_exposed)(void* context, int32_t card, dh_stream stream);
 } dh_device_api;
 
 /* ---- Allocator ---- */
