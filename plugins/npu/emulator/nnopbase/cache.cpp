@@ -8,6 +8,14 @@
 #include "runtime/api.h"
 
 namespace emulator {
+
+// Under CANN's own keys. The thread that launches a call need not be the one that planned it.
+struct LaunchRecords {
+  SpinLock lock;
+  std::list<uint64_t> recent;  // from the least to the most recently used
+  std::unordered_map<uint64_t, std::list<uint64_t>::iterator> places;
+};
+
 namespace {
 
 constexpr size_t kMostPlans = 10000;
@@ -23,9 +31,7 @@ struct Cache {
   uint64_t key = 0;  // as announced; 0 for a call that is not to be kept
   std::vector<void*> addresses;
   std::unordered_map<uint64_t, Plan> plans;
-  // CANN's own keys, from the least to the most recently used.
-  std::list<uint64_t> recent;
-  std::unordered_map<uint64_t, std::list<uint64_t>::iterator> records;
+  std::shared_ptr<LaunchRecords> records = std::make_shared<LaunchRecords>();
 };
 
 thread_local Cache cache;
@@ -103,7 +109,9 @@ bool lookUp(Executor& executor, const Word* words) {
   hash.add(reinterpret_cast<uint64_t>(&op)), hash.add(executor.deterministic);
   for (size_t i = 0; i < op.parameters.size(); ++i) hash.add(op.parameters[i].kind, words[i]);
   executor.key = hash.value();
-  const bool found = cache.records.contains(executor.key);
+  executor.records = cache.records;
+  const std::lock_guard guard(cache.records->lock);
+  const bool found = cache.records->places.contains(executor.key);
   executor.from_cache = found && !op.limits.isGenerated();
   return found;
 }
@@ -120,12 +128,14 @@ void keepUnderAnnouncedKey(const Executor& executor) {
 
 void keepUnderOwnKey(const Executor& executor) {
   if (!executor.key || executor.runs_once || !settings.cache) return;
-  const auto [record, is_new] = cache.records.try_emplace(executor.key);
-  if (!is_new) return cache.recent.splice(cache.recent.end(), cache.recent, record->second);
-  record->second = cache.recent.insert(cache.recent.end(), executor.key);
-  if (cache.recent.size() <= kMostPlans) return;
-  cache.records.erase(cache.recent.front());
-  cache.recent.pop_front();
+  auto& [lock, recent, places] = *executor.records;
+  const std::lock_guard guard(lock);
+  const auto [place, is_new] = places.try_emplace(executor.key);
+  if (!is_new) return recent.splice(recent.end(), recent, place->second);
+  place->second = recent.insert(recent.end(), executor.key);
+  if (recent.size() <= kMostPlans) return;
+  places.erase(recent.front());
+  recent.pop_front();
 }
 
 ACL_API bool CanUsePTACache(const char* /*name*/) { return settings.cache; }

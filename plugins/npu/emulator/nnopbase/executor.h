@@ -16,6 +16,8 @@ struct Binding {
   uint16_t parameter, member;
 };
 
+struct LaunchRecords;
+
 struct Executor : Handle<Executor> {
   static constexpr const char* kName = "aclOpExecutor";
   const Operator* op;
@@ -28,6 +30,7 @@ struct Executor : Handle<Executor> {
   bool deterministic;  // the system option, as phase one found it
   // Of its launch record. With none, each launch builds the kernel's arguments anew.
   uint64_t key;
+  std::shared_ptr<LaunchRecords> records;  // of the thread that ran phase one
 
   static Executor* make(const Operator& op, std::shared_ptr<const Call> call);
   uint64_t workspace() const { return call ? call->workspace : 0; }
