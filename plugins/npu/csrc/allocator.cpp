@@ -72,14 +72,17 @@ acl::CopyKind copy_kind(dh_direction direction) {
 
 dh_status copy(void*, int32_t card, void* to, const void* from, size_t bytes,
                dh_direction direction, dh_stream stream, int32_t blocking) {
-  return on_card(card, [&] {
-    if (bytes == 0) return;
-    if (!blocking) {
-      check(runtime->aclrtMemcpyAsync(to, bytes, from, bytes, copy_kind(direction), stream),
-            "aclrtMemcpyAsync");
-      return;
-    }
-    check(runtime->aclrtSynchronizeStream(stream), "aclrtSynchronizeStream");
+  if (bytes == 0) return DH_OK;
+  const auto start = [=] {
+    check(runtime->aclrtMemcpyAsync(to, bytes, from, bytes, copy_kind(direction), stream),
+          "aclrtMemcpyAsync");
+  };
+  if (!blocking && direction == DH_ON_DEVICE)
+    return on_card_at_once(card,
+                           [&] { launch_queue.in_order({"aten::copy_", card, stream}, start); });
+  if (!blocking) return on_card(card, start);
+  return guarded([&] {
+    synchronize(card, stream);
     check(runtime->aclrtMemcpy(to, bytes, from, bytes, copy_kind(direction)), "aclrtMemcpy");
   });
 }
@@ -99,7 +102,7 @@ void enable_peer_access(int32_t card, int32_t peer) {
 
 dh_status copy_between_cards(void*, int32_t to_card, void* to, int32_t from_card, const void* from,
                              size_t bytes) {
-  return guarded([&] {
+  return on_card(from_card, [&] {
     enable_peer_access(to_card, from_card);
     enable_peer_access(from_card, to_card);
     use_card(from_card);

@@ -112,6 +112,7 @@ dh_status start(void*, int32_t card) {
 
 // A failure here has nobody to tell, and must not keep the rest from being released.
 void shutdown(void*) {
+  launch_queue.pause();
   std::lock_guard lock(cards_mutex);
   for (int32_t card = 0; card < kMaxCards; ++card) {
     if (!cards[card].context) continue;
@@ -148,13 +149,13 @@ dh_status stream_create(void* context, int32_t card, dh_stream* stream) {
 }
 
 dh_status stream_synchronize(void*, int32_t card, dh_stream stream) {
-  return on_card(card,
-                 [&] { check(runtime->aclrtSynchronizeStream(stream), "aclrtSynchronizeStream"); });
+  return guarded([&] { synchronize(card, stream); });
 }
 
 dh_status stream_query(void*, int32_t card, dh_stream stream) {
+  if (!launch_queue.try_flush()) return DH_NOT_READY;
   acl::StreamStatus progress{};
-  dh_status status = on_card(
+  dh_status status = on_card_at_once(
       card, [&] { check(runtime->aclrtStreamQuery(stream, &progress), "aclrtStreamQuery"); });
   return status == DH_OK && progress != acl::StreamStatus::kComplete ? DH_NOT_READY : status;
 }
@@ -166,7 +167,7 @@ dh_status stream_wait(void*, int32_t card, dh_stream stream, dh_event event) {
 
 dh_status event_create(void*, int32_t card, int32_t timing, dh_event* event) {
   uint32_t flags = acl::kEventSync | (timing ? acl::kEventTimeLine : 0);
-  return on_card(card, [&] {
+  return on_card_at_once(card, [&] {
     check(runtime->aclrtCreateEventExWithFlag(event, flags), "aclrtCreateEventExWithFlag");
   });
 }
@@ -193,11 +194,13 @@ dh_status event_open_shared(void*, int32_t card, const void* key, dh_event* even
 }
 
 void event_destroy(void*, int32_t card, dh_event event) {
-  on_card(card, [&] { check(runtime->aclrtDestroyEvent(event), "aclrtDestroyEvent"); });
+  launch_queue.note_recording(event, nullptr);
+  on_card_at_once(card, [&] { check(runtime->aclrtDestroyEvent(event), "aclrtDestroyEvent"); });
 }
 
 dh_status event_record(void*, int32_t card, dh_event event, dh_stream stream) {
   return on_card(card, [&] {
+    launch_queue.note_recording(event, stream);
     // A profile records events around each kernel, and an update takes none. Once the stream is
     // idle, CANN's default stream, which the plugin leaves unused, marks the same point.
     if (stream == updating_stream) [[unlikely]] {
@@ -209,13 +212,15 @@ dh_status event_record(void*, int32_t card, dh_event event, dh_stream stream) {
 }
 
 dh_status event_synchronize(void*, int32_t card, dh_event event) {
-  return on_card(card,
-                 [&] { check(runtime->aclrtSynchronizeEvent(event), "aclrtSynchronizeEvent"); });
+  return on_card_at_once(card, [&] {
+    check(runtime->aclrtSynchronizeEvent(event), "aclrtSynchronizeEvent");
+    launch_queue.raise_failure(event);
+  });
 }
 
 dh_status event_query(void*, int32_t card, dh_event event) {
   acl::EventStatus progress{};
-  dh_status status = on_card(card, [&] {
+  dh_status status = on_card_at_once(card, [&] {
     check(runtime->aclrtQueryEventStatus(event, &progress), "aclrtQueryEventStatus");
   });
   return status == DH_OK && progress != acl::EventStatus::kComplete ? DH_NOT_READY : status;
@@ -229,18 +234,27 @@ dh_status event_elapsed(void*, int32_t card, dh_event start, dh_event end, doubl
   });
 }
 
-// Relaxed, because the core may allocate and other threads may copy meanwhile.
+// Relaxed, because the core may allocate and other threads may copy meanwhile. No launch is queued
+// during a capture: one that failed later would be missing from the graph.
 dh_status capture_begin(void*, int32_t card, dh_stream stream) {
-  return on_card(card, [&] {
+  launch_queue.pause();
+  const dh_status status = on_card(card, [&] {
     check(runtime->aclmdlRICaptureBegin(stream, acl::CaptureMode::kRelaxed),
           "aclmdlRICaptureBegin");
   });
+  if (status != DH_OK) launch_queue.resume();
+  return status;
 }
 
 dh_status capture_end(void*, int32_t card, dh_stream stream, dh_graph* graph) {
-  return on_card(card,
-                 [&] { check(runtime->aclmdlRICaptureEnd(stream, graph), "aclmdlRICaptureEnd"); });
+  const dh_status status = on_card(
+      card, [&] { check(runtime->aclmdlRICaptureEnd(stream, graph), "aclmdlRICaptureEnd"); });
+  launch_queue.resume();
+  return status;
 }
+
+// Its holder may launch at any time, and those launches would overtake queued ones.
+void stream_exposed(void*, int32_t, dh_stream) { launch_queue.pause(); }
 
 dh_status graph_launch(void*, int32_t card, dh_graph graph, dh_stream stream) {
   return on_card(
@@ -261,10 +275,19 @@ void use_card(int32_t card) {
   current_card = card;
 }
 
+void synchronize(int32_t card, acl::Stream stream) {
+  launch_queue.flush();
+  use_card(card);
+  check(runtime->aclrtSynchronizeStream(stream), "aclrtSynchronizeStream");
+  launch_queue.raise_failure(stream);
+}
+
 // CANN has the option twice: for the process, and for each card's context.
 void set_determinism(int32_t card, bool wanted) {
   if (wanted == deterministic && wanted == cards[card].deterministic) return;
   determinism_was_asked_for = true;
+  launch_queue.flush();
+  use_card(card);
   constexpr auto kOption = acl::SystemOption::kDeterministic;
   check(runtime->aclrtSetSysParamOpt(kOption, wanted), "aclrtSetSysParamOpt");
   deterministic = wanted;
@@ -301,6 +324,7 @@ NPU_EXPORT const dh_device_api devicehub_npu_device = {
     .stream_create_with_priority = stream_create_with_priority,
     .event_create_shared = event_create_shared,
     .event_open_shared = event_open_shared,
+    .stream_exposed = stream_exposed,
 };
 
 // Returns null, or why the driver shows no card.

@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "errors.h"
+#include "launch_queue.h"
 
 namespace npu {
 
@@ -19,13 +20,22 @@ inline std::atomic<bool> determinism_was_asked_for = false;
 void set_determinism(int32_t card, bool wanted);
 bool is_deterministic();
 
+// For calls that need not follow the launches that are still queued.
 template <class Body>
-dh_status on_card(int32_t card, Body&& body) noexcept {
+dh_status on_card_at_once(int32_t card, Body&& body) noexcept {
   return guarded([&] {
     use_card(card);
     body();
   });
 }
+
+template <class Body>
+dh_status on_card(int32_t card, Body&& body) noexcept {
+  launch_queue.flush();
+  return on_card_at_once(card, body);
+}
+
+void synchronize(int32_t card, acl::Stream stream);
 
 // As `check`, but declines where the chip or its driver lacks the feature.
 inline void check_supported(acl::Status code, const char* call) {

@@ -34,8 +34,8 @@ dh_status prepare(void*, const dh_kernel* entry, const dh_call* call, void** res
     // A kept program starts afresh, to hold no more memory than it needs.
     std::unique_ptr<Program> program(call->reused ? nullptr : spare_program.exchange(nullptr));
     if (!program) program = std::make_unique<Program>();
-    program->reset(*call);
     const auto& kernel = *static_cast<const Kernel*>(entry->data);
+    program->reset(*call, kernel.op);
     Plan plan(kernel, *call, *program);
     kernel.invoke(plan);
     *result = program.release();

@@ -11,6 +11,8 @@
 namespace npu {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 // What torch_npu adds to the generator's offset for one operator on an A2, whatever its size.
 constexpr uint64_t kRandomIncrement = 12;
 
@@ -111,7 +113,21 @@ void* address_in(void* const* addresses, int32_t slot) {
 
 }  // namespace
 
-void Program::reset(const dh_call& call) {
+struct Program::Launch {
+  const Operator* op;
+  decltype(Operator::Functions::launch) function;
+  acl::Executor* executor;
+  void* workspace;
+  uint64_t workspace_size;
+  acl::Stream stream;
+
+  void operator()() const {
+    check(function(workspace, workspace_size, executor, stream), op->name());
+  }
+};
+
+void Program::reset(const dh_call& call, const char* op) {
+  origin_ = {op};
   steps_.clear();
   bindings_.clear();
   words_.clear();
@@ -129,6 +145,8 @@ void Program::reset(const dh_call& call) {
 
 void Program::run(dh_launch& launch) {
   use_card(launch.card);
+  origin_.card = launch.card;
+  origin_.stream = launch.stream;
   if (deterministic_ || determinism_was_asked_for) [[unlikely]] {
     set_determinism(launch.card, deterministic_);
   }
@@ -146,9 +164,7 @@ void Program::run_steps(dh_launch& launch) {
   // Every step passes phase one before the first is launched, so a refusal has no side effect.
   uint64_t workspace_size = 0;
   for (Step& step : steps_) {
-    if (step.kept) [[likely]] {
-      rebind(step, addresses);
-    } else {
+    if (!step.kept) [[unlikely]] {
       make_executor(step, addresses, launch);
     }
     workspace_size = std::max(workspace_size, step.workspace_size);
@@ -158,12 +174,19 @@ void Program::run_steps(dh_launch& launch) {
 
   bool all_kept = true;
   for (Step& step : steps_) {
-    acl::Executor* executor = step.executor;
-    if (!step.kept) step.executor = nullptr;  // its launch frees it
     all_kept &= step.kept;
-    check(step.functions.launch(step.workspace_size ? workspace : nullptr, step.workspace_size,
-                                executor, launch.stream),
-          step.op->name());
+    const Launch call{step.op,
+                      step.functions.launch,
+                      step.executor,
+                      step.workspace_size ? workspace : nullptr,
+                      step.workspace_size,
+                      launch.stream};
+    if (step.kept) [[likely]] {
+      launch_kept(step, call, addresses);
+    } else {
+      step.executor = nullptr;  // its launch frees it
+      launch_queue.in_order(origin_, call);
+    }
   }
   if (!shrinks_.empty() || flag_slot_ != Tensor::kAbsent) read_results(launch, addresses);
   if (all_kept) return;
@@ -193,14 +216,29 @@ void* const* Program::allocate(dh_launch& launch) {
   return addresses_.data();
 }
 
-void Program::rebind(const Step& step, void* const* addresses) {
-  for (uint32_t index = step.first_binding; index < step.end_binding; ++index) {
-    Binding& binding = bindings_[index];
-    void* address = address_in(addresses, binding.tensor.slot);
-    if (address == binding.address) continue;
-    check(opbase->aclSetTensorAddr(step.executor, binding.flat_index, binding.handle, address),
-          "aclSetTensorAddr");
-    binding.address = address;
+// While the executor is kept, the addresses in its bindings belong to the thread that launches.
+void Program::launch_kept(const Step& step, const Launch& call, void* const* addresses) {
+  const std::span bindings(bindings_.data() + step.first_binding,
+                           bindings_.data() + step.end_binding);
+  const bool timed = launch_queue.wants_times();
+  const auto start = timed ? Clock::now() : Clock::time_point();
+  launch_queue.in_order(
+      origin_, bindings.size(),
+      [&](size_t index) { return address_in(addresses, bindings[index].tensor.slot); },
+      [call, bindings](auto address_at) {
+        for (size_t index = 0; index < bindings.size(); ++index) {
+          Binding& binding = bindings[index];
+          void* address = address_at(index);
+          if (address == binding.address) continue;
+          check(
+              opbase->aclSetTensorAddr(call.executor, binding.flat_index, binding.handle, address),
+              "aclSetTensorAddr");
+          binding.address = address;
+        }
+        call();
+      });
+  if (timed) [[unlikely]] {
+    launch_queue.add_time(Clock::now() - start);
   }
 }
 
@@ -292,7 +330,7 @@ void Program::run_phase_one(Step& step, bool bypass_cache) {
 }
 
 void Program::read_results(dh_launch& launch, void* const* addresses) {
-  check(runtime->aclrtSynchronizeStream(launch.stream), "aclrtSynchronizeStream");
+  synchronize(launch.card, launch.stream);
   for (auto [output, dtype, binding] : shrinks_) {
     int64_t* sizes = nullptr;
     uint64_t rank = 0;
@@ -312,16 +350,20 @@ void Program::read_results(dh_launch& launch, void* const* addresses) {
 
 void Program::release(Step& step) {
   if (!step.described) return;
+  if (step.kept) launch_queue.flush();
   if (step.executor && opbase->aclDestroyAclOpExecutor(step.executor) != acl::kSuccess) {
     forget_cann_message();
   }
-  Word* word = &words_[step.first_word];
-  for (Parameter parameter : step.op->prototype.parameters) {
-    if (is_descriptor(parameter) && word->handle) {
-      destroy_descriptor(parameter, std::exchange(word->handle, nullptr));
+  const auto parameters = step.op->prototype.parameters;
+  Word* words = &words_[step.first_word];
+  const auto take_handle = [&](size_t index) {
+    return is_descriptor(parameters[index]) ? std::exchange(words[index].handle, nullptr) : nullptr;
+  };
+  launch_queue.in_order(origin_, parameters.size(), take_handle, [parameters](auto handle_at) {
+    for (size_t index = 0; index < parameters.size(); ++index) {
+      if (void* handle = handle_at(index)) destroy_descriptor(parameters[index], handle);
     }
-    ++word;
-  }
+  });
   step.executor = nullptr;
   step.kept = step.described = false;
 }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "aclnn.h"
+#include "launch_queue.h"
 
 namespace npu {
 
@@ -14,7 +15,7 @@ class Program {
   ~Program() { release_descriptors(); }
 
   void run(dh_launch& launch);
-  void reset(const dh_call& call);
+  void reset(const dh_call& call, const char* op);
   void release_descriptors();
 
  private:
@@ -66,9 +67,11 @@ class Program {
     uint32_t binding;
   };
 
+  struct Launch;
+
   void run_steps(dh_launch& launch);
   void* const* allocate(dh_launch& launch);
-  void rebind(const Step& step, void* const* addresses);
+  void launch_kept(const Step& step, const Launch& call, void* const* addresses);
   void make_executor(Step& step, void* const* addresses, dh_launch& launch);
   void describe(Step& step, void* const* addresses, dh_launch& launch);
   void* describe_parameter(Parameter parameter, Extent extent, void* const* addresses);
@@ -76,6 +79,7 @@ class Program {
   void read_results(dh_launch& launch, void* const* addresses);
   void release(Step& step);
 
+  Origin origin_;  // of the latest run
   std::vector<Step> steps_;
   std::vector<Binding> bindings_;
   std::vector<Word> words_;

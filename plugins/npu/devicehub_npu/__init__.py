@@ -22,7 +22,7 @@ from devicehub.plugin import (
     VendorOperator,
     hookimpl,
 )
-from devicehub_npu import executors, library, runtime
+from devicehub_npu import executors, launch_thread, library, runtime
 from devicehub_npu.format_numbers import Format
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ def devicehub_configure(options: dict[str, Any]) -> None:
         )
     runtime.load(options.pop("emulate", None))
     executors.configure(options.pop("keep_executors", None))
+    launch_thread.configure()
 
 
 @hookimpl

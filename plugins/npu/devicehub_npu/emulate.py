@@ -39,11 +39,20 @@ def is_supplied(folder: str) -> bool:
     return _ROOT.name in Path(folder).parts[-3:]
 
 
+def _setting(settings: str, name: str) -> str | None:
+    pairs = (each.partition("=")[::2] for each in re.findall(r"(?:[^,]|,,)+", settings))
+    return dict(pairs).get(name)
+
+
+def computes() -> bool:
+    """Whether the emulator's kernels are real ones in this process."""
+    return _setting(os.environ.get(SETTINGS_VARIABLE, ""), "kernels") in (None, "real")
+
+
 def home_variables(settings: str) -> dict[str, str]:
     """What CANN's set_env.sh exports, for the release that the settings pose as."""
-    each = re.findall(r"(?:[^,]|,,)+", settings)
-    releases = [name for setting in each for name in _RELEASES if setting == f"cann={name}"]
-    home = installation() / (releases or _RELEASES)[-1]
+    release = _setting(settings, "cann")
+    home = installation() / (release if release and release in _RELEASES else _RELEASES[-1])
     return {"ASCEND_HOME_PATH": str(home), "ASCEND_OPP_PATH": str(home / "opp")}
 
 

@@ -70,6 +70,10 @@ def keep_executors(keep: bool) -> None:
     _call("keep_executors", None, ctypes.c_bool(keep))
 
 
+def set_launch_policy(policy: int) -> None:
+    _call("set_launch_policy", None, int(policy))
+
+
 def allow_hf32(*, matmul: bool, convolution: bool) -> None:
     _call("allow_hf32", None, ctypes.c_bool(matmul), ctypes.c_bool(convolution))
 
