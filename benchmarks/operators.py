@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import itertools
 from typing import Any
 
@@ -28,6 +29,11 @@ UNREPEATABLE = [
     "c.index_put_((index,), b)", "c.index_copy_(0, index, b)", "index.cumsum(0)", "a.cumprod(0)",
     "torch.rand_like(a)", "c.normal_()", "c.bernoulli_(0.5)", "F.dropout(a, 0.1)",
     "F.batch_norm(image, mean, variance, v, v, True)",
+]  # fmt: skip
+# x: [2, 4, 4, 64]    gamma: [64]    cos, sin: [1, 4, 1, 64]
+VENDOR = [
+    "npu_rms_norm(x, gamma)[0]", "npu_rotary_mul(x, cos, sin)", "npu_fast_gelu(x)",
+    "npu_swiglu(torch.cat([x, x], -1))", "npu_fusion_attention(x, x, x, 4, 'BSND')[0]",
 ]  # fmt: skip
 VIEWS = ["a.view(-1)", "a.t()", "a[1:]", "a.unsqueeze(0)", "torch.empty_like(a)"]
 
@@ -76,3 +82,31 @@ def unseen(device: str, statement: str, count: int, turn: int) -> Time:
     calls = _unseen_calls(device, turn, count)
     repeated(device, statement, 1)
     return timed(device, lambda: _loop(statement)(calls), count)
+
+
+@functools.cache
+def _layer(device: str, call: str) -> Any:
+    shapes = {"gamma": (64,), "cos": (1, 4, 1, 64), "sin": (1, 4, 1, 64)}
+    scope = {
+        name: torch.empty(shape, dtype=torch.half, device=device) for name, shape in shapes.items()
+    }
+    scope["gamma"].requires_grad_()
+    return eval(
+        f"lambda x: torch_npu.{call}",
+        {"torch": torch, "torch_npu": importlib.import_module("torch_npu"), **scope},
+    )
+
+
+def with_gradients(device: str, call: str, count: int) -> Time:
+    """Each call takes the last one's result, and one backward pass follows, as in a model."""
+    layer = _layer(device, call)
+
+    def chain() -> None:
+        x = start
+        for _ in range(count):
+            x = layer(x)
+        x.backward(start)
+
+    start = torch.empty(2, 4, 4, 64, dtype=torch.half, device=device, requires_grad=True)
+    chain()
+    return timed(device, chain, count)

@@ -94,6 +94,8 @@ def single_operators(run: Run) -> Iterator[Table]:
     kernels, views = operators.KERNELS, operators.VIEWS
     with started(["cpu", "cpu_ref", *RIVALS], "null") as clients:
         rows = run.best_of(12, clients, operators.repeated, kernels + views, 500)
+        rivals = {name: clients[name] for name in RIVALS}
+        vendor = run.best_of(12, rivals, operators.with_gradients, operators.VENDOR, 32)
     with started(RIVALS, "null") as clients:
         unseen = run.best_of(12, clients, operators.unseen, kernels, 150, numbered=True)
     with started(RIVALS, "costed") as clients:
@@ -116,6 +118,11 @@ def single_operators(run: Run) -> Iterator[Table]:
             0.5,
             "Geometric mean with shapes never seen before",
             geometric_mean(_ratios(unseen.values())),
+        ),
+        at_most(
+            0.6,
+            f"Geometric mean of {len(vendor)} vendor operators, with their gradients",
+            geometric_mean(_ratios(vendor.values())),
         ),
         *_costed("operator", costed),
         *(_unrepeatable(run, each) for each in ("null", "costed")),
