@@ -232,6 +232,18 @@ class Decomposition:
 
 
 @dataclass(frozen=True)
+class BackwardCall:
+    """A backward that is one call of another of the plugin's operators. It runs without Python."""
+
+    operator: str
+    #: For each of that operator's arguments: the name of one of the forward call's, ``"grad"`` for
+    #: the first result's gradient, ``"result0"`` or the like, or ``"None"``.
+    arguments: tuple[str, ...]
+    #: The forward call's arguments whose gradients its results are.
+    gives: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class VendorOperator:
     """An operator that torch lacks, such as ``"acme::gate(Tensor x, int dim=-1) -> Tensor"``.
 
@@ -254,6 +266,9 @@ class VendorOperator:
     #: The definition always runs, and the operators that it calls give the gradient.
     composite: bool = False
     random: bool = False
+    #: It serves a call if it gives every gradient that is needed, and names every tensor that is
+    #: passed. ``backward`` or the definition serves the others.
+    backward_call: BackwardCall | None = None
 
 
 @dataclass(frozen=True)

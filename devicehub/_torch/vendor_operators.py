@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any
@@ -26,7 +26,10 @@ defined: set[str] = set()
 
 def define(operators: Iterable[VendorOperator]) -> list[Decomposition]:
     """Returns the definitions that the device needs for calls that its kernels decline."""
-    return [found for operator in operators if (found := _define(operator))]
+    definitions = {operator: _define(operator) for operator in operators}
+    for operator in definitions:
+        _add_shortcut(operator)
+    return [found for found in definitions.values() if found]
 
 
 @functools.cache
@@ -54,7 +57,6 @@ def _define(operator: VendorOperator) -> Decomposition | None:
         return Decomposition(qualified, private.refusal(FEATURE))
     library.impl(name, registered.compute, "CPU")
     library.impl(name, registered.record, "Autograd")
-    _bridge.add_autograd_shortcut(qualified)
     # torch.library.register_fake would search every loaded module for the caller's source.
     private.singleton.find(qualified).fake_impl.register(
         registered.as_kernel(operator.fake) if operator.fake else registered.compute,
@@ -62,6 +64,43 @@ def _define(operator: VendorOperator) -> Decomposition | None:
         library,
     )
     return Decomposition(qualified, registered.compute)
+
+
+@functools.cache
+def _add_shortcut(operator: VendorOperator) -> None:
+    qualified, call = operator.schema.partition("(")[0], operator.backward_call
+    if operator.composite or private.problem(FEATURE):
+        return
+    if not call:
+        return _bridge.add_autograd_shortcut(qualified)
+    forward = _Registered(operator, qualified)
+    results = range(len(forward.op._schema.returns))
+    names = [*forward.defaults, *(f"result{index}" for index in results)]
+    positions = {"grad": -1, "None": -2} | {name: index for index, name in enumerate(names)}
+    if call.operator.partition(".")[0] not in defined:
+        raise ValueError(f"the backward of {qualified}, {call.operator}, is not defined")
+    backward = _Registered(operator, call.operator).op._schema
+    if unknown := {*call.arguments} - {*positions} | {*call.gives} - {*forward.tensor_names}:
+        raise ValueError(f"the backward of {qualified} names {sorted(unknown)}, which it lacks")
+    if len(call.arguments) != len(backward.arguments) or len(call.gives) > len(backward.returns):
+        raise ValueError(f"the backward of {qualified} does not fit {backward}")
+    has_lists = any("List[Tensor]" in str(each.type) for each in forward.op._schema.arguments)
+    if forward.is_mutable or has_lists or {*results[1:]} != {*operator.side_results}:
+        raise ValueError(
+            f"{qualified} cannot have a backward_call, which needs an operator that writes no "
+            "argument, takes no list of tensors, and has a gradient for its first result alone"
+        )
+
+    def differentiate(gradient: Tensor, values: list[Any]) -> list[Tensor | None]:
+        arguments = dict(zip(forward.defaults, values, strict=True))
+        given = [name for name in call.gives if arguments[name] is not None]
+        tensors, gradients = [arguments[name] for name in given], [gradient, *[None] * results[-1]]
+        places: list[Place] = [(name, None) for name in given]
+        found = forward.differentiate_definition(arguments, places, tensors, gradients)
+        return list(map(dict(zip(given, found, strict=True)).get, call.gives))
+
+    sources, gives = ([positions[name] for name in part] for part in (call.arguments, call.gives))
+    _bridge.add_backward_call(qualified, call.operator, sources, gives, differentiate)
 
 
 def _items(value: Any) -> list[Any]:
@@ -163,15 +202,17 @@ class _Registered:
         return tuple(item.detach() if i in side else item for i, item in enumerate(results))
 
     def differentiate_definition(
-        self, context: Any, tensors: tuple[Tensor, ...], gradients: tuple[Any, ...]
+        self,
+        outline: Arguments,
+        places: list[Place],
+        tensors: Sequence[Tensor],
+        gradients: Sequence[Any],
     ) -> list[Tensor | None]:
         again = torch.is_grad_enabled()
         with torch.enable_grad():
             # Views tell two arguments apart that are the same tensor.
             inputs = [tensor.view_as(tensor) for tensor in tensors]
-            results = _items(
-                self.call(self.compute, _filled(context.outline, context.places, inputs))
-            )
+            results = _items(self.call(self.compute, _filled(outline, places, inputs)))
         used = [
             index
             for index, result in enumerate(results)
@@ -213,7 +254,9 @@ class VendorCall(torch.autograd.Function):
             arguments = SimpleNamespace(**_filled(context.outline, places, tensors))
             found = registered.operator.backward(gradients, arguments, *results)
         if found is NotImplemented:
-            return None, *registered.differentiate_definition(context, tensors, gradients)
+            return None, *registered.differentiate_definition(
+                context.outline, places, tensors, gradients
+            )
         return None, *[
             found[name][index] if index is not None and name in found else found.get(name)
             for name, index in places

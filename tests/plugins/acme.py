@@ -1,9 +1,17 @@
-"""cpu_ref with two operators of its own."""
+"""cpu_ref with operators of its own."""
 
 import numpy
 from devicehub_cpu_ref import devicehub_allocator, devicehub_device  # noqa: F401
 
-from devicehub.plugin import Declined, Kernel, Takes, TorchCpuKernels, VendorOperator, hookimpl
+from devicehub.plugin import (
+    BackwardCall,
+    Declined,
+    Kernel,
+    Takes,
+    TorchCpuKernels,
+    VendorOperator,
+    hookimpl,
+)
 
 
 def scaled_square(x, *, factor):
@@ -37,6 +45,15 @@ def devicehub_operators():
             scaled_square,
             scaled_square_gradients,
             side_results=(1,),
+        ),
+        VendorOperator(
+            "acme::grow(Tensor x, Tensor rate, float gain=1, Tensor? shift=None) -> Tensor",
+            lambda x, rate, gain, shift: gain * (x * rate + (0 if shift is None else shift)).exp(),
+            backward_call=BackwardCall("acme::grow_backward", ("grad", "result0", "rate"), ("x",)),
+        ),
+        VendorOperator(
+            "acme::grow_backward(Tensor grad, Tensor grown, Tensor rate) -> Tensor",
+            lambda grad, grown, rate: grad * grown * rate,
         ),
         VendorOperator(
             "acme::products(Tensor[] xs, Tensor y) -> Tensor[]", lambda xs, y: [x * y for x in xs]

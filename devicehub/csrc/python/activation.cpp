@@ -63,7 +63,6 @@ void bind_activation(py::module_& module) {
   module.def("bind", bind_plugin);
   module.def("install", install);
   module.def("add_cuda_dtypes", add_cuda_dtypes);
-  module.def("add_autograd_shortcut", add_autograd_shortcut);
 }
 
 }  // namespace devicehub

@@ -11,6 +11,7 @@ void bind_launch(pybind11::module_& module);
 void bind_launch_lists(pybind11::module_& module);
 void bind_memory(pybind11::module_& module);
 void bind_process_groups(pybind11::module_& module);
+void bind_vendor_operators(pybind11::module_& module);
 
 // `find(operator, kind)` gives a function or None. It is asked once for each operator.
 void use_python_decompositions(pybind11::object find);

@@ -1,7 +1,5 @@
 // Calls the decompositions that are written in Python.
-#include <torch/csrc/Layout.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
-#include <torch/csrc/utils/tensor_memoryformats.h>
 
 #include "dispatch/decompose.h"
 #include "python/bindings.h"
@@ -21,24 +19,6 @@ py::object function_for(const Operator& op, Source source) {
     functions[cuda].emplace(&op, std::move(function));
   }
   return functions[cuda].at(&op);
-}
-
-py::object argument_to_python(const c10::IValue& value, const c10::Argument& declared) {
-  c10::TypePtr type = declared.real_type();
-  if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
-  if (value.isNone()) return py::none();
-  switch (type->kind()) {
-    case c10::TypeKind::ScalarTypeType:
-      return to_python(value.toScalarType());
-    case c10::TypeKind::LayoutType:
-      return py::reinterpret_borrow<py::object>(
-          reinterpret_cast<PyObject*>(torch::getTHPLayout(value.toLayout())));
-    case c10::TypeKind::MemoryFormatType:
-      return py::reinterpret_borrow<py::object>(
-          torch::utils::getTHPMemoryFormat(value.toMemoryFormat()));
-    default:
-      return torch::jit::toPyObject(value);
-  }
 }
 
 bool run(const Operator& op, Source source, Stack& stack) {

@@ -190,6 +190,7 @@ PYBIND11_MODULE(_bridge, module) {
   bind_launch(module);
   bind_launch_lists(module);
   bind_process_groups(module);
+  bind_vendor_operators(module);
   bind_exit(module);
 }
 

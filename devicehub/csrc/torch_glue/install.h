@@ -25,7 +25,4 @@ void add_missing_autograd_threads();
 // the process if the interpreter is finalising by then. This waits until each thread is past it.
 void settle_autograd_threads();
 
-// The operator already has a kernel under the key Autograd.
-void add_autograd_shortcut(const std::string& name);
-
 }  // namespace devicehub

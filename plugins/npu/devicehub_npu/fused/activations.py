@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from devicehub.plugin import VendorOperator
+from devicehub.plugin import BackwardCall, VendorOperator
 from devicehub_npu.fused.common import check, widened
 
 FAST_GELU_SLOPE = 1.702
@@ -22,10 +21,6 @@ def fast_gelu(x: Tensor) -> Tensor:
 
 def fast_gelu_backward(grad: Tensor, x: Tensor) -> Tensor:
     return torch.ops.aten.silu_backward(widened(grad), FAST_GELU_SLOPE * widened(x)).to(x.dtype)
-
-
-def _fast_gelu_gradients(gradients: Any, call: Any) -> dict[str, Tensor]:
-    return {"self": torch.ops.npu.npu_fast_gelu_backward(gradients[0], call.self)}
 
 
 def npu_silu(self: Tensor) -> Tensor:
@@ -62,7 +57,11 @@ def clipped_swiglu(
 
 
 OPERATORS = [
-    VendorOperator("npu::npu_fast_gelu(Tensor self) -> Tensor", fast_gelu, _fast_gelu_gradients),
+    VendorOperator(
+        "npu::npu_fast_gelu(Tensor self) -> Tensor",
+        fast_gelu,
+        backward_call=BackwardCall("npu::npu_fast_gelu_backward", ("grad", "self"), ("self",)),
+    ),
     VendorOperator(
         "npu::npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor", fast_gelu_backward
     ),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from devicehub.plugin import VendorOperator
+from devicehub.plugin import BackwardCall, VendorOperator
 from devicehub_npu.fused.common import widened
 
 Gradients = dict[str, Any]
@@ -32,11 +32,6 @@ def rms_norm_backward(dy: Tensor, x: Tensor, gamma: Tensor, rstd: Tensor) -> tup
     unit, scaled = widened(x) * rstd, widened(dy) * gamma
     along = (scaled * unit).mean(_normalized_axes(x, gamma), keepdim=True)
     return ((scaled - unit * along) * rstd).to(x.dtype), (dy * unit).sum_to_size(gamma.shape)
-
-
-def _rms_norm_gradients(gradients: Any, call: Any, rstd: Tensor) -> Gradients:
-    of_x, of_gamma = npu.npu_rms_norm_backward(gradients[0], call.self, call.gamma, rstd)
-    return {"self": of_x, "gamma": of_gamma}
 
 
 def gemma_rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
@@ -109,9 +104,8 @@ def rotary_mul_backward(
 def _rotary_mul_gradients(gradients: Any, call: Any) -> Gradients:
     if call.rotate is not None:
         return NotImplemented
-    x = call.self if call.r1.requires_grad or call.r2.requires_grad else None
-    found = npu.npu_rotary_mul_backward(gradients[0], x, call.r1, call.r2, call.rotary_mode)
-    return {"self": found[0]} if x is None else dict(zip(("self", "r1", "r2"), found, strict=True))
+    found = npu.npu_rotary_mul_backward(gradients[0], call.self, call.r1, call.r2, call.rotary_mode)
+    return dict(zip(("self", "r1", "r2"), found, strict=True))
 
 
 def _halves(x: Tensor, dim: int, gate_first: bool) -> tuple[Tensor, Tensor]:
@@ -131,10 +125,6 @@ def swiglu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
     gate, value = _halves(x, dim, gate_first=True)
     halves = [aten.silu_backward(grad * value, gate), grad * functional.silu(gate)]
     return torch.cat(halves, dim).to(x.dtype)
-
-
-def _swiglu_gradients(gradients: Any, call: Any) -> Gradients:
-    return {"self": npu.npu_swiglu_backward(gradients[0], call.self, call.dim)}
 
 
 def _approximation(number: int) -> str:
@@ -158,11 +148,6 @@ def geglu_grad(
     return torch.cat(halves if activate_left else halves[::-1], dim).to(x.dtype)
 
 
-def _geglu_gradients(gradients: Any, call: Any, gelu: Tensor) -> Gradients:
-    options = call.dim, call.approximate, call.activate_left
-    return {"self": npu.npu_geglu_grad(gradients[0], call.self, gelu, *options)}
-
-
 def npu_dtype_cast(self: Tensor, dtype: torch.dtype) -> Tensor:
     return self.to(dtype, copy=True)
 
@@ -181,9 +166,10 @@ OPERATORS = [
     VendorOperator(
         "npu::npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
         rms_norm,
-        _rms_norm_gradients,
-        saved_results=(1,),
         side_results=(1,),
+        backward_call=BackwardCall(
+            "npu::npu_rms_norm_backward", ("grad", "self", "gamma", "result1"), ("self", "gamma")
+        ),
     ),
     VendorOperator(
         "npu::npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd)"
@@ -215,13 +201,20 @@ OPERATORS = [
         " Tensor? rotate=None) -> Tensor",
         rotary_mul,
         _rotary_mul_gradients,
+        backward_call=BackwardCall(
+            "npu::npu_rotary_mul_backward", ("grad", "None", "r1", "r2", "rotary_mode"), ("self",)
+        ),
     ),
     VendorOperator(
         "npu::npu_rotary_mul_backward(Tensor grad, Tensor? self, Tensor r1, Tensor r2,"
         " str rotary_mode='half') -> (Tensor, Tensor, Tensor)",
         rotary_mul_backward,
     ),
-    VendorOperator("npu::npu_swiglu(Tensor self, int dim=-1) -> Tensor", swiglu, _swiglu_gradients),
+    VendorOperator(
+        "npu::npu_swiglu(Tensor self, int dim=-1) -> Tensor",
+        swiglu,
+        backward_call=BackwardCall("npu::npu_swiglu_backward", ("grad", "self", "dim"), ("self",)),
+    ),
     VendorOperator(
         "npu::npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor",
         swiglu_backward,
@@ -230,9 +223,12 @@ OPERATORS = [
         "npu::npu_geglu(Tensor self, int dim=-1, int approximate=1, bool activate_left=False)"
         " -> (Tensor, Tensor)",
         geglu,
-        _geglu_gradients,
-        saved_results=(1,),
         side_results=(1,),
+        backward_call=BackwardCall(
+            "npu::npu_geglu_grad",
+            ("grad", "self", "result1", "dim", "approximate", "activate_left"),
+            ("self",),
+        ),
     ),
     VendorOperator(
         "npu::npu_geglu_grad(Tensor grad_output, Tensor self, Tensor gelu, int dim=-1,"

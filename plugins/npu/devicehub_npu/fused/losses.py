@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from devicehub.plugin import VendorOperator
+from devicehub.plugin import BackwardCall, VendorOperator
 from devicehub_npu.fused.common import check, refuse_options, widened
 
 npu = torch.ops.npu
@@ -55,11 +53,6 @@ def cross_entropy_backward(
         wanted = wanted + (1 if weight is None else weight) * (smoothing / prob.shape[1])
     slope = prob * wanted.sum(1, keepdim=True) - wanted
     return (slope * (share * grad.reshape(-1, 1))).to(log_prob.dtype)
-
-
-def _gradients(gradients: Any, call: Any, log_prob: Tensor) -> dict[str, Tensor]:
-    options = call.target, call.weight, call.reduction, call.ignored, call.smoothing
-    return {"input": npu._cross_entropy_backward(gradients[0], log_prob, *options)}
 
 
 def _check(
@@ -113,9 +106,12 @@ OPERATORS = [
     VendorOperator(
         f"npu::_cross_entropy(Tensor input, {_OPTIONS}) -> (Tensor, Tensor)",
         cross_entropy,
-        _gradients,
-        saved_results=(1,),
         side_results=(1,),
+        backward_call=BackwardCall(
+            "npu::_cross_entropy_backward",
+            ("grad", "result1", "target", "weight", "reduction", "ignored", "smoothing"),
+            ("input",),
+        ),
     ),
     VendorOperator(
         f"npu::_cross_entropy_backward(Tensor grad, Tensor log_prob, {_OPTIONS}) -> Tensor",

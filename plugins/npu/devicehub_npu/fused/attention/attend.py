@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from devicehub.plugin import VendorOperator
+from devicehub.plugin import BackwardCall, VendorOperator
 from devicehub_npu.fused.common import widened
 
 npu = torch.ops.npu
@@ -235,14 +235,6 @@ def attend_backward(
     )
 
 
-def _attend_gradients(gradients: Any, call: Any, *results: Tensor) -> dict[str, Tensor]:
-    if call.pse is not None and call.pse.requires_grad:
-        return NotImplemented  # CANN gives the bias no gradient
-    options = (getattr(call, name) for name in Options._fields)
-    found = npu._attend_backward(gradients[0], call.query, call.key, call.value, *results, *options)
-    return dict(zip(("query", "key", "value"), found, strict=True))
-
-
 def draw_dropout_mask(like: Tensor, count: int, keep_prob: float) -> Tensor:
     """A bit for each of ``count`` weights, set where it is kept, in whole blocks."""
     length = -(-count // DROPOUT_BLOCK_BITS) * DROPOUT_BLOCK_BITS // 8
@@ -255,10 +247,14 @@ OPERATORS = [
         f"npu::_attend(Tensor query, Tensor key, Tensor value, {OPTIONS})"
         " -> (Tensor, Tensor, Tensor)",
         attend,
-        _attend_gradients,
-        saved_results=(0, 1, 2),
         side_results=(1, 2),
         fake=_fake_attend,
+        # CANN gives the bias no gradient. If it needs one, the definition is differentiated.
+        backward_call=BackwardCall(
+            "npu::_attend_backward",
+            ("grad", "query", "key", "value", "result0", "result1", "result2", *Options._fields),
+            ("query", "key", "value"),
+        ),
     ),
     VendorOperator(
         "npu::_attend_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor out,"
