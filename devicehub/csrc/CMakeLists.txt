@@ -26,6 +26,7 @@ compile_as_one(calls runtime/*.cpp storage/*.cpp calls/*.cpp plans/*.cpp dispatc
 compile_as_one(setup torch_glue/*.cpp calls/operator.cpp storage/graph.cpp runtime/abi.cpp
                runtime/streams.cpp runtime/timeline.cpp)
 compile_as_one(calls torch_glue/tensor_operators.cpp)
+compile_as_one(entries torch_glue/unboxed.cpp torch_glue/vendor_gradients.cpp)
 compile_as_one(rules shape_rules/*.cpp)
 compile_as_one(python python/*.cpp)
 compile_as_one(distributed distributed/*.cpp python/process_groups.cpp)

@@ -61,7 +61,8 @@ void number_storages(Call& call) {
 
 }  // namespace
 
-Call::Call(Operator& op, Stack& stack, bool only_shapes) : op(op), stack(stack) {
+Call::Call(Operator& op, Stack& stack, BorrowedStack* borrowed, bool only_shapes)
+    : op(op), stack(stack), borrowed(borrowed) {
   const auto values = arguments();
   for (size_t i = 0; i < values.size(); ++i) {
     for_each_tensor(values[i], [&](const at::Tensor& tensor) {
@@ -110,9 +111,8 @@ std::string Call::describe() const {
 }
 
 void Call::finish(Tensors& results, c10::ArrayRef<c10::IValue> numbers) {
-  const auto& declared = op.schema().returns();
-  if (declared.size() == 1 &&
-      (op.returned[0] >= 0 || declared[0].type()->kind() == c10::TypeKind::TensorType)) {
+  if (borrowed) borrowed->give_back();
+  if (op.returns_one_tensor) [[likely]] {
     TORCH_CHECK(op.returned[0] >= 0 || results.size() == 1, op.name, " gave ", results.size(),
                 " results, not 1.");
     c10::IValue result = op.returned[0] >= 0 ? std::move(argument(op.returned[0]))
@@ -121,18 +121,20 @@ void Call::finish(Tensors& results, c10::ArrayRef<c10::IValue> numbers) {
     stack.push_back(std::move(result));
     return;
   }
+  const auto& declared = op.schema().returns();
   c10::SmallVector<c10::IValue, 4> returns;
   size_t next = 0;
   for (size_t i = 0; i < declared.size(); ++i) {
     const c10::TypePtr& type = declared[i].type();
     if (op.returned[i] >= 0) {
       returns.push_back(argument(op.returned[i]));
-    } else if (*type == *c10::ListType::ofTensors()) {
+    } else if (type->kind() == c10::TypeKind::ListType && *type == *c10::ListType::ofTensors()) {
       c10::List<at::Tensor> list;
       while (next + (declared.size() - 1 - i) < results.size())
         list.push_back(std::move(results[next++]));
       returns.emplace_back(std::move(list));
-    } else if (type->isSubtypeOf(*c10::OptionalType::ofTensor())) {
+    } else if (type->kind() == c10::TypeKind::TensorType ||
+               type->isSubtypeOf(*c10::OptionalType::ofTensor())) {
       TORCH_CHECK(next < results.size(), op.name, " gave too few results: ", results.size(), ".");
       returns.emplace_back(std::move(results[next++]));
     } else {

@@ -1,7 +1,7 @@
 // One call's arguments, where they lie on the dispatcher's stack.
 #pragma once
 
-#include "calls/operator.h"
+#include "calls/borrowed_stack.h"
 
 namespace devicehub {
 
@@ -35,7 +35,12 @@ c10::IValue map_tensors(const c10::IValue& value, Convert&& convert) {
 }
 
 struct Call {
-  Call(Operator& op, Stack& stack, bool only_shapes = false);
+  Call(Operator& op, Stack& stack, BorrowedStack* borrowed = nullptr, bool only_shapes = false);
+
+  // Comes before any way of running the call but a plugin's kernel.
+  void own_arguments() const {
+    if (borrowed) borrowed->take_references();
+  }
 
   c10::ArrayRef<c10::IValue> arguments() const {
     return torch::jit::last(stack, op.argument_count);
@@ -60,7 +65,8 @@ struct Call {
   void resize_destinations(const Specs& results) const;
 
   // Replaces the arguments with the returns: destinations as themselves, tensors from `results`,
-  // and numbers from their own places in `numbers`, or from its only one.
+  // and numbers from their own places in `numbers`, or from its only one. The caller of a
+  // borrowed stack has the destinations already, and does not get them.
   void finish(Tensors& results, c10::ArrayRef<c10::IValue> numbers = {});
 
   // As `finish`, but first copies the results into the destinations, if the operator has any.
@@ -73,6 +79,7 @@ struct Call {
 
   Operator& op;
   Stack& stack;
+  BorrowedStack* const borrowed;  // which then has that stack
   c10::SmallVector<Item, 8> tensors;
   // For each tensor, the position of the first on its storage. Empty with `only_shapes`.
   c10::SmallVector<int, 8> storages;

@@ -163,6 +163,9 @@ void Operator::resolve() {
         });
     returned.push_back(same == arguments.end() ? -1 : static_cast<int>(same - arguments.begin()));
   }
+  returns_one_tensor =
+      returned.size() == 1 &&
+      (returned[0] >= 0 || schema().returns()[0].type()->kind() == c10::TypeKind::TensorType);
   if (std::find(returned.begin(), returned.end(), -1) == returned.end()) {
     std::copy_if(written.begin(), written.end(), std::back_inserter(destinations),
                  [&](size_t i) { return !is_out() || i >= input_count; });

@@ -65,6 +65,7 @@ struct Operator {
   uint64_t kept_apart = 0;          // a bit for each input that no destination may be
   uint64_t cuda_dtypes = 0;  // a bit for each dtype that CUDA's kernel has and the CPU's lacks
   Family family = Family::kOther;
+  bool returns_one_tensor = false;
   bool pointwise = false;
   bool structured = false;  // torch's composite kernel only checks, allocates and calls `.out`
   bool composite = false;   // torch can write it in other operators

@@ -126,7 +126,14 @@ bool add_signature(c10::ArrayRef<c10::IValue> values, const int* storages,
 }
 
 uint64_t hash_words(c10::ArrayRef<uint64_t> words, uint64_t seed) {
-  for (uint64_t word : words) seed = (std::rotl(seed, 23) ^ word) * 0x9e3779b97f4a7c15;
+  const auto mixed = [](uint64_t hash, uint64_t word) {
+    return (std::rotl(hash, 23) ^ word) * 0x9e3779b97f4a7c15;
+  };
+  // Two chains, which the processor works on at once.
+  uint64_t other = words.size();
+  for (size_t i = 1; i < words.size(); i += 2)
+    seed = mixed(seed, words[i - 1]), other = mixed(other, words[i]);
+  seed = mixed(mixed(seed, words.size() % 2 ? words.back() : 0), other ^ other >> 32);
   return seed ^ seed >> 32;
 }
 

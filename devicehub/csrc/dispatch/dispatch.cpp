@@ -65,7 +65,7 @@ bool with_plan(const Call& call, Use use) {
   return use(once);
 }
 
-Tensors fresh_results(const Call& call, const Plan& plan) {
+[[gnu::always_inline]] inline Tensors fresh_results(const Call& call, const Plan& plan) {
   Tensors results;
   if (call.op.destinations.empty()) {
     for (const Spec& spec : *plan.results) results.push_back(new_tensor(spec, call.card));
@@ -151,6 +151,7 @@ void run_flattened(Call& call, const Spec& flat) {
 
 void run_plan(Call& call, Plan& plan) {
   if (run_any_kernel(call, plan)) return;
+  call.own_arguments();
   if (plan.step == Step::kNothing) {
     Tensors results = fresh_results(call, plan);
     return call.finish(results);
@@ -213,11 +214,15 @@ void route(Call& call) {
   }
   // torch.jit.trace leaves this operator out, and records the one that torch's composite calls.
   if (op.family == Family::kConvolution && at::tracer::impl::is_dispatch_enabled()) [[unlikely]] {
+    call.own_arguments();
     return call_composite(op, call.stack);
   }
-  if (backend.cpu_kernels && op.runs_on_cpu && !op.served_by && !op.decomposed_by_plugin)
+  if (backend.cpu_kernels && op.runs_on_cpu && !op.served_by && !op.decomposed_by_plugin) {
+    call.own_arguments();
     return run_cpu_kernel(call);
+  }
   if (op.sparse || (op.runs_on_cpu && !backend.has_kernels)) {
+    call.own_arguments();
     call.check_devices();
     std::string reason = op.sparse ? "the core has no sparse or nested form of it"
                                    : "the plugin has no kernel for it";
@@ -234,11 +239,14 @@ Operator& copy_operator() {
 }
 
 void run_copy(const at::Tensor& to, const at::Tensor& from) {
-  Stack stack{to, from, false};
-  Call call(copy_operator(), stack);
+  BorrowedStack borrowed(to, from, false);
+  Call call(copy_operator(), borrowed.stack, &borrowed);
+  if (backend.cpu_kernels || thread_state.recorder) call.own_arguments();
   if (backend.cpu_kernels) return run_cpu_kernel(call);
   auto refusal = run_only_kernels(call);
-  if (refusal && !(is_missing(at::kLong) && try_decomposing(call, kUnknown, *refusal)))
+  if (!refusal) return;
+  call.own_arguments();
+  if (!(is_missing(at::kLong) && try_decomposing(call, kUnknown, *refusal)))
     fall_back(call, *refusal);
 }
 
@@ -264,9 +272,12 @@ void run_repack(const at::Tensor& to, const at::Tensor& from) {
 
 }  // namespace
 
-void dispatch(Operator& op, Stack& stack) {
+void dispatch(Operator& op, Stack& stack, BorrowedStack* borrowed) {
   const bool only_shapes = thread_state.inferring_shapes;
-  Call call(op.resolved(), stack, only_shapes);
+  Call call(op.resolved(), stack, borrowed, only_shapes);
+  if (thread_state.recorder) [[unlikely]] {
+    call.own_arguments();
+  }
   if (only_shapes) [[unlikely]] {
     return answer_with_shapes(call);
   }

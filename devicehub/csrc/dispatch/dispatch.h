@@ -1,11 +1,11 @@
-// The one boxed kernel behind every operator.
+// The one kernel behind every operator.
 #pragma once
 
-#include "calls/operator.h"
+#include "calls/borrowed_stack.h"
 
 namespace devicehub {
 
-void dispatch(Operator& op, Stack& stack);
+void dispatch(Operator& op, Stack& stack, BorrowedStack* borrowed = nullptr);
 
 bool try_fill_kernel(const at::Tensor& tensor, const at::Scalar& value);
 

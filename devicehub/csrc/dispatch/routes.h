@@ -8,7 +8,7 @@
 
 namespace devicehub {
 
-inline void count_route(Operator& op, Route route) {
+[[gnu::always_inline]] inline void count_route(Operator& op, Route route) {
   op.counts[static_cast<int>(route)].fetch_add(1, std::memory_order_relaxed);
   thread_state.worst_route = std::max(thread_state.worst_route, static_cast<int>(route));
   if (Recorder* recorder = thread_state.recorder) [[unlikely]] {

@@ -10,6 +10,7 @@
 #include "runtime/copy_bytes.h"
 #include "runtime/deferred.h"
 #include "runtime/host_wait.h"
+#include "runtime/spin_lock.h"
 #include "runtime/timeline.h"
 
 namespace devicehub {
@@ -317,7 +318,7 @@ class CardAllocator {
 
   // For a request that no free block of the pool fits.
   [[gnu::noinline]] Block* grow(BlockPool& pool, Stream stream, size_t size,
-                                const Traceback& traceback, std::unique_lock<std::mutex>& lock) {
+                                const Traceback& traceback, std::unique_lock<SpinLock>& lock) {
     if (const auto collect = loan_collector.load()) {
       lock.unlock();
       collect(nullptr);
@@ -357,7 +358,7 @@ class CardAllocator {
                share * static_cast<double>(std::min(limit_.load(), describe(card).total_memory));
   }
 
-  void count_block(const Block& block, int64_t sign) {
+  [[gnu::always_inline]] void count_block(const Block& block, int64_t sign) {
     const bool small = block.size <= kLargestSmallBlock;
     count(stats_.allocation, small, sign);
     count(stats_.allocated_bytes, small, sign * static_cast<int64_t>(block.size));
@@ -423,15 +424,15 @@ class CardAllocator {
     stats_.num_device_free += static_cast<int64_t>(segments.size());
   }
 
-  void reuse(Block* block, const Traceback& traceback, std::unique_lock<std::mutex>& lock) {
+  [[gnu::always_inline]] void reuse(Block* block, const Traceback& traceback,
+                                    std::unique_lock<SpinLock>& lock) {
     trace(Action::kFreeCompleted, *block, traceback);
     block->state = Block::State::kInactive;
     block->traceback.reset();
     block->pool ? block->pool->give_back(block) : remove_unpooled(block, traceback, lock);
   }
 
-  void remove_unpooled(Block* block, const Traceback& traceback,
-                       std::unique_lock<std::mutex>& lock) {
+  void remove_unpooled(Block* block, const Traceback& traceback, std::unique_lock<SpinLock>& lock) {
     (block->previous ? block->previous->next : unpooled_) = block->next;
     if (block->next) block->next->previous = block->previous;
     const Segment segment = as_segment(*block);
@@ -502,7 +503,7 @@ class CardAllocator {
                      limit_ == kNoLimit ? "" : ", and the limit is " + format_size(limit_), ".");
   }
 
-  std::mutex mutex_;
+  SpinLock mutex_;
   Pools pools_;
   std::map<uint64_t, Pools> held_pools_;
   Block* unpooled_ = nullptr;  // linked through `previous` and `next`
@@ -698,7 +699,9 @@ const dh_packing* packing_of(const c10::DataPtr& memory) {
 void set_packing(const c10::DataPtr& memory, const dh_packing& packing) {
   Block& block = *block_of(memory);
   block.packing = std::make_unique<dh_packing>(packing);
-  if (!packing.plain) packed_blocks.add(block);
+  if (packing.plain) return;
+  has_packed = true;
+  packed_blocks.add(block);
 }
 
 bool is_shared_by_address(const c10::DataPtr& memory) {

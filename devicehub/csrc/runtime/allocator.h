@@ -49,6 +49,8 @@ void wait_for_other_streams(const c10::DataPtr& memory);
 // A format lives with the memory it describes, so it follows every swap and resize of a storage.
 const dh_packing* packing_of(const c10::DataPtr& memory);
 void set_packing(const c10::DataPtr& memory, const dh_packing& packing);
+// Until then, no operator has to read its tensors' blocks.
+inline std::atomic<bool> has_packed = false;
 
 // Whether two storages have this memory: it was exported, or is what an export was made into.
 bool is_shared_by_address(const c10::DataPtr& memory);

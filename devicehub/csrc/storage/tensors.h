@@ -40,8 +40,8 @@ inline char* storage_address(const at::TensorBase& tensor) {
 void check_within_storage(const at::TensorBase& tensor);
 
 // Null in the base format, and for a format that is only a label.
-inline const dh_packing* packed_layout(const c10::Storage& storage) {
-  if (!backend.storage.lay_out) return nullptr;
+[[gnu::always_inline]] inline const dh_packing* packed_layout(const c10::Storage& storage) {
+  if (!has_packed.load(std::memory_order_relaxed)) return nullptr;
   const dh_packing* packing = packing_of(storage.data_ptr());
   return packing && !packing->plain ? packing : nullptr;
 }

@@ -4,6 +4,7 @@
 #include "runtime/abi.h"
 #include "runtime/backend.h"
 #include "torch_glue/install.h"
+#include "torch_glue/unboxed.h"
 
 namespace devicehub {
 namespace {
@@ -33,7 +34,7 @@ bool is_only_implicit(const c10::OperatorHandle& handle) {
          !handle.hasKernelForDispatchKey(DispatchKey::Autograd);
 }
 
-void claim(const c10::OperatorHandle& handle) {
+void claim(const c10::OperatorHandle& handle, bool has_kernel = false) {
   if (handle.hasKernelForDispatchKey(DispatchKey::PrivateUse1) || is_only_implicit(handle)) return;
   Operator& op = operator_for(handle);
   if (op.name.starts_with("devicehub::")) return;  // only the core calls these
@@ -41,13 +42,17 @@ void claim(const c10::OperatorHandle& handle) {
   const std::string name_space = op.name.substr(0, op.name.find(':'));
   torch::Library*& library = libraries[name_space];
   if (!library) library = &new_library(name_space, DispatchKey::PrivateUse1);
+  if (auto entry = has_kernel ? unboxed_entry(op) : std::nullopt) {
+    library->impl(op.name.c_str(), std::move(*entry));
+    return;
+  }
   library->impl(op.name.c_str(),
                 torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(op)));
 }
 
-void claim_with_variants(const c10::OperatorHandle& handle) {
-  claim(handle);
-  for (const auto& variant : variants_of(handle)) claim(variant);
+void claim_with_variants(const c10::OperatorHandle& handle, bool has_kernel = false) {
+  claim(handle, has_kernel);
+  for (const auto& variant : variants_of(handle)) claim(variant, has_kernel);
 }
 
 TORCH_LIBRARY_FRAGMENT(devicehub, library) {
@@ -119,7 +124,7 @@ void install_operators() {
   backend.has_kernels = !pending.kernels.empty() || !pending.decomposed.empty();
   for (const auto& [handle, kernel] : pending.kernels) {
     operator_for(handle).kernels.push_back(kernel);
-    claim_with_variants(handle);
+    claim_with_variants(handle, true);
   }
   for (const auto& handle : pending.decomposed) {
     operator_for(handle).decomposed_by_plugin = true;
