@@ -133,7 +133,7 @@ def test_a_struct_or_version_that_cannot_work_is_refused(run_with_plugin):
         ({"dh_kernel": 60}, 1, "size is 60"),
         ({"dh_device_api": 8}, 1, "size is 8"),
         ({}, 1 | 999 << 16, r"ABI version 1\.999, and this .* 1\.3; upgrade devicehub"),
-        ({}, 0, r"ABI version 0\.0, and this .* 1\.2; rebuild"),
+        ({}, 0, r"ABI version 0\.0, and this .* 1\.3; rebuild"),
     ]
     code = f"""
 for resized.sizes, resized.version, cause in {refusals}:
