@@ -16,10 +16,7 @@
 namespace npu {
 namespace {
 
-constexpr int32_t kMaxCards = 64;
-
 struct Card {
-  acl::Context context = nullptr;
   std::vector<acl::Stream> streams;
   std::atomic<bool> deterministic = false;
 };
@@ -29,7 +26,6 @@ Card* const cards = new Card[kMaxCards];
 bool initialized = false;
 bool target_chip = false;
 std::atomic<bool> deterministic = false;
-thread_local int32_t current_card = -1;
 
 const char* chip_name() {
   const char* name = runtime->aclrtGetSocName();
@@ -106,7 +102,7 @@ dh_status start(void*, int32_t card) {
     if (!initialized) initialize();
     check(runtime->aclrtSetDevice(card), "aclrtSetDevice");
     current_card = card;
-    check(runtime->aclrtGetCurrentContext(&cards[card].context), "aclrtGetCurrentContext");
+    check(runtime->aclrtGetCurrentContext(&contexts[card]), "aclrtGetCurrentContext");
   });
 }
 
@@ -115,8 +111,8 @@ void shutdown(void*) {
   launch_queue.pause();
   std::lock_guard lock(cards_mutex);
   for (int32_t card = 0; card < kMaxCards; ++card) {
-    if (!cards[card].context) continue;
-    runtime->aclrtSetCurrentContext(cards[card].context);
+    if (!contexts[card]) continue;
+    runtime->aclrtSetCurrentContext(contexts[card]);
     for (acl::Stream stream : cards[card].streams) runtime->aclrtDestroyStream(stream);
     runtime->aclrtResetDevice(card);
   }
@@ -266,14 +262,6 @@ void graph_destroy(void*, int32_t card, dh_graph graph) {
 }
 
 }  // namespace
-
-void use_card(int32_t card) {
-  if (card == current_card) [[likely]] {
-    return;
-  }
-  check(runtime->aclrtSetCurrentContext(cards[card].context), "aclrtSetCurrentContext");
-  current_card = card;
-}
 
 void synchronize(int32_t card, acl::Stream stream) {
   launch_queue.flush();

@@ -4,13 +4,10 @@
 
 #include <atomic>
 
-#include "errors.h"
+#include "context.h"
 #include "launch_queue.h"
 
 namespace npu {
-
-// CANN's current device belongs to the thread; the core's interface has none.
-void use_card(int32_t card);
 
 // The stream on which this thread is updating a task group, if any.
 inline thread_local acl::Stream updating_stream = nullptr;
@@ -19,15 +16,6 @@ inline std::atomic<bool> determinism_was_asked_for = false;
 // Has CANN choose deterministic kernels on the current card, or stop doing so.
 void set_determinism(int32_t card, bool wanted);
 bool is_deterministic();
-
-// For calls that need not follow the launches that are still queued.
-template <class Body>
-dh_status on_card_at_once(int32_t card, Body&& body) noexcept {
-  return guarded([&] {
-    use_card(card);
-    body();
-  });
-}
 
 template <class Body>
 dh_status on_card(int32_t card, Body&& body) noexcept {

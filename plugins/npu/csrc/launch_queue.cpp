@@ -10,7 +10,7 @@
 #include <thread>
 #include <utility>
 
-#include "device.h"
+#include "context.h"
 
 namespace npu {
 namespace {
