@@ -58,6 +58,13 @@ def run_late() -> None:
     _emulator().devicehubEmulatorRunLate()
 
 
+def launches() -> int:
+    """How many aclnn operators this process has launched. A graph's replay launches none."""
+    function = _emulator().devicehubEmulatorLaunches
+    function.restype = ctypes.c_int64
+    return function()
+
+
 def live() -> Live:
     """What this process has taken from CANN and not released, a client's caches included."""
     counts = (ctypes.c_int64 * len(Live._fields))()

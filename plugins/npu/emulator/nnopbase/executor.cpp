@@ -2,6 +2,7 @@
 #include "nnopbase/executor.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "nnopbase/cache.h"
 #include "runtime/memory.h"
@@ -10,6 +11,8 @@
 
 namespace emulator {
 namespace {
+
+std::atomic<int64_t> launch_count = 0;
 
 // Runs on the stream, so memory that was freed in the meantime is caught here.
 std::vector<Shape> execute(const Device& card, const Call& call,
@@ -126,10 +129,14 @@ int launch(const Operator& op, void* workspace, uint64_t bytes, Executor* handle
                         executor.deterministic ? ",\"deterministic\":true" : "",
                         rebuilds ? ",\"rebuilt\":true" : ""));
     }
+    launch_count.fetch_add(1, std::memory_order_relaxed);
     if (settings.computes()) submit(executor, workspace, stream);
     if (!executor.repeatable) keepUnderOwnKey(executor);
   });
 }
+
+// Not CANN's.
+ACL_API int64_t devicehubEmulatorLaunches() { return launch_count; }
 
 ACL_API int aclDestroyAclOpExecutor(Executor* executor) {
   return api(__func__, [&] { Executor::get(executor).release(); });
