@@ -1,4 +1,8 @@
 // Flash attention for training.
+#include <ATen/ops/zeros_like.h>
+
+#include <numbers>
+
 #include "opapi/dropout.h"
 #include "opapi/operators/attention_scores.h"
 
@@ -7,6 +11,8 @@ namespace {
 
 // The innerPrecise that makes a row with nothing to attend to zero, and not the mean of the values.
 constexpr int64_t kZeroEmptyRows = 2;
+// Scores are made for this many queries at a time, so that they take memory by the keys alone.
+constexpr int64_t kQueriesAtOnce = 64;
 
 struct Options {
   std::optional<Tensor> bias, dropout, mask;
@@ -37,9 +43,11 @@ class Part {
     return cut(byHeads(x, options_.layout, key_heads_), options_.key_ends);
   }
   Tensor shared(In x) const {
-    return group() == 1 ? ofKeys(x) : ofKeys(x).repeat_interleave(group(), 1);
+    return group() == 1 ? ofKeys(x).contiguous() : ofKeys(x).repeat_interleave(group(), 1);
   }
-  Tensor unshared(In gradient) const { return gradient.unflatten(1, {key_heads_, group()}).sum(2); }
+  Tensor unshared(In gradient) const {
+    return group() == 1 ? gradient : gradient.unflatten(1, {key_heads_, group()}).sum(2);
+  }
 
   // Unless they follow the input, each sequence of a TND batch has its own block, head by head.
   Tensor ofStats(In x) const {
@@ -47,23 +55,6 @@ class Part {
     if (options_.stats_as_input) return ofQueries(x);
     return x.slice(0, start(options_.query_ends, index_), options_.query_ends[index_])
         .view({1, options_.heads, -1, kCopies});
-  }
-
-  // The scores, and where they are masked.
-  std::pair<Tensor, Tensor> scores(In q, In k) const {
-    Tensor scores = q.matmul(k.mT());
-    scores *= options_.scale;
-    if (options_.bias) scores.add_(*options_.bias, options_.bias_type ? options_.scale : 1);
-    if (!options_.mask) return {scores, {}};
-    const Tensor forbidden = sparsity().forbidden(*options_.mask, scores.size(2), scores.size(3));
-    return {scores.masked_fill_(forbidden, kForbiddenScore), forbidden};
-  }
-
-  Tensor withoutEmptyRows(In weights, In forbidden) const {
-    if (!forbidden.defined()) return weights;
-    const bool foreseen = sparsity().emptiesRows(weights.size(2), weights.size(3));
-    if (options_.precision != kZeroEmptyRows && !foreseen) return weights;
-    return weights.masked_fill(forbidden.all(-1, true), 0);
   }
 
   Tensor dropped(In weights) const {
@@ -79,7 +70,6 @@ class Part {
 
  private:
   static int64_t start(Ints ends, size_t index) { return index ? ends[index - 1] : 0; }
-  Sparsity sparsity() const { return {options_.mode, options_.before, options_.after}; }
   int64_t group() const { return options_.heads / key_heads_; }
   Tensor cut(In x, Ints ends) const {
     return ends.empty() ? x : x.slice(2, start(ends, index_), ends.at(index_));
@@ -89,6 +79,55 @@ class Part {
   size_t index_;
   int64_t key_heads_;
 };
+
+// The scores of one part, for a block of its queries at a time.
+class Scores {
+ public:
+  Scores(const Options& options, In q, In k) : options_(options), q_(q), k_(k) {
+    if (!options.mask) return;
+    const Sparsity sparsity{options.mode, options.before, options.after};
+    forbidden_ = sparsity.forbidden(*options.mask, q.size(2), k.size(2));
+    if (options.precision == kZeroEmptyRows || sparsity.emptiesRows(q.size(2), k.size(2))) {
+      const Tensor empty = forbidden_.all(-1, true);
+      if (empty.any().item<bool>()) empty_ = empty;
+    }
+  }
+
+  // Moves on to the next block. The bits of dropout are in the order of all the scores together.
+  bool next() {
+    start_ = end_;
+    end_ = options_.keep == 1 ? std::min(start_ + kQueriesAtOnce, q_.size(2)) : q_.size(2);
+    return start_ < end_;
+  }
+  Tensor rows(In x) const { return x.size(-2) == 1 ? x : x.slice(-2, start_, end_); }
+
+  Tensor block() const {
+    const Tensor scores = rows(q_).matmul(k_.mT()).mul_(options_.scale);
+    if (options_.bias) scores.add_(rows(*options_.bias), options_.bias_type ? options_.scale : 1);
+    if (!forbidden_.defined()) return scores;
+    // Adding is several times faster, and rounds a score of ordinary size away.
+    if (!(std::abs(scores.sum().item<float>()) < 1e20f))
+      return scores.masked_fill_(rows(forbidden_), kForbiddenScore);
+    return scores.add_(rows(forbidden_).to(scores.dtype()), kForbiddenScore);
+  }
+
+  Tensor withoutEmptyRows(In x) const {
+    return empty_.defined() ? x.masked_fill_(rows(empty_), 0) : x;
+  }
+
+ private:
+  const Options& options_;
+  const Tensor q_, k_;
+  Tensor forbidden_, empty_;
+  int64_t start_ = 0, end_ = 0;
+};
+
+// ATen's exp is very slow where it underflows, as it does for each forbidden score.
+Tensor exponentiate(In x) { return x.mul_(std::numbers::log2e).exp2_(); }
+
+void addProduct(In total, In left, In right) {
+  total.flatten(0, 1).baddbmm_(left.flatten(0, 1), right.flatten(0, 1));
+}
 
 size_t partCount(const Options& options) { return std::max<size_t>(options.query_ends.size(), 1); }
 
@@ -103,13 +142,19 @@ void forward(const Options& options, In query, In key, In value, In row_max, In 
   spoilGaps(options, key, value, {out});
   for (size_t i = 0; i < partCount(options); ++i) {
     const Part part(options, query, key, i);
-    const auto [scores, forbidden] = part.scores(part.ofQueries(query), part.shared(key));
-    if (scores.numel() == 0) continue;
-    const Tensor largest = scores.amax(-1, true), sum = scores.sub_(largest).exp_().sum(-1, true);
-    const Tensor weights = part.dropped(part.withoutEmptyRows(scores.div_(sum), forbidden));
-    assign(part.ofQueries(out), weights.matmul(part.shared(value)));
-    if (row_max.defined()) assign(part.ofStats(row_max), largest.expand({-1, -1, -1, kCopies}));
-    if (row_sum.defined()) assign(part.ofStats(row_sum), sum.expand({-1, -1, -1, kCopies}));
+    const Tensor q = part.ofQueries(query), v = part.shared(value);
+    if (q.numel() == 0 || v.size(2) == 0) continue;
+    for (Scores scores(options, q, part.shared(key)); scores.next();) {
+      const Tensor block = scores.block(), largest = block.amax(-1, true);
+      const Tensor weights = block.softmax(-1);
+      // The largest score has the weight exp(0) / sum.
+      const Tensor sum = weights.amax(-1, true).reciprocal();
+      assign(scores.rows(part.ofQueries(out)),
+             part.dropped(scores.withoutEmptyRows(weights)).matmul(v));
+      for (const auto& [to, each] : {std::pair(row_max, largest), std::pair(row_sum, sum)}) {
+        if (to.defined()) assign(scores.rows(part.ofStats(to)), each.expand({-1, -1, -1, kCopies}));
+      }
+    }
   }
 }
 
@@ -120,19 +165,25 @@ void backward(const Options& options, In query, In key, In value, In grad, Opt r
   for (size_t i = 0; i < partCount(options); ++i) {
     const Part part(options, query, key, i);
     const Tensor q = part.ofQueries(query), k = part.shared(key), dy = part.ofQueries(grad);
-    const auto [scores, forbidden] = part.scores(q, k);
-    if (scores.numel() == 0 && options.layout == "TND") continue;
+    if ((q.numel() == 0 || k.size(2) == 0) && options.layout == "TND") continue;
     const auto saved = [&](Opt stats) {
       return part.ofStats(stats.value().contiguous()).slice(-1, 0, 1);
     };
-    const Tensor weights =
-        part.withoutEmptyRows(scores.sub_(saved(row_max)).exp_().div_(saved(row_sum)), forbidden);
+    const Tensor v = part.shared(value), largest = saved(row_max), sum = saved(row_sum);
     const Tensor along = (dy * part.ofQueries(out.value())).sum(-1, true);
-    const Tensor grad_scores =
-        weights * (part.dropped(dy.matmul(part.shared(value).mT())) - along) * options.scale;
-    assign(part.ofQueries(grad_query), grad_scores.matmul(k));
-    assign(part.ofKeys(grad_key), part.unshared(grad_scores.mT().matmul(q)));
-    assign(part.ofKeys(grad_value), part.unshared(part.dropped(weights).mT().matmul(dy)));
+    const Tensor of_keys = at::zeros_like(k, at::MemoryFormat::Contiguous),
+                 of_values = at::zeros_like(v, at::MemoryFormat::Contiguous);
+    for (Scores scores(options, q, k); scores.next();) {
+      const Tensor weights = scores.withoutEmptyRows(
+          exponentiate(scores.block().sub_(scores.rows(largest))).div_(scores.rows(sum)));
+      const Tensor of_scores =
+          part.dropped(scores.rows(dy).matmul(v.mT())).sub_(scores.rows(along)).mul_(weights);
+      assign(scores.rows(part.ofQueries(grad_query)), of_scores.matmul(k).mul_(options.scale));
+      addProduct(of_keys, of_scores.mT(), scores.rows(q));
+      addProduct(of_values, part.dropped(weights).mT(), scores.rows(dy));
+    }
+    assign(part.ofKeys(grad_key), part.unshared(of_keys.mul_(options.scale)));
+    assign(part.ofKeys(grad_value), part.unshared(of_values));
   }
 }
 

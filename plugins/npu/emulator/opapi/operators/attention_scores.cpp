@@ -19,11 +19,18 @@ Tensor byHeads(In x, Text layout, int64_t count) {
   return view.permute(order);
 }
 
+std::pair<Tensor, Tensor> Sparsity::band(int64_t rows, int64_t columns) const {
+  const Tensor diagonal =
+      at::arange(rows, at::kLong).unsqueeze(1) + (mode >= kCausalFromEnd ? columns - rows : 0);
+  const int64_t far = 2 * (rows + columns);
+  if (mode == kCausalFromStart || mode == kCausalFromEnd) return {diagonal - far, diagonal};
+  return {diagonal - std::clamp(before, -far, far), diagonal + std::clamp(after, -far, far)};
+}
+
 Tensor Sparsity::outsideBand(int64_t rows, int64_t columns) const {
-  const Tensor ahead = at::arange(columns, at::kLong) - at::arange(rows, at::kLong).unsqueeze(1) -
-                       (mode >= kCausalFromEnd ? columns - rows : 0);
-  if (mode == kCausalFromStart || mode == kCausalFromEnd) return ahead > 0;
-  return (ahead > after) | (-ahead > before);
+  const auto [first, last] = band(rows, columns);
+  const Tensor keys = at::arange(columns, at::kLong);
+  return (first <= 0).all().item<bool>() ? keys > last : (keys > last) | (keys < first);
 }
 
 Tensor Sparsity::forbidden(In mask, int64_t rows, int64_t columns) const {
@@ -38,7 +45,9 @@ Tensor Sparsity::forbidden(In mask, int64_t rows, int64_t columns) const {
 }
 
 bool Sparsity::emptiesRows(int64_t rows, int64_t columns) const {
-  return mode != kWholeMask && outsideBand(rows, columns).all(-1).any().item<bool>();
+  if (mode == kWholeMask) return false;
+  const auto [first, last] = band(rows, columns);
+  return (first.clamp_min(0) > last.clamp_max(columns - 1)).any().item<bool>();
 }
 
 }  // namespace emulator

@@ -20,6 +20,8 @@ struct Sparsity {
   bool emptiesRows(int64_t rows, int64_t columns) const;
 
  private:
+  // For each query, the first and the last key of its band.
+  std::pair<Tensor, Tensor> band(int64_t rows, int64_t columns) const;
   Tensor outsideBand(int64_t rows, int64_t columns) const;
 };
 
