@@ -1,5 +1,6 @@
 // Activations, softmax and their gradients.
 #include <ATen/ops/_log_softmax_backward_data.h>
+#include <ATen/ops/_prelu_kernel.h>
 #include <ATen/ops/_softmax_backward_data.h>
 #include <ATen/ops/celu.h>
 #include <ATen/ops/clamp_min.h>
@@ -266,7 +267,7 @@ static Tensor slopes(In weight, In x) {
 }
 
 ACLNN(Prelu, takes({FLOATS}).check(hasSlopeForEachChannel),
-      [](In x, In weight, Out) { return at::where(x > 0, x, x * slopes(weight, x)); });
+      [](In x, In weight, Out) { return at::_prelu_kernel(x, slopes(weight, x)); });
 ACLNN(PreluBackward, takes({FLOATS}), [](In grad, In x, In weight, Out, Out grad_weight) {
   const Tensor slope = slopes(weight, x), each = (grad * x).masked_fill(x > 0, 0);
   return std::tuple(at::where(x > 0, grad, grad * slope),

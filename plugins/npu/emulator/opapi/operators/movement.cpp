@@ -41,7 +41,10 @@ Tensor steps(Scalar start, Scalar end, Scalar step, In out) {
   require(out.dim() == 1 && std::abs(out.numel() - length) < 1.001 + length * 1e-6, kRefused,
           "the output's length does not suit the range");
   if (out.scalar_type() == at::kLong) {
-    return at::arange(out.numel(), at::kLong).mul_(step.toLong()).add_(start.toLong());
+    Tensor result = out.is_contiguous() ? out : out.new_empty(out.sizes());
+    at::arange_out(result, out.numel());
+    return step.equal(1) && start.equal(0) ? result
+                                           : result.mul_(step.toLong()).add_(start.toLong());
   }
   const bool whole = start.isIntegral(true) && step.isIntegral(true);
   return at::arange(out.numel(), whole ? at::kLong : at::kDouble)
@@ -142,8 +145,11 @@ ACLNN(LogSpace, takes({FLOATS}).since(kCann90),
       [](Scalar start, Scalar end, int64_t count, double base, Out out) {
         return at::logspace(start, end, count, base, out.options());
       });
-ACLNN(Eye, moves({FLOATS | INTS | BOOL}).rank(0, 2),
-      [](int64_t rows, int64_t columns, Out out) { return at::eye(rows, columns, out.options()); });
+ACLNN(Eye, moves({FLOATS | INTS | BOOL}).rank(0, 2), [](int64_t rows, int64_t columns, Out out) {
+  require(out.sizes() == Ints{rows, columns}, kRefused, "an output has shape ", out.sizes().vec(),
+          ", not ", Shape{rows, columns});
+  out.zero_().diagonal().fill_(1);
+});
 ACLNN(OneHot, moves({INDEX, INDEX | F32 | F16}).rank(0, 7),
       [](In x, int32_t classes, In on, In off, int64_t axis, Out) {
         const Tensor hot = x.unsqueeze(-1) == at::arange(classes, at::kLong);

@@ -159,7 +159,7 @@ ACLNN(Sign,
       unary<at::sgn_out>);
 // On an A2 this is a comparison, which misses the sign of -0 and of a NaN.
 ACLNN(Signbit, pointwise({REALS | WIDE_UINTS | BOOL, BOOL}).aiCpu(F64 | I16 | WIDE_UINTS),
-      [](In x, Out) { return x.to(at::kDouble) < 0; });
+      [](In x, Out) { return (x.is_signed() ? x : x.to(at::kDouble)) < 0; });
 ACLNN_TWINS(Sin, pointwise({STANDARD, FLOATS | COMPLEX | F64}).inPlace(FLOATS).aiCpu(F64 | COMPLEX),
             unary<at::sin_out>);
 // Made of several steps, each of which rounds to the input's dtype.
