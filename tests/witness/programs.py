@@ -186,8 +186,12 @@ DEEP = {"num_layers": 2, "bidirectional": True}
 for name, layer, packed in [
     ("LSTM.deep", torch.nn.LSTM(2, 4, batch_first=True, **DEEP), False),
     ("LSTM.unbiased", torch.nn.LSTM(2, 4, bias=False), False),
+    # torch_npu calls aclnnLSTM only with four parameters, which these two also have.
+    ("LSTM.unbiased.layers", torch.nn.LSTM(2, 4, 2, bias=False), False),
+    ("LSTM.unbiased.both_ways", torch.nn.LSTM(2, 4, bias=False, bidirectional=True), False),
     ("LSTM.eval", torch.nn.LSTM(2, 4).eval(), False),
     ("LSTM.packed", torch.nn.LSTM(2, 4), True),
+    ("LSTM.packed.eval", torch.nn.LSTM(2, 4).eval(), True),
     ("LSTM.packed.layers", torch.nn.LSTM(2, 4, 2), True),
     ("LSTM.packed.deep", torch.nn.LSTM(2, 4, **DEEP), True),
     ("GRU.deep", torch.nn.GRU(2, 4, batch_first=True, **DEEP), False),

@@ -45,6 +45,13 @@ def add_layer_norm(second, gamma):
     return "aclnnAddLayerNorm", Tensor([2]), second, gamma, gamma, None, 1e-5, True, *results
 
 
+def lstm(weight=(4, 1), state="float32", sizes=None):
+    first = [Tensor([1, 1, 1], state), Tensor([1, 1, 1], state)]
+    inputs = Tensor([1, 1, 1]), list(floats(weight, [4, 1])), first, sizes
+    results = *floats([1, 1, 1], [1, 1, 1], [1, 1, 1]), *[None] * 7
+    return "aclnnLSTM", *inputs, False, 1, 0.0, False, False, False, *results
+
+
 def nll_loss(target, weight):
     return "aclnnNLLLoss", Tensor([2, 3]), target, weight, 1, -100, *floats([], [])
 
@@ -106,6 +113,9 @@ REFUSED = {
         ),
         "^161001",
     ),
+    "a weight of another width": (lambda: lstm(weight=[4, 2]), "list 1 has the wrong"),
+    "a state of another dtype": (lambda: lstm(state="float16"), "dtypes differ"),
+    "packed rows with three axes": (lambda: lstm(sizes=longs(1)), "two dimensions with"),
     "real bounds": (lambda: ("aclnnInplaceUniform", Tensor([2]), 1, 0, 0, 0), "above"),
     "whole bounds": (lambda: ("aclnnInplaceRandom", Tensor([2]), 1, 1, 0, 0), "not below"),
     "few categories": (

@@ -62,19 +62,20 @@ struct Run {
 
   Saved forward(Opt bias) const {
     const auto room = [&] { return x.new_empty({steps(), x.size(1), of_hidden.size(1)}); };
-    const Saved saved{room(), room(), room(), room(), room(), room(), room()};
-    const Tensor from_input = at::linear(x, of_input, bias);
+    const Tensor sums = at::linear(x, of_input, bias), weight = of_hidden.t().contiguous();
+    const Gates all = Gates::split(sums);
+    // The gates take the place of their sums.
+    const Saved saved{all.input, room(), all.forget, all.output, room(), room(), room()};
     Tensor hidden = first_hidden, cell = first_cell;
     for (int64_t step = 0; step < steps(); ++step) {
       const int64_t t = time(step);
-      const Gates gates = Gates::activate(from_input[t] + at::linear(hidden, of_hidden));
-      cell = ifLive(t, gates.cell(cell), cell);
-      hidden = ifLive(t, gates.output * cell.tanh(), hidden);
-      const Tensors to = saved.all(),
-                    now = Saved{gates.input, gates.candidate, gates.forget, gates.output, hidden,
-                                cell,        cell.tanh()}
-                              .all();
-      for (size_t i = 0; i < to.size(); ++i) assign(to[i][t], now[i]);
+      const Tensor now = sums[t].addmm_(hidden, weight);
+      const Tensor candidate = saved.candidate[t].copy_(all.candidate[t]).tanh_();
+      now.sigmoid_();
+      cell = ifLive(t, (all.forget[t] * cell).addcmul_(all.input[t], candidate), cell);
+      saved.cell[t].copy_(cell);
+      hidden = ifLive(t, all.output[t] * saved.tanh_cell[t].copy_(cell).tanh_(), hidden);
+      saved.hidden[t].copy_(hidden);
     }
     return saved;
   }
@@ -82,25 +83,25 @@ struct Run {
   // From the gradients of the outputs and of the last state: those of the members, and of the bias.
   std::pair<Run, Tensor> backward(const Saved& saved, In of_outputs, In last_hidden,
                                   In last_cell) const {
-    const Tensor zero = x.new_zeros({}), of_bias = x.new_zeros({of_input.size(0)});
-    Run of{x.new_empty(x.sizes()), at::zeros_like(of_input), at::zeros_like(of_hidden), last_hidden,
-           last_cell};
+    const Tensor zero = x.new_zeros({}),
+                 of_sums = x.new_empty({steps(), x.size(1), of_input.size(0)}),
+                 hiddens = x.new_empty(saved.hidden.sizes());
+    Tensor of_state = last_hidden, of_cell = last_cell;
     for (int64_t step = steps() - 1; step >= 0; --step) {
       const int64_t t = time(step);
       const auto before = [&](In all, In first) { return step ? all[time(step - 1)] : first; };
       const Gates gates{saved.input[t], saved.forget[t], saved.candidate[t], saved.output[t]};
-      const auto [through, of_cell] =
-          gates.backward(of.first_hidden + of_outputs[t], of.first_cell,
-                         before(saved.cell, first_cell), saved.tanh_cell[t]);
-      const Tensor of_sums = ifLive(t, through, zero);
-      of.first_hidden = ifLive(t, of_sums.mm(of_hidden), of.first_hidden);
-      of.first_cell = ifLive(t, of_cell, of.first_cell);
-      assign(of.x[t], of_sums.mm(of_input));
-      of.of_input.addmm_(of_sums.t(), x[t]);
-      of.of_hidden.addmm_(of_sums.t(), before(saved.hidden, first_hidden));
-      of_bias.add_(of_sums.sum(0));
+      const auto [through, of_before] = gates.backward(
+          of_state + of_outputs[t], of_cell, before(saved.cell, first_cell), saved.tanh_cell[t]);
+      assign(of_sums[t], ifLive(t, through, zero));
+      assign(hiddens[t], before(saved.hidden, first_hidden));
+      of_state = ifLive(t, of_sums[t].mm(of_hidden), of_state);
+      of_cell = ifLive(t, of_before, of_cell);
     }
-    return {of, of_bias};
+    const Tensor across = of_sums.flatten(0, 1).t();
+    return {{of_sums.matmul(of_input), across.mm(x.flatten(0, 1)), across.mm(hiddens.flatten(0, 1)),
+             of_state, of_cell},
+            across.sum(1)};
   }
 };
 
@@ -134,6 +135,82 @@ struct Runs {
     return {x, own(i)[0], own(i)[1], state.at(0)[i], state.at(1)[i], i % directions == 1, live};
   }
 };
+
+// The sizes of a call of aclnnLSTM or of its backward, which number their arguments differently.
+struct LstmSizes {
+  const Call& call;
+  int64_t steps, batch, width, hidden, directions, runs;
+  bool packed, biased, batch_first;
+
+  // From `options` on come the batch sizes, and then the flags that both operators have.
+  LstmSizes(const Call& call, size_t options, int64_t hidden) : call(call), hidden(hidden) {
+    const auto number = [&](size_t i) { return call.arguments[options + i].word.integer; };
+    const Shape& x = call.tensor(0).shape;
+    packed = call.arguments[options].present;
+    require(x.size() == (packed ? 2u : 3u), kRefused,
+            "the input has two dimensions with batch sizes, and otherwise three");
+    biased = number(1), directions = 1 + number(5), runs = number(2) * directions;
+    batch_first = number(6) && !packed, width = x.back();
+    steps = packed ? call.tensor(options).numel() : x[batch_first];
+    require(!packed || (steps && x[0] % steps == 0), kRefused, "packed rows keep their padding");
+    batch = packed ? x[0] / steps : x[!batch_first];
+    for (const Layout& each : call.tensors) {
+      if (each.dtype != kInt64) agree::withDtype(each, call.tensor(0).dtype);
+    }
+  }
+  Shape state() const { return {runs, batch, hidden}; }
+  Shape output() const {
+    return {batch_first ? batch : steps, batch_first ? steps : batch, directions * hidden};
+  }
+  void requireList(size_t argument, const std::vector<Shape>& shapes) const {
+    const auto fits = [&](int index, const Shape& shape) {
+      return index != Argument::kAbsent && call.tensors[index].shape == shape;
+    };
+    require(std::ranges::equal(call.arguments[argument].tensors, shapes, fits), kRefused, "list ",
+            argument, " has the wrong length or shapes");
+  }
+  void requireParameters(size_t argument) const {
+    std::vector<Shape> shapes;
+    for (int64_t run = 0; run < runs; ++run) {
+      shapes.push_back({4 * hidden, run < directions ? width : directions * hidden});
+      shapes.push_back({4 * hidden, hidden});
+      shapes.insert(shapes.end(), biased ? 2 : 0, Shape{4 * hidden});
+    }
+    requireList(argument, shapes);
+  }
+  void requireSaved(size_t first) const {
+    for (size_t i = first; i < first + 7; ++i)
+      requireList(i, std::vector(runs, Shape{steps, batch, hidden}));
+  }
+};
+
+void suitsLstm(const Call& call) {
+  if (call.tensor(0).numel() == 0) return;
+  require(call.tensor(11).rank() == 3, kRefused, "the last state has three dimensions");
+  const LstmSizes sizes(call, 3, call.tensor(11).shape[2]);
+  sizes.requireParameters(1);
+  sizes.requireList(2, {sizes.state(), sizes.state()});
+  agree::withShape(call, {10}, sizes.output());
+  agree::withShape(call, {11, 12}, sizes.state());
+  if (call.arguments[7].word.integer) sizes.requireSaved(13);
+}
+
+void suitsLstmBackward(const Call& call) {
+  require(call.tensor(22).rank() == 3, kRefused, "the first state has three dimensions");
+  const LstmSizes sizes(call, 13, call.tensor(22).shape[2]);
+  sizes.requireList(1, {sizes.state(), sizes.state()});
+  sizes.requireParameters(2), sizes.requireParameters(24), sizes.requireSaved(6);
+  const Shape rows{sizes.steps * sizes.batch, sizes.output()[2]};
+  agree::withShape(call, {3}, sizes.packed ? rows : sizes.output());
+  agree::withShape(call, {4, 5, 22, 23}, sizes.state());
+  agree::inShape<0, 21>(call);
+  require(!sizes.packed || call.arguments[3].present, kRefused,
+          "with batch sizes, the output needs a gradient");
+  for (const Layout& each : call.tensors) {
+    require(each.format == (each.rank() == 3 ? kNCL : kND), kRefused,
+            "a tensor of three dimensions must be NCL, and any other ND");
+  }
+}
 
 // The legacy operators take each weight transposed, and a mask of floats or else one number.
 Run legacyRun(In x, In of_input, In of_hidden, In hidden, In cell, Opt mask, Text direction,
@@ -191,7 +268,11 @@ ACLNN(ThnnFusedLstmCellBackward,
       });
 
 // Outside training, the lists of saved tensors are not written.
-ACLNN(LSTM, takes({F16 | F32, F16 | F32, F16 | F32, I64, F16 | F32}).rank(0, 3).since(kCann90),
+ACLNN(LSTM,
+      takes({F16 | F32, F16 | F32, F16 | F32, I64, F16 | F32})
+          .rank(0, 3)
+          .since(kCann90)
+          .check(suitsLstm),
       [](In input, List parameters, List state, Opt batch_sizes, bool biased, int64_t layers,
          double dropout, bool training, bool bidirectional, bool batch_first, Out out,
          Out last_hidden, Out last_cell, OptOutList inputs, OptOutList candidates,
@@ -221,7 +302,8 @@ ACLNN(LSTM, takes({F16 | F32, F16 | F32, F16 | F32, I64, F16 | F32}).rank(0, 3).
 ACLNN(LstmBackward,
       takes({F16 | F32, F16 | F32, F16 | F32, F16 | F32, F16 | F32, F16 | F32, F16 | F32, F16 | F32,
              F16 | F32, F16 | F32, F16 | F32, F16 | F32, F16 | F32, I64, F16 | F32})
-          .since(kCann90),
+          .since(kCann90)
+          .check(suitsLstmBackward),
       [](In input, List state, List parameters, Opt grad, Opt of_last_hidden, Opt of_last_cell,
          List inputs, List candidates, List forgets, List outputs, List hiddens, List cells,
          List tanh_cells, Opt batch_sizes, bool biased, int64_t layers, double dropout, bool,
@@ -300,8 +382,8 @@ LEGACY(DynamicRNNV2Grad, "direction gate_order", kLegacyRecurrent,
                            of.first_hidden, of.first_cell);
        });
 
-// No release has an aclnn operator for the GRU. The last result is the hidden state's share in the
-// candidate, before the reset gate.
+// CANN has no aclnn operator for the GRU before 9.2. The last result is the hidden state's share in
+// the candidate, before the reset gate.
 LEGACY(DynamicGRUV2, "direction gate_order", kLegacyRecurrent,
        [](In x, In of_input, In of_hidden, In input_bias, In hidden_bias, Opt lengths, In first,
           Out out, Out hiddens, Out updates, Out resets, Out candidates, Out shares, Text direction,
