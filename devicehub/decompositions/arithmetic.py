@@ -66,7 +66,8 @@ def signbit(x: Tensor) -> Tensor:
 
 @pointwise("copysign.Tensor", to_float=True)
 def copysign(x: Tensor, y: Tensor) -> Tensor:
-    return torch.where(x.signbit() == y.signbit(), x, -x)
+    limits = torch.iinfo(_INTEGER_OF_SIZE[x.itemsize])
+    return ((_bits(x) & limits.max) + (_bits(y) & limits.min)).view(x.dtype)
 
 
 @pointwise("addcmul", dtypes=NUMBERS)

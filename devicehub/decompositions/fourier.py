@@ -1,6 +1,6 @@
 """Fourier transforms as products with small DFT matrices, in O(n log n) for every length.
 
-A signal is a pair of real tensors, since matrix units take no complex numbers.
+Matrix units take no complex numbers, so a product sees each as two real ones, side by side.
 """
 
 from __future__ import annotations
@@ -11,102 +11,114 @@ import math
 import torch
 from torch import Tensor
 
-from devicehub.decompositions.complex_numbers import parts
-from devicehub.decompositions.machinery.common import COMPLEX, FULL_FLOATS, positions, require
+from devicehub.decompositions.machinery.common import COMPLEX, FULL_FLOATS, require
 from devicehub.decompositions.machinery.table import decomposes
 
-Signal = tuple[Tensor, Tensor]
-
 _LARGEST_MATRIX = 64
+#: The sign of the exponent.
+_FORWARD, _INVERSE = -1, 1
 
 
-def _on_device(values: Tensor, like: Tensor) -> Signal:
-    planes = torch.view_as_real(values).movedim(-1, 0).to(like.dtype).contiguous().to(like.device)
-    return planes[0], planes[1]
+def _pairs(z: Tensor) -> Tensor:
+    return torch.view_as_real(z.resolve_conj().resolve_neg())
 
 
-def _roots(steps: Tensor, count: int) -> Tensor:
-    return (steps.remainder(count).double() * (-1j * math.tau / count)).exp()
+def _on_device(values: Tensor, like: Tensor) -> Tensor:
+    dtype = like.dtype.to_complex() if values.is_complex() else like.dtype.to_real()
+    return values.to(dtype).contiguous().to(like.device)
+
+
+def _roots(steps: Tensor, count: int, sign: int) -> Tensor:
+    return (steps.remainder(count).double() * (sign * 1j * math.tau / count)).exp()
 
 
 @functools.lru_cache(maxsize=16)
-def _twiddles(rows: int, columns: int, count: int) -> Tensor:
-    return _roots(torch.arange(rows).outer(torch.arange(columns)), count)
+def _twiddles(rows: int, columns: int, count: int, sign: int) -> Tensor:
+    return _roots(torch.arange(rows).outer(torch.arange(columns)), count, sign)
 
 
-def _times(z: Signal, w: Signal) -> Signal:
-    return z[0] * w[0] - z[1] * w[1], z[0] * w[1] + z[1] * w[0]
+@functools.lru_cache(maxsize=16)
+def _matrix(count: int, sign: int) -> Tensor:
+    """Each input has a row for its real part, and one for its imaginary part."""
+    roots = _twiddles(count, count, count, sign)
+    return torch.view_as_real(torch.stack([roots, roots * 1j], 1)).view(2 * count, 2 * count)
 
 
-def _forward(z: Signal) -> Signal:
-    """The unscaled transform of the last dimension."""
-    count = z[0].shape[-1]
+def _by_matrix(z: Tensor, sign: int, scale: float) -> Tensor:
+    matrix, rows = _matrix(z.shape[-1], sign) * scale, z.contiguous()
+    rows, matrix = (_pairs(rows).flatten(-2), matrix) if z.is_complex() else (rows, matrix[::2])
+    return torch.view_as_complex((rows @ _on_device(matrix, z)).unflatten(-1, (-1, 2)))
+
+
+def _radix(count: int) -> int:
+    """A factor, or 1. Factors of like size make for the least work in the fewest stages."""
+    stages = math.ceil(math.log(count, _LARGEST_MATRIX) - 1e-9)
+    factors = [each for each in range(2, _LARGEST_MATRIX + 1) if count % each == 0]
+    enough = [each for each in factors if each**stages >= count]
+    return min(enough, default=max(factors, default=1))
+
+
+def _transform(z: Tensor, sign: int, scale: float = 1) -> Tensor:
+    """Of the last dimension, which may be real."""
+    count = z.shape[-1]
     if count <= _LARGEST_MATRIX:
-        cos, sin = _on_device(_twiddles(count, count, count), z[0])
-        return z[0] @ cos - z[1] @ sin, z[0] @ sin + z[1] @ cos
-    radix = max(factor for factor in range(1, _LARGEST_MATRIX + 1) if count % factor == 0)
-    if radix == 1:
-        return _by_convolution(z)
-    real, imaginary = (part.unflatten(-1, (radix, -1)).mT for part in z)
-    twiddles = _on_device(_twiddles(count // radix, radix, count), real)
-    real, imaginary = _times(_forward((real, imaginary)), twiddles)
-    real, imaginary = _forward((real.mT, imaginary.mT))
-    return real.mT.flatten(-2), imaginary.mT.flatten(-2)
+        return _by_matrix(z, sign, scale)
+    if (radix := _radix(count)) == 1:
+        return _by_convolution(z, sign, scale)
+    columns = _by_matrix(z.unflatten(-1, (radix, -1)).mT, sign, scale)
+    turned = columns * _on_device(_twiddles(count // radix, radix, count, sign), z)
+    return _transform(turned.mT, sign).mT.flatten(-2)
 
 
-def _inverse(z: Signal) -> Signal:
-    return _forward(z[::-1])[::-1]
-
-
-def _by_convolution(z: Signal) -> Signal:
+def _by_convolution(z: Tensor, sign: int, scale: float) -> Tensor:
     """Bluestein's algorithm, for lengths with no small factor."""
-    count = z[0].shape[-1]
+    count = z.shape[-1]
     longer = 1 << (2 * count - 1).bit_length()
-    chirp = _roots(torch.arange(count).square(), 2 * count)
+    chirp = _roots(torch.arange(count).square(), 2 * count, sign)
     kernel = torch.cat([chirp, chirp.new_zeros(longer - 2 * count + 1), chirp[1:].flip(0)]).conj()
-    response, turns = _on_device(torch.fft.fft(kernel) / longer, z[0]), _on_device(chirp, z[0])
-    real, imaginary = (torch.constant_pad_nd(p, (0, longer - count)) for p in _times(z, turns))
-    real, imaginary = _inverse(_times(_forward((real, imaginary)), response))
-    return _times((real[..., :count], imaginary[..., :count]), turns)
+    response, turns = _on_device(torch.fft.fft(kernel), z), _on_device(chirp, z)
+    padded = torch.constant_pad_nd(_pairs(z * turns), (0, 0, 0, longer - count))
+    spectrum = _transform(torch.view_as_complex(padded.contiguous()), _FORWARD) * response
+    return _transform(spectrum, _INVERSE, scale / longer)[..., :count] * turns
 
 
-def _along(z: Signal, dim: int, forward: bool, normalization: int) -> Signal:
+def _along(z: Tensor, dims: list[int], sign: int, normalization: int, scale: float = 1) -> Tensor:
     """``normalization`` is the power of the length's square root to divide by."""
-    require(z[0].numel() > 0)
-    scale = z[0].shape[dim] ** (-normalization / 2)
-    moved = z[0].movedim(dim, -1), z[1].movedim(dim, -1)
-    real, imaginary = (_forward if forward else _inverse)(moved)
-    return (real * scale).movedim(-1, dim), (imaginary * scale).movedim(-1, dim)
-
-
-def _along_each(z: Signal, dims: list[int], forward: bool, normalization: int) -> Signal:
     for dim in dims:
-        z = _along(z, dim, forward, normalization)
+        require(z.numel() > 0)
+        divided = scale * z.shape[dim] ** (-normalization / 2)
+        lines = z.movedim(dim, -1)
+        # Each stage adds a dimension, of which a device may allow only a few.
+        rows = lines.flatten(0, -2) if lines.dim() > 3 else lines
+        z = _transform(rows, sign, divided).view(lines.shape).movedim(-1, dim)
     return z
 
 
 @decomposes("_fft_c2c", dtypes=COMPLEX)
 def complex_to_complex(z: Tensor, dims: list[int], normalization: int, forward: bool) -> Tensor:
-    return torch.complex(*_along_each(parts(z), dims, forward, normalization))
+    return _along(z, dims, _FORWARD if forward else _INVERSE, normalization)
 
 
 @decomposes("_fft_r2c", dtypes=FULL_FLOATS)
 def real_to_complex(x: Tensor, dims: list[int], normalization: int, one_sided: bool) -> Tensor:
     *others, last = dims
     kept = x.shape[last] // 2 + 1 if one_sided else x.shape[last]
-    whole = _along((x, torch.zeros_like(x)), last, True, normalization)
-    half = whole[0].narrow(last, 0, kept), whole[1].narrow(last, 0, kept)
-    return torch.complex(*_along_each(half, others, True, normalization))
+    half = _along(x, [last], _FORWARD, normalization).narrow(last, 0, kept)
+    return _along(half, others, _FORWARD, normalization)
 
 
 @decomposes("_fft_c2r", dtypes=COMPLEX)
 def complex_to_real(z: Tensor, dims: list[int], normalization: int, count: int) -> Tensor:
+    """The half of the spectrum that is not given adds as much again to the real part."""
     *others, last = dims
-    half = z.narrow(last, 0, count // 2 + 1)
-    real, imaginary = _along_each(parts(half), others, False, normalization)
-    # The ends of a real signal's spectrum have no imaginary part, whatever is stored there.
-    places = positions(imaginary, last)
-    imaginary = imaginary.masked_fill((places == 0) | (places * 2 == count), 0)
-    mirrored = [p.narrow(last, 1, (count - 1) // 2).flip(last) for p in (real, imaginary)]
-    whole = torch.cat([real, mirrored[0]], last), torch.cat([imaginary, -mirrored[1]], last)
-    return _along(whole, last, False, normalization)[0]
+    half = _along(z.narrow(last, 0, count // 2 + 1), others, _INVERSE, normalization)
+    lines = half.movedim(last, -1)
+    pairs = _pairs(lines.reshape(-1, lines.shape[-1]))
+    whole = pairs.new_zeros(len(pairs), count, 2)
+    whole[:, : pairs.shape[1]].copy_(pairs)
+    # The ends count only once, and have no imaginary part, whatever is stored there.
+    ends = whole[:, :1] if count % 2 else whole[:, :: count // 2]
+    ends[..., 0].mul_(0.5)
+    ends[..., 1].zero_()
+    signal = _along(torch.view_as_complex(whole), [1], _INVERSE, normalization, 2).real
+    return signal.view(*lines.shape[:-1], count).movedim(-1, last)

@@ -39,6 +39,13 @@ def _batched(matrix: Tensor, other: Tensor) -> Tensor:
     return matrix.new_empty(batch + matrix.shape[-2:]).copy_(matrix)
 
 
+def _take_away(matrix: Tensor, column: Tensor, row: Tensor) -> None:
+    if matrix.dtype == torch.float32:
+        matrix.addcmul_(column, row, value=-1)
+    else:
+        matrix.sub_(column * row)
+
+
 def _first_failure(failed: Tensor) -> Tensor:
     """LAPACK's ``info``: the first column that failed, counting from 1, or 0."""
     if failed.shape[-1] == 0:
@@ -58,7 +65,7 @@ def solve_triangular(
         here, rest = slice(row, row + 1), slice(0, row) if upper else slice(row + 1, None)
         if not unitriangular:
             result[..., here, :].div_(matrix[..., here, here])
-        result[..., rest, :].sub_(matrix[..., rest, here] * result[..., here, :])
+        _take_away(result[..., rest, :], matrix[..., rest, here], result[..., here, :])
     return result
 
 
@@ -78,10 +85,9 @@ def cholesky(matrix: Tensor, *, upper: bool, check_errors: bool) -> tuple[Tensor
     work = (matrix.mH if upper else matrix).clone()
     for column in _columns(work.shape[-1]):
         here, rest = slice(column, column + 1), slice(column + 1, None)
-        root = work[..., here, here].real.sqrt()
-        below = work[..., rest, here].div_(root)
-        work[..., here, here].copy_(root)
-        work[..., rest, rest].sub_(below * below.mH)
+        below = work[..., rest, here].div_(work[..., here, here].real.sqrt())
+        _take_away(work[..., rest, rest], below, below.mH)
+    _diagonal(work).copy_(_diagonal(work).real.sqrt())
     info = _first_failure(~(_diagonal(work).real > 0))
     require(not check_errors or not info.any())
     return work.tril().mH if upper else work.tril(), info
@@ -107,38 +113,47 @@ def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
     return cholesky_solve(_identity(factor), factor, upper)
 
 
-def _swap_rows(matrix: Tensor, row: int, others: Tensor) -> None:
+def _swap_first_row(matrix: Tensor, others: Tensor) -> None:
     index = others[..., None, None].expand(*matrix.shape[:-2], 1, matrix.shape[-1])
-    own, theirs = matrix[..., row : row + 1, :].clone(), matrix.gather(-2, index)
-    matrix.scatter_(-2, index, own)[..., row : row + 1, :].copy_(theirs)
+    own, theirs = matrix[..., :1, :].clone(), matrix.gather(-2, index)
+    matrix.scatter_(-2, index, own)[..., :1, :].copy_(theirs)
 
 
 @decomposes("linalg_lu_factor_ex", dtypes=_DTYPES)
 def lu_factor(matrix: Tensor, *, pivot: bool, check_errors: bool) -> tuple[Tensor, Tensor, Tensor]:
     require(pivot)
     work = matrix.clone(memory_format=torch.contiguous_format)
-    pivots = work.new_empty((*work.shape[:-2], min(work.shape[-2:])), dtype=torch.int32)
-    for column in _columns(pivots.shape[-1]):
+    distances = work.new_empty((*work.shape[:-2], min(work.shape[-2:])), dtype=torch.int64)
+    for column in _columns(distances.shape[-1]):
         here, rest = slice(column, column + 1), slice(column + 1, None)
         entries = work[..., column:, column]
         sizes = entries.real.abs() + entries.imag.abs() if work.is_complex() else entries.abs()
-        best = sizes.argmax(-1) + column
-        pivots[..., column].copy_(best + 1)
-        _swap_rows(work, column, best)
+        _swap_first_row(work[..., column:, :], torch.argmax(sizes, -1, out=distances[..., column]))
         divisor = work[..., here, here]
-        below = work[..., rest, here].div_(divisor.masked_fill(divisor == 0, 1))
-        work[..., rest, rest].sub_(below * work[..., here, rest])
+        below = work[..., rest, here].div_(divisor + (divisor == 0))
+        _take_away(work[..., rest, rest], below, work[..., here, rest])
     info = _first_failure(_diagonal(work) == 0)
     require(not check_errors or not info.any())
-    return work, pivots, info
+    return work, (distances + positions(distances, -1) + 1).int(), info
 
 
 def _row_order(factors: Tensor, pivots: Tensor) -> Tensor:
-    """Which row of the matrix each row of its factors stands for, as a column."""
-    order = positions(factors, -2).expand(*factors.shape[:-1], 1).clone()
-    for row in _columns(pivots.shape[-1]):
-        _swap_rows(order, row, pivots[..., row].long() - 1)
-    return order
+    """Which row of the matrix each row of its factors stands for, as a column.
+
+    Each swap is a permutation, and neighbours are composed in pairs until one is left.
+    """
+    require(pivots.shape[-1] <= _MOST_COLUMNS)
+    rows = torch.arange(factors.shape[-2], device=factors.device)
+    if not pivots.numel():
+        return rows[:, None].expand(*factors.shape[:-1], 1)
+    own, other = rows[: pivots.shape[-1], None], pivots[..., None].long() - 1
+    # The gather raises for a pivot that is out of range.
+    other = rows.expand(*other.shape[:-1], -1).gather(-1, other)
+    orders = torch.where(rows == own, other, torch.where(rows == other, own, rows))
+    while (count := orders.shape[-2]) > 1:
+        pairs = orders[..., : count - 1 : 2, :].gather(-1, orders[..., 1::2, :])
+        orders = torch.cat([pairs, orders[..., -1:, :]], -2) if count % 2 else pairs
+    return orders.mT
 
 
 @decomposes("lu_unpack", dtypes=_DTYPES)

@@ -12,7 +12,6 @@ from devicehub.decompositions.machinery.common import (
     FLOATS,
     FULL_FLOATS,
     INTEGERS,
-    WORKSPACE,
     aten,
     positions,
     require,
@@ -21,6 +20,7 @@ from devicehub.decompositions.machinery.common import (
 from devicehub.decompositions.machinery.table import decomposes, in_float32
 
 _NONE, _MEAN, _SUM = range(3)
+_MOST_PAIRS = 1 << 24
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
@@ -58,7 +58,7 @@ def _smooth_l1_slope(x: Tensor, target: Tensor, beta: float) -> Tensor:
 
 def _huber(x: Tensor, target: Tensor, delta: float) -> Tensor:
     require(delta > 0)
-    return _smooth_l1(x, target, delta) * delta
+    return aten.smooth_l1_loss(x, target, _NONE, delta) * delta
 
 
 _elementwise("mse_loss", lambda x, y: (x - y).square(), lambda x, y: (x - y) * 2)
@@ -151,7 +151,7 @@ def multilabel_margin_loss_backward(
     grad: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor
 ) -> Tensor:
     rows, labels, is_target = torch.atleast_2d(x, target, is_target)
-    require(rows.numel() * rows.shape[1] <= WORKSPACE)
+    require(rows.numel() * rows.shape[1] <= _MOST_PAIRS)
     listed = (labels < 0).cumsum(1) == 0
     labels = labels * listed
     within = 1 - rows.gather(1, labels)[:, :, None] + rows[:, None] > 0

@@ -142,6 +142,13 @@ def unfold_backward(grad: Tensor, shape: list[int], dim: int, size: int, step: i
     if not shape:
         return grad.sum().to(grad.dtype)
     dim %= len(shape)
+    if size <= 4 * step:
+        # Within a step's width, the windows do not overlap.
+        result = grad.new_zeros(shape)
+        for start in range(0, size, step):
+            part = slice(start, start + step)
+            result.unfold(dim, size, step)[..., part].add_(grad[..., part])
+        return result
     index = torch.arange(shape[dim], device=grad.device).unfold(0, size, step)
     windows = grad.movedim(-1, dim + 1).flatten(dim, dim + 1)
     return grad.new_zeros(shape).index_add(dim, index.reshape(-1), windows)

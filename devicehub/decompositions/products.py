@@ -146,6 +146,10 @@ def cdist_backward(
 ) -> Tensor:
     def for_rows(chunk: slice) -> Tensor:
         difference = rows[..., chunk, None, :] - others[..., None, :, :]
+        if order == 2:
+            apart = distances[..., chunk, :]
+            weights = (grad[..., chunk, :] / apart).masked_fill(apart == 0, 0)
+            return (weights[..., None, :] @ difference)[..., 0, :]
         size = difference.abs()
         if order == math.inf:
             # Not the saved distances, which half precision has rounded.

@@ -101,29 +101,37 @@ def digamma(x: Tensor) -> Tensor:
 def _hurwitz(order: Any, q: Tensor) -> Tensor:
     """For positive q, by the Euler-Maclaurin formula."""
     far = q + _SHIFT
-    power = far.pow(-order)
+    power, inverse = far.pow(-order), far.reciprocal()
     total = far.pow(1 - order) / (order - 1) + power / 2
-    term = power * order / far
-    for k, number in enumerate(_BERNOULLI, 1):
-        total += term * (number / math.factorial(2 * k))
-        term = term * ((order + 2 * k - 1) / far) * ((order + 2 * k) / far)
+    ratio = inverse * order
+    term = power * ratio
+    # float32 cannot tell the last terms from nothing.
+    for k, number in enumerate(_BERNOULLI[: 4 if q.dtype == torch.float32 else None], 1):
+        if k > 1:
+            for step in (2 * k - 3, 2 * k - 2):
+                term *= ratio.add(inverse, alpha=step)
+        total.add_(term, alpha=number / math.factorial(2 * k))
+    exponent = -order
     for step in reversed(range(_SHIFT)):
-        total += (q + step).pow(-order)
+        total += (q + step).pow(exponent)
     return total
 
 
 def _zeta(order: Any, q: Tensor) -> Tensor:
     """For a negative q the order is whole, and the terms below zero mirror positive ones."""
+    if (q > 0).all():
+        return _hurwitz(order, q)
     negative, below = q < 0, q.floor()
-    result = _hurwitz(order, torch.where(negative, q - below, q))
-    mirrored = _hurwitz(order, below + 1 - q) - _hurwitz(order, 1 - q)
-    result = torch.where(negative, result + mirrored * (1 - order % 2 * 2), result)
+    starts = torch.stack([torch.where(negative, q - below, q), below + 1 - q, 1 - q])
+    result, nearest, beyond = _hurwitz(order, starts)
+    result = torch.where(negative, result + (nearest - beyond) * (1 - order % 2 * 2), result)
     return result.masked_fill((q <= 0) & (q == below), math.inf)
 
 
 @full_precision("special_zeta")
 def zeta(order: Tensor, q: Tensor) -> Tensor:
     require(order.isfinite().all() & q.isfinite().all())
+    order, q = torch.broadcast_tensors(order, q)
     undefined = (order < 1) | ((q < 0) & (q != q.floor()) & (order != order.floor()))
     return _zeta(order, q).masked_fill(undefined, math.nan).masked_fill(order == 1, math.inf)
 

@@ -36,5 +36,5 @@ class Series:
         doubled = (x - self.middle) * (2 / self.radius)
         later, current = torch.zeros_like(x), torch.zeros_like(x)
         for term in terms[:0:-1]:
-            later, current = current, (doubled * current).sub_(later).add_(term)
-        return (doubled * current * 0.5).sub_(later).add_(terms[0])
+            later, current = current, (term - later).addcmul_(doubled, current)
+        return (terms[0] - later).addcmul_(doubled, current, value=0.5)

@@ -23,7 +23,7 @@ NUMBERS = REALS | COMPLEX
 EVERY = NUMBERS | BOOL
 
 #: The most elements that a temporary may have where it can be far larger than the operands.
-WORKSPACE = 1 << 24
+WORKSPACE = 1 << 21
 # Up to this size a scan takes the fewest launches, and beyond it work in proportion to the size.
 _SMALL_SCAN = 1 << 14
 
