@@ -80,6 +80,54 @@ def test_attention_with_one_row_of_mask(device, shape, expanded):
     on_both(attend, torch.randn(2, 3, 5, 8), torch.randn(2, 3, 7, 8), mask)
 
 
+def test_a_full_mask_is_not_spelt_out_for_each_head(device):
+    q, mask = torch.zeros(2, 32, 512, 1, device=device), torch.zeros(2, 1, 512, 512, device=device)
+    assert peak_of(lambda: functional.scaled_dot_product_attention(q, q, q, mask)) < 20 * MIB
+
+
+@pytest.mark.parametrize("keys", [6, 3])
+def test_attention_in_several_launches(device, keys):
+    def attend(q, k, mask):
+        q, k = q.requires_grad_(), k.requires_grad_()
+        result = functional.scaled_dot_product_attention(q, k, k.sin(), mask, enable_gqa=True)
+        return result, *torch.autograd.grad(result.square().sum(), (q, k))
+
+    mask = torch.randn(2, 1, 600, 600)
+    mask[..., 2::3] = mask[1, :, 70] = -torch.inf
+    on_both(attend, torch.randn(2, 6, 600, 4), torch.randn(2, keys, 600, 4), mask)
+
+
+def launches_of(function, *arguments):
+    from devicehub_npu import faults
+
+    arguments, before = [each.npu() for each in arguments], faults.launches()
+    function(*arguments)
+    return faults.launches() - before
+
+
+@pytest.mark.parametrize("size", [3, 128, 200])
+def test_an_inverse_takes_few_launches(device, size):
+    matrix = torch.eye(size) + torch.randn(2, size, size) / (4 * size)
+    on_both(torch.linalg.inv_ex, matrix)
+    assert launches_of(torch.linalg.inv, matrix) < 10
+
+
+def test_a_singular_matrix_never_reaches_canns_inverse(device):
+    matrices = torch.tensor([[[2.0, 1], [1, 1]], [[1, 2], [2, 4]]])
+    with devicehub.routes() as routes:
+        on_both(lambda x: torch.linalg.inv_ex(x).info, matrices)
+    assert "npu::_log_determinant" in routes.native and "npu::_inverse" not in routes.native
+
+
+def test_an_inverse_in_a_graph(device):
+    matrix, graph = torch.eye(3, device=device), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        inverse = torch.linalg.inv_ex(matrix).inverse
+    matrix.mul_(2)
+    graph.replay()
+    assert_close(inverse.cpu(), torch.eye(3) / 2)
+
+
 @pytest.mark.parametrize("dim", [1, 2, -1])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
 @pytest.mark.parametrize("index", [[3], [39, 0, 7]])

@@ -216,6 +216,10 @@ def vendor_calls():
     def adam_w(*tensors):
         torch.ops.npu._adam_w_(*tensors[:3], None, tensors[3], 0.1, 0.9, 0.99, 0.1, 1e-8, False)
 
+    def lstm(x, hidden, cell, *weights):
+        state = hidden.expand(1, 1, 2), cell.expand(1, 1, 2)
+        return torch.lstm(x[:, None], state, weights, False, 1, 0.0, True, False, False)[0]
+
     def dropped_bits(like):
         return torch.ops.npu._dropout_mask(like, 4096, 0.7).float()
 
@@ -224,6 +228,8 @@ def vendor_calls():
         *(Sample(functools.partial(case.call, torch_npu), case.arguments) for case in every_case()),
         Sample(adam_w, (free(5), free(5), torch.rand(5), free(5))),
         Sample(dropped_bits, (free(2),)),
+        Sample(torch.linalg.inv, (torch.eye(3) + torch.rand(2, 3, 3) / 4,)),
+        Sample(gradients(lstm), tuple(map(free, (3, 1, 1, 8, 8), (2, 2, 2, 2, 2)))),
         Sample(torch.ops.npu._casts, ([torch.rand(5), torch.rand(2, 3)], torch.bfloat16)),
         *(
             Sample(torch.ops.npu._products, (torch.rand(3, 4), weights, biases, stacked))

@@ -16,6 +16,7 @@ from devicehub.plugin import (
     Collectives,
     Compiler,
     Conformance,
+    Decomposition,
     Native,
     Status,
     Storage,
@@ -68,8 +69,10 @@ def devicehub_storage() -> Storage:
 
 
 @hookimpl
-def devicehub_kernels() -> list[Native]:
-    return [Native(library.kernel_table())]
+def devicehub_kernels() -> list[Native | Decomposition]:
+    from devicehub_npu.fused import inverse
+
+    return [Native(library.kernel_table()), inverse.DECOMPOSITION]
 
 
 @hookimpl
@@ -104,10 +107,11 @@ def devicehub_environment() -> dict[str, str]:
 
 @hookimpl
 def devicehub_activated(module: ModuleType) -> None:
-    from devicehub_npu import device_module, hugging_face
+    from devicehub_npu import device_module, hugging_face, recurrent
 
     device_module.add_to(module)
     hugging_face.patch_on_import()
+    recurrent.install()
     runtime.announce()
 
 

@@ -23,6 +23,8 @@ constexpr int64_t kAllTokens = std::numeric_limits<int32_t>::max();
 constexpr int64_t kCompressedMaskSize = 2048;
 // CANN repeats each row's softmax maximum and sum to fill 32 bytes.
 constexpr int64_t kStatisticsWidth = 8;
+// A bias of more elements is made for a few heads, and serves the others in further launches.
+constexpr int64_t kLargeBias = 1 << 22;
 
 enum SparseMode { kExplicitMask = 0, kTopLeftCausal = 2 };
 enum InnerPrecise { kRowsAttend = 0, kRowsMayBeMasked = 2 };
@@ -31,6 +33,7 @@ enum BiasOrder { kScaleThenAdd = 0, kAddThenScale = 1 };
 // torch's causal flag and additive mask, as CANN takes them.
 struct Masking {
   Tensor bias;
+  int64_t heads;   // of one launch
   Tensor discard;  // true where a key is left out
   int64_t next_tokens = kAllTokens;
   int sparse_mode = kExplicitMask;
@@ -44,10 +47,31 @@ Tensor causal_mask(Plan& plan, int64_t rows, int64_t columns) {
   return mask;
 }
 
+// Queries that share a key stay together, since each launch writes that key's whole gradient.
+int64_t heads_of_launch(const Tensor& query, const Tensor& key, int64_t bias_of_head) {
+  const int64_t group = query.sizes[1] / key.sizes[1];
+  int64_t keys = key.sizes[1];
+  while (keys > 1 && (key.sizes[1] % keys || keys * group * bias_of_head > kLargeBias)) --keys;
+  return keys * group;
+}
+
+// Calls `launch` with a function that cuts out of a tensor the heads of that launch.
+template <class Launch>
+void for_each_launch(const Tensor& query, const Masking& masking, Launch launch) {
+  const int64_t count = query.sizes[1] / masking.heads;
+  for (int64_t index = 0; index < count; ++index) {
+    launch([&](const Tensor& tensor) {
+      const int64_t heads = tensor.sizes[1] / count;
+      return tensor.narrowed(1, index * heads, heads);
+    });
+  }
+}
+
 Masking masking_for(Plan& plan, const Tensor& query, const Tensor& key, bool causal,
                     const Tensor& additive) {
   int64_t rows = query.sizes[2], columns = key.sizes[2];
   Masking result;
+  result.heads = query.sizes[1];
   if (causal) result.next_tokens = 0;
   if (additive) {
     // The bias has to be finite, and to spell out every head.
@@ -62,6 +86,9 @@ Masking masking_for(Plan& plan, const Tensor& query, const Tensor& key, bool cau
     // A padding mask has one row for all queries, which CANN takes for each member of the batch.
     bool one_row = rows > 1 && (given.sizes[2] == 1 || given.strides[2] == 0);
     Dims of_bias{one_row ? query.sizes[0] : sizes[0], query.sizes[1], one_row ? 1 : rows, columns};
+    if (!per_head) {
+      of_bias[1] = result.heads = heads_of_launch(query, key, of_bias.product() / of_bias[1]);
+    }
     result.bias = plan.scratch(query.dtype, of_bias);
     given = plan.as(query.dtype, one_row ? given.narrowed(2, 0, 1) : given);
     plan.call(SWhere, {result.discard.narrowed(2, 0, of_bias[2]), 0.0, given.expanded(of_bias),
@@ -110,29 +137,32 @@ void attention(Plan& plan, Tensor query, const Tensor& key, const Tensor& value,
   Tensor out = plan.staged(dtype, plan.out());
   Masking masking = masking_for(plan, query, key, causal, mask);
   Tensor max = plan.scratch(DH_FLOAT32, statistics_sizes(query)), sum = plan.scratch_like(max);
-  plan.call(FlashAttentionScore, {query,
-                                  plan.as(dtype, key),
-                                  plan.as(dtype, value),
-                                  masking.bias,
-                                  {},
-                                  {},
-                                  masking.discard,
-                                  {},
-                                  {},
-                                  {},
-                                  scale_for(query, scale),
-                                  1.0,
-                                  kAllTokens,
-                                  masking.next_tokens,
-                                  query.sizes[1],
-                                  "BNSD",
-                                  masking.inner_precise,
-                                  masking.sparse_mode,
-                                  masking.bias_order,
-                                  max,
-                                  sum,
-                                  plan.scratch(query.dtype, {0}),
-                                  out});
+  const Tensor keys = plan.as(dtype, key), values = plan.as(dtype, value);
+  for_each_launch(query, masking, [&](auto part) {
+    plan.call(FlashAttentionScore, {part(query),
+                                    part(keys),
+                                    part(values),
+                                    masking.bias,
+                                    {},
+                                    {},
+                                    masking.discard,
+                                    {},
+                                    {},
+                                    {},
+                                    scale_for(query, scale),
+                                    1.0,
+                                    kAllTokens,
+                                    masking.next_tokens,
+                                    masking.heads,
+                                    "BNSD",
+                                    masking.inner_precise,
+                                    masking.sparse_mode,
+                                    masking.bias_order,
+                                    part(max),
+                                    part(sum),
+                                    plan.scratch(query.dtype, {0}),
+                                    part(out)});
+  });
   plan.copy(plan.out(), out);
 
   if (!kWithLogsumexp) return;
@@ -163,34 +193,38 @@ void attention_backward(Plan& plan, const Tensor& grad_output, Tensor query, con
   Tensor sum = plan.full(DH_FLOAT32, max.sizes, 1);
   // The bias gets no gradient, but CANN wants room for one.
   Tensor of_bias = plan.scratch(dtype, masking.bias ? masking.bias.sizes : Dims{0});
-  plan.call(FlashAttentionScoreGrad, {query,
-                                      plan.as(dtype, key),
-                                      plan.as(dtype, value),
-                                      plan.as(dtype, grad_output),
-                                      masking.bias,
-                                      {},
-                                      {},
-                                      masking.discard,
-                                      max,
-                                      sum,
-                                      {},
-                                      plan.as(dtype, output),
-                                      {},
-                                      {},
-                                      {},
-                                      scale_for(query, scale),
-                                      1.0,
-                                      kAllTokens,
-                                      masking.next_tokens,
-                                      query.sizes[1],
-                                      "BNSD",
-                                      masking.inner_precise,
-                                      masking.sparse_mode,
-                                      masking.bias_order,
-                                      gradients[0],
-                                      gradients[1],
-                                      gradients[2],
-                                      of_bias});
+  const Tensor keys = plan.as(dtype, key), values = plan.as(dtype, value),
+               of_output = plan.as(dtype, grad_output), attended = plan.as(dtype, output);
+  for_each_launch(query, masking, [&](auto part) {
+    plan.call(FlashAttentionScoreGrad, {part(query),
+                                        part(keys),
+                                        part(values),
+                                        part(of_output),
+                                        masking.bias,
+                                        {},
+                                        {},
+                                        masking.discard,
+                                        part(max),
+                                        part(sum),
+                                        {},
+                                        part(attended),
+                                        {},
+                                        {},
+                                        {},
+                                        scale_for(query, scale),
+                                        1.0,
+                                        kAllTokens,
+                                        masking.next_tokens,
+                                        masking.heads,
+                                        "BNSD",
+                                        masking.inner_precise,
+                                        masking.sparse_mode,
+                                        masking.bias_order,
+                                        part(gradients[0]),
+                                        part(gradients[1]),
+                                        part(gradients[2]),
+                                        of_bias});
+  });
   for (int index : {0, 1, 2}) plan.copy(plan.out(index), gradients[index]);
 }
 

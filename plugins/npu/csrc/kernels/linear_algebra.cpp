@@ -20,6 +20,8 @@ const auto Addmv =
     aclnn<In, In, In, Scalar, Scalar, Out, MatmulMath>("Addmv", kNumbers, 1).since({9, 0}, kBf16);
 const auto Baddbmm = aclnn<In, In, In, Scalar, Scalar, Out, MatmulMath>("Baddbmm", kCoreFloats, 3);
 const auto Dot = aclnn<In, In, Out>("Dot", kCoreFloats | kI8 | kU8 | kI32, 1);
+const auto Inverse = aclnn<In, Out>("Inverse", kF32);
+const auto Slogdet = aclnn<In, Out, Out>("Slogdet", kF32);
 const auto LinalgQr = aclnn<In, Int, Out, Out>("LinalgQr", kSolvable);
 const auto Svd = aclnn<In, Flag, Flag, AuxOut, Out, Out>("Svd", kF32 | kF64);
 const auto TriangularSolve =
@@ -103,6 +105,23 @@ const Operator* adding(const char* name, int max_rank) {
   return aclnn<In, In, In, Scalar, Scalar, Out, MatmulMath>(name, kCoreFloats, max_rank);
 }
 
+Dims batch_of_squares(const Tensor& matrix) {
+  decline_if(matrix.rank() < 2 || matrix.sizes[-1] != matrix.sizes[-2] || !matrix.numel() ||
+                 !matrix.is(kF32),
+             "it takes square matrices of float32");
+  return Dims(std::span(matrix.sizes.begin(), matrix.rank() - 2));
+}
+
+void inverse(Plan& plan, const Tensor& matrix) {
+  batch_of_squares(matrix);
+  plan.call(Inverse, {matrix, plan.make_output(matrix.dtype, matrix.sizes)});
+}
+
+void log_determinant(Plan& plan, const Tensor& matrix) {
+  const Tensor sign = plan.scratch(matrix.dtype, batch_of_squares(matrix));
+  plan.call(Slogdet, {matrix, sign, plan.make_output(matrix.dtype, sign.sizes)});
+}
+
 void qr(Plan& plan, const Tensor& matrix, std::string_view mode) {
   decline_if(matrix.numel() == 0, "the matrix is empty");
   int number = mode == "reduced" ? 0 : mode == "complete" ? 1 : 2;
@@ -176,6 +195,8 @@ const Kernels kernels{
     {"aten::linalg_cross", "self other dim", kStrided,
      aclnn<In, In, Int, Out>("LinalgCross", kNumbers | kComplex)},
 
+    {"npu::_inverse", "matrix", kOwnOutputs, inverse},
+    {"npu::_log_determinant", "matrix", kOwnOutputs, log_determinant},
     {"aten::linalg_qr", "A mode", kStrided, qr},
     {"aten::_linalg_svd", "A full_matrices compute_uv driver", kStrided, svd},
     {"aten::triangular_solve", "self A upper transpose unitriangular", kStrided, triangular_solve},

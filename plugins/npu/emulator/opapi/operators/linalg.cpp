@@ -97,6 +97,12 @@ void matricesShareDtype(const Call& call) {
   }
 }
 
+void isSquare(const Call& call) {
+  const Layout& x = call.tensor(0);
+  require(x.rank() >= 2 && x.shape.back() == x.shape.end()[-2], kRefused,
+          "the matrices must be square");
+}
+
 void singularVectorsFit(const Call& call) {
   if (!call.arguments[2].word.integer && settings.cann >= kCann90) return;
   Shape u = call.tensor(0).shape, v = u;
@@ -180,11 +186,12 @@ ACLNN(Ger, takes({INTS | COMPLEX | F32 | F16 | F64 | BOOL}).rank(0, 1),
 ACLNN(LinalgCross, takes({REALS | COMPLEX}).check(matricesShareDtype).aiCpu(F64 | I64 | COMPLEX),
       [](In a, In b, int64_t dim, Out) { return at::linalg_cross(a, b, dim); });
 
-ACLNN(Inverse, takes({F32 | F16}).check(sameShape),
+ACLNN(Inverse, takes({F32 | F16}).rank(2, 8).check(sameShape).check(isSquare).once(),
       [](In x, Out) { return std::get<0>(at::linalg_inv_ex(x)); });
 ACLNN(LinalgCholesky, takes({F32 | BF16}).check(sameShape),
       [](In x, bool upper, Out) { return std::get<0>(at::linalg_cholesky_ex(x, upper)); });
-ACLNN(Slogdet, takes({COMPLEX | F32 | F64}), [](In x, Out, Out) { return x.slogdet(); });
+ACLNN(Slogdet, takes({COMPLEX | F32 | F64}).rank(2, 8).check(isSquare).once(),
+      [](In x, Out, Out) { return x.slogdet(); });
 ACLNN(Logdet, takes({COMPLEX | F32 | F64}), [](In x, Out) { return x.logdet(); });
 ACLNN(LinalgQr, takes({COMPLEX | F32 | F16 | F64}).rank(2, 8).once(),
       [](In x, int64_t mode, Out out, Out) {
