@@ -4,7 +4,7 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 CXX_FILES = $(shell git ls-files '*.c' '*.cpp' '*.h')
 
-.PHONY: build demo test lint format architectures mutations modes releases training vllm acceptance benchmark asan ubsan tsan versions install-matrix
+.PHONY: build demo test lint format architectures mutations modes releases training vllm acceptance benchmark costs asan ubsan tsan versions install-matrix
 
 $(VENV)/requirements.stamp: requirements-dev.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -77,6 +77,9 @@ format: $(VENV)/requirements.stamp
 
 benchmark: build | .witness
 	$(VENV)/bin/python -m benchmarks
+
+costs: build
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m benchmarks.costs $(OPS)
 
 # One build serves both.
 asan ubsan: build | .witness
