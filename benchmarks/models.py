@@ -102,10 +102,16 @@ def _warm(device: str, job: str, compiled: bool) -> Step:
     return step
 
 
+def _time(device: str, job: str, compiled: bool) -> Time:
+    """Of several steps in a row, since the first finds another client's data in the caches."""
+    step, count = _warm(device, job, compiled), 1 if job.endswith("generate") else 4
+    return timed(device, lambda: [step() for _ in range(count)], count)
+
+
 def eager(device: str, job: str) -> Time:
-    return timed(device, _warm(device, job, False), 1)
+    return _time(device, job, False)
 
 
 def compiled(device: str, job: str) -> Time:
     """With ``torch.compile``'s default arguments. The optimizer and ``generate`` stay eager."""
-    return timed(device, _warm(device, job, True), 1)
+    return _time(device, job, True)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean
@@ -29,6 +29,12 @@ RIVALS = ["npu", *TORCH_NPU]
 SHOWN = ["a + b", "a.sum()", "F.linear(a, w, v)", "F.conv2d(image, kernel)", "a.view(-1)"]
 
 
+def _middle(times: Sequence[float]) -> float:
+    """The mean of the middle half. On a shared machine, a minimum goes to the luckiest client."""
+    quarter = len(times) // 4
+    return fmean(sorted(times)[quarter : len(times) - quarter])
+
+
 @dataclass(frozen=True)
 class Run:
     quick: bool
@@ -37,7 +43,7 @@ class Run:
     def turns(self, usually: int) -> int:
         return 1 if self.quick else usually
 
-    def best_of(
+    def compare(
         self,
         turns: int,
         clients: dict[str, Client],
@@ -46,7 +52,7 @@ class Run:
         *arguments: Any,
         numbered: bool = False,
     ) -> dict[str, Times]:
-        """Each client's minimum for each subject.
+        """Each client's typical time for each subject.
 
         A turn goes through all of both, so that no disturbance lasts for all turns of one.
         """
@@ -54,8 +60,10 @@ class Run:
         for turn, subject, name in itertools.product(range(self.turns(turns)), times, clients):
             given = (subject, *arguments, *[turn] * numbered)
             times[subject][name].append(clients[name].call(function, *given))
-        best = {
-            subject: {name: Time(*map(min, zip(*runs, strict=True))) for name, runs in row.items()}
+        typical = {
+            subject: {
+                name: Time(*map(_middle, zip(*runs, strict=True))) for name, runs in row.items()
+            }
             for subject, row in times.items()
         }
         if self.details:
@@ -63,10 +71,10 @@ class Run:
             title = f"{function.__name__}, {kernels} kernels: microseconds, wall / CPU"
             rows = (
                 (subject, *(f"{wall:.2f} / {cpu:.2f}" for wall, cpu in row.values()))
-                for subject, row in best.items()
+                for subject, row in typical.items()
             )
             print(markdown([(title, *clients), *rows]), end="\n\n")
-        return best
+        return typical
 
 
 def _torch_npus_best(times: Times, clock: str = "wall") -> float:
@@ -85,7 +93,7 @@ def _costed(what: str, rows: dict[str, Times]) -> Iterator[Row]:
 
 def _unrepeatable(run: Run, kernels: str) -> Row:
     with started(RIVALS, kernels) as clients:
-        rows = run.best_of(8, clients, operators.repeated, operators.UNREPEATABLE, 200)
+        rows = run.compare(8, clients, operators.repeated, operators.UNREPEATABLE, 200)
     measure = f"The worst of {len(rows)} calls whose executor cannot be kept, {kernels} kernels"
     return at_most(1.05, measure, max(_ratios(rows.values())))
 
@@ -93,13 +101,13 @@ def _unrepeatable(run: Run, kernels: str) -> Row:
 def single_operators(run: Run) -> Iterator[Table]:
     kernels, views = operators.KERNELS, operators.VIEWS
     with started(["cpu", "cpu_ref", *RIVALS], "null") as clients:
-        rows = run.best_of(12, clients, operators.repeated, kernels + views, 500)
+        rows = run.compare(12, clients, operators.repeated, kernels + views, 500)
         rivals = {name: clients[name] for name in RIVALS}
-        vendor = run.best_of(12, rivals, operators.with_gradients, operators.VENDOR, 32)
+        vendor = run.compare(12, rivals, operators.with_gradients, operators.VENDOR, 32)
     with started(RIVALS, "null") as clients:
-        unseen = run.best_of(12, clients, operators.unseen, kernels, 150, numbered=True)
+        unseen = run.compare(12, clients, operators.unseen, kernels, 150, numbered=True)
     with started(RIVALS, "costed") as clients:
-        costed = run.best_of(12, clients, operators.repeated, kernels, 400)
+        costed = run.compare(12, clients, operators.repeated, kernels, 400)
 
     def microseconds(op: str) -> Row:
         cpu, cpu_ref, npu, default = (rows[op][n].wall for n in ("cpu", "cpu_ref", "npu", "Q1+c"))
@@ -132,10 +140,10 @@ def single_operators(run: Run) -> Iterator[Table]:
 def real_models(run: Run) -> Iterator[Table]:
     jobs = models.JOBS[:1] if run.quick else models.JOBS
     with started(RIVALS, "null") as clients:
-        null = run.best_of(10, clients, models.eager, jobs)
+        null = run.compare(16, clients, models.eager, jobs)
     with started(RIVALS, "costed") as clients:
-        eager = run.best_of(10, clients, models.eager, jobs)
-        ours = run.best_of(10, {"npu": clients["npu"]}, models.compiled, jobs)
+        eager = run.compare(12, clients, models.eager, jobs)
+        ours = run.compare(12, {"npu": clients["npu"]}, models.compiled, jobs)
     columns = {
         "Null": (0.55, _ratios(null.values())),
         "Costed": (0.9, _ratios(eager.values())),
@@ -155,15 +163,15 @@ def real_models(run: Run) -> Iterator[Table]:
 
 def whole_steps(run: Run) -> Iterator[Table]:
     with started(RIVALS, "null") as clients:
-        rows = run.best_of(40, clients, steps.measure, steps.STEPS, 4)
+        rows = run.compare(40, clients, steps.measure, steps.STEPS, 4)
         (reserved, steady), (theirs, _) = (
             clients[name].call(steps.allocations) for name in ("npu", "Q1+c")
         )
     with started(RIVALS, "costed") as clients:
-        costed = run.best_of(20, clients, steps.measure, steps.STEPS, 2)
+        costed = run.compare(20, clients, steps.measure, steps.STEPS, 2)
         # torch_npu cannot capture in its third mode.
         capturing = {name: client for name, client in clients.items() if "Q2" not in name}
-        graphs = run.best_of(15, capturing, steps.measure, steps.STEPS, 50, True)
+        graphs = run.compare(15, capturing, steps.measure, steps.STEPS, 50, True)
     eager = zip(rows, _ratios(rows.values()), strict=True)
     yield [
         ("One step: npu's time over torch_npu's", "Ratio", "Goal"),
@@ -219,7 +227,7 @@ def real_kernels(run: Run) -> Iterator[Table]:
     ratios: list[Row] = [("Time over torch's CPU", "Ratio", "Goal")]
     with started(["cpu", "cpu_ref", "npu"], "real") as clients:
         for name, mode in itertools.product(real_work.MODELS, ("forward", "training")):
-            row = run.best_of(8, clients, real_work.model, [name], mode == "training")[name]
+            row = run.compare(8, clients, real_work.model, [name], mode == "training")[name]
             for device, goal in (("cpu_ref", 1.05), ("npu", 1.25)):
                 ratio = row[device].wall / row["cpu"].wall
                 ratios.append(at_most(goal, f"{name} {mode} on {device}", ratio))
