@@ -26,6 +26,7 @@ ON_MANY_THREADS = [
     *("tests/faults/test_threads.py", "tests/faults/test_random_programs.py"),
     *("tests/core/test_runtime.py", "tests/core/test_copies.py", "tests/core/test_graphs.py"),
     *("tests/ecosystem/test_profiler.py", "tests/distributed/test_collectives.py"),
+    "tests/npu/test_launch_thread.py",
     # The genuine wheel's launch queue is ordered by atomics that the sanitizer cannot see.
     "--deselect=tests/distributed/test_collectives.py::test_torch_npu",
 ]

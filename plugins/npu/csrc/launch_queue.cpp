@@ -158,9 +158,10 @@ void LaunchQueue::add_time(std::chrono::nanoseconds launch) {
   const bool wins = state_.slow > kLaunchesTimed / 2 || state_.policy == Policy::kAlways;
   wants_times_ = ++state_.timed < kLaunchesTimed && !wins;
   if (!wins) return;
-  // The thread inherits a mask of all signals, so that Ctrl-C goes to a thread of the program's.
+  // The thread inherits this mask, so that Ctrl-C goes to a thread of the program's.
   sigset_t all, before;
   sigfillset(&all);
+  for (int crash : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, crash);
   pthread_sigmask(SIG_BLOCK, &all, &before);
   state_.started = guarded([this] {
                      std::thread thread(&LaunchQueue::work, this);
