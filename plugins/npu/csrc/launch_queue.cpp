@@ -92,7 +92,8 @@ void LaunchQueue::flush_now() {
 
 bool LaunchQueue::try_flush() {
   if (!is_queueing()) return true;
-  const std::unique_lock launching(state_.launching, 20ms);
+  // By the system clock, since GCC's thread sanitizer cannot see a lock that is timed by another.
+  const std::unique_lock launching(state_.launching, std::chrono::system_clock::now() + 20ms);
   if (launching) run_batch();
   return launching.owns_lock();
 }
