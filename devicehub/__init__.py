@@ -35,6 +35,7 @@ _MODULE_OF = {
 _PUBLIC_MODULES = (
     "decompositions",
     "formats",
+    "fx",
     "isolation",
     "parity",
     "plugin",

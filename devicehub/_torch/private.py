@@ -77,10 +77,12 @@ NEEDS: dict[str, dict[str, str]] = {
     "torch.compile": {
         "": "_TorchCompileInductorWrapper UntypedStorage()._cdata Tensor._version",
         "._C": "_storage_Use_Count _set_grad_enabled",
+        "._dispatch.python": "enable_python_dispatcher",
         "._dynamo.backends.common": "aot_autograd",
         "._inductor.config": "triton.cudagraphs",
         "._ops": "HigherOrderOperator OpOverloadPacket",
         "._prims.rng_prims": "run_and_save_rng_state run_with_rng_state",
+        "._subclasses": "FakeTensor",
     },
     "A plugin's compiler": {
         "": "ops.aten.add.Tensor._op_dk",

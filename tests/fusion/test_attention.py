@@ -101,13 +101,26 @@ def test_masks_with_a_row_that_sees_no_key(case):
     assert fused(attention, *several(3, 2, 2, 6, 8), BLIND) == FLASH
 
 
-def test_a_row_filled_with_infinity_is_nan_and_spares_the_gradients_of_queries_and_keys():
+@each(
+    {
+        "no row": LATER,
+        "in all heads": BLIND,
+        "in one sequence": torch.stack([LATER, BLIND])[:, None],
+        "in one head": torch.stack([LATER, LATER, BLIND, LATER]),
+    }
+)
+def test_a_row_filled_with_infinity_is_nan_and_spoils_only_the_gradient_of_its_values(case):
+    def attention(q, k, v, mask):
+        return scores(q, repeated(k)).masked_fill(mask, -math.inf).softmax(-1) @ repeated(v)
+
+    assert fused(attention, *grouped_heads(), case) == FLASH
+
+
+def test_a_row_filled_with_infinity_without_heads():
     def attention(q, k, v, mask):
         return scores(q, k).masked_fill(mask, -math.inf).softmax(-1) @ v
 
-    q, k, v = several(3, 2, 6, 8)
-    assert fused(attention, q, k, v, LATER) == FLASH
-    assert fused(attention, q, k, v.detach(), BLIND) == FLASH
+    assert fused(attention, *several(3, 2, 6, 8), torch.stack([LATER, BLIND])) == FLASH
 
 
 @each(

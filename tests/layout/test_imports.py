@@ -14,8 +14,8 @@ from devicehub._torch import private
 
 #: In each package, a module may import only those that stand before it. Others stand first.
 ORDER = {
-    "devicehub": "isolation _bridge plugin hookspecs registry _torch decompositions formats _core "
-    "verdict parity suite cli pytest_plugin __main__",
+    "devicehub": "isolation _bridge plugin hookspecs registry _torch decompositions formats fx "
+    "_core verdict parity suite cli pytest_plugin __main__",
     "devicehub.parity": "report calls reproduce probes recording crashes faults session steps "
     "ranks run_log watching launched replaying end_to_end comparing",
     "devicehub.suite": "selection report samples contract run",
@@ -100,7 +100,7 @@ def private_names(tree):
 
 def test_torchs_private_names_are_in_one_folder_and_one_table():
     listed = {f"_{word.lstrip('_')}" for word in re.findall(r"\w+", str(private.NEEDS))}
-    for module in CORE:
+    for module in [*CORE, *(name for name in SOURCES if ".fusion" in name)]:
         allowed = listed | {"_boxed_call"} if module.startswith("devicehub._torch") else set()
         assert private_names(TREES[module]) <= allowed, module
 

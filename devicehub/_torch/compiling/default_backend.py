@@ -12,6 +12,7 @@ from devicehub import _bridge
 from devicehub._torch import private
 from devicehub._torch.compiling import backend, block_masks, prepared, streams
 from devicehub._torch.compiling.replay import Replayed, nested_nodes
+from devicehub._torch.fx import has_memory_budget, schemas
 
 
 def disable(device_type: str, refuse: Callable[..., Any]) -> None:
@@ -70,12 +71,8 @@ def _writes_inputs(graph: torch.fx.GraphModule) -> bool:
 
 def _is_mutating_vendor_operator(target: Any) -> bool:
     """These do not count their writes in a tensor's version."""
-    if isinstance(target, torch._ops.OpOverloadPacket):
-        target = getattr(target, target.overloads()[0])
-    return (
-        isinstance(target, torch._ops.OpOverload)
-        and target.namespace != "aten"
-        and target._schema.is_mutable
+    return any(
+        each.is_mutable and not each.name.startswith("aten::") for each in schemas(target)[:1]
     )
 
 
@@ -85,7 +82,8 @@ def _through_aot_autograd(
     from torch._dynamo.backends.common import aot_autograd
 
     options = {}
-    if _has_memory_budget(graph):  # otherwise, with nothing fused, recomputing only costs time
+    # Without a budget, and with nothing fused, recomputing only costs time.
+    if has_memory_budget(nested_nodes(graph)):
         options["partition_fn"] = private.min_cut_rematerialization_partition
 
     def compile(module: torch.fx.GraphModule, _: object) -> Any:
@@ -99,12 +97,3 @@ def _through_aot_autograd(
         return runner(module)
 
     return aot_autograd(fw_compiler=compile, **options)(graph, inputs)
-
-
-def _has_memory_budget(graph: torch.fx.GraphModule) -> bool:
-    keys = (
-        key for node in nested_nodes(graph) for key in (*node.meta, *node.meta.get("custom", ()))
-    )
-    return torch._functorch.config.activation_memory_budget < 1 or any(
-        "memory_budget" in str(key) for key in keys
-    )

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from devicehub._torch.fx import hints, memory_order
+
 
 def _in_order(tensor: Tensor, order: list[int]) -> Tensor:
     """The tensor without gaps, and with its dimensions in this order in memory."""
@@ -37,10 +39,8 @@ def _traced_order(node: fx.Node, result: Any) -> list[int] | None:
         return None
     if result.layout != torch.strided or traced.dim() != result.dim():
         return None
-    strides = [step if isinstance(step, int) else step.node.hint for step in traced.stride()]
-    if None in strides or 0 in strides:
-        return None
-    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+    strides = hints(traced.stride())
+    return None if None in strides or 0 in strides else memory_order(traced)
 
 
 class _FirstRun(fx.Interpreter):

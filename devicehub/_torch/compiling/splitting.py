@@ -17,8 +17,9 @@ from torch.utils._pytree import tree_leaves
 
 from devicehub._torch.compiling import lowering, programs
 from devicehub._torch.compiling.shapes import is_static, restrided
-from devicehub._torch.compiling.values import aten, inverse, is_dense, memory_order
+from devicehub._torch.compiling.values import aten, inverse, is_dense
 from devicehub._torch.device_module import cards
+from devicehub._torch.fx import memory_order
 from devicehub.plugin import Declined
 
 #: In the ``meta`` of a node that is better left out of the programs.

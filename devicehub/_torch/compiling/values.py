@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from devicehub._torch.fx import lies_in, memory_order
+
 aten = torch.ops.aten
 #: An operator that selects or rearranges elements, and its arguments after the first.
 Step = tuple[Any, ...]
@@ -17,12 +19,6 @@ Step = tuple[Any, ...]
 
 class Obstacle(Exception):
     """Why a call has no form in the plugin's operators. A decomposition would catch Declined."""
-
-
-def memory_order(tensor: Tensor) -> list[int]:
-    """The dimensions from the outermost to the innermost."""
-    dims, strides = range(tensor.dim()), tensor.stride()
-    return list(dims) if tensor.is_contiguous() else sorted(dims, key=lambda dim: -strides[dim])
 
 
 def inverse(order: Sequence[int]) -> list[int]:
@@ -34,12 +30,7 @@ def _capacity(tensor: Tensor) -> int:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    step = 1
-    for dim in reversed(memory_order(tensor)):
-        if tensor.shape[dim] > 1 and tensor.stride(dim) != step:
-            return tensor.numel() == 0
-        step *= tensor.shape[dim]
-    return True
+    return lies_in(tensor, memory_order(tensor))
 
 
 def _fills_storage(tensor: Tensor) -> bool:

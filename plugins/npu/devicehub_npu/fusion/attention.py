@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
+from devicehub.fx import has_memory_budget, is_plain, same, value
 from devicehub_npu.fused.attention.attend import Options
 from devicehub_npu.fused.attention.training import ALL_TOKENS
 from devicehub_npu.fusion import masks
 from devicehub_npu.fusion.program import Program
 from devicehub_npu.fusion.spellings import is_number, name_of, only_user, read, source, uncast
-from devicehub_npu.fusion.values import agree, is_dense, is_plain, on_card, permuted, same, value
+from devicehub_npu.fusion.values import agree, is_dense, on_card, permuted
 
 npu = torch.ops.npu
 
@@ -25,6 +26,22 @@ FORBIDDING = -1e9
 #: With a scale in this range, a bias of ``masks.ABSORBING`` neither overflows nor ceases to absorb.
 SCALES = 1e-6, 1e6
 BY_POSITION = [0, 2, 1, 3]
+
+
+class _SpoiledByBlindRows(torch.autograd.Function):
+    """The values. A row of weights that is NaN makes the whole gradient of its head NaN."""
+
+    @staticmethod
+    def forward(context: Any, value: Tensor, blind: Tensor) -> Tensor:
+        context.save_for_backward(blind)
+        return value.view_as(value)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> Any:
+        (blind,) = context.saved_tensors
+        heads = 1 if same(blind.shape[1], 1) else grad.shape[1]
+        spoiled = blind.reshape(blind.shape[0], heads, -1, 1).any(2, keepdim=True)
+        return grad.masked_fill(spoiled, math.nan), None
 
 
 def attention(
@@ -44,6 +61,8 @@ def attention(
         *(1 - dropout, ALL_TOKENS, masking.after, masking.inner_precise, masking.sparse_mode),
         by_token=False,
     )
+    if masking.undefined is not None:
+        value = _SpoiledByBlindRows.apply(value, masking.undefined)
     order = BY_POSITION if layout == "BSND" else sorted(BY_POSITION)
     result = npu._attend(*(permuted(x, order) for x in (query, key, value)), *options)[0]
     if masking.undefined is not None:
@@ -125,8 +144,7 @@ def _is_torchs_choice(program: Program, node: fx.Node) -> bool:
     return (
         not torch.backends.cuda.flash_sdp_enabled()
         or program.chooses_attention
-        or torch._functorch.config.activation_memory_budget < 1
-        or any("memory_budget" in str(key) for key in (*node.meta, *node.meta.get("custom", ())))
+        or has_memory_budget([node])
     )
 
 

@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import itertools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch.utils._pytree import tree_leaves
 
-from devicehub_npu.fusion.values import value
+from devicehub.fx import leaves, schemas, traced, value
 
 aten = torch.ops.aten
 
 
 def is_pure(node: fx.Node) -> bool:
     """Whether its results depend on its arguments alone, and it does nothing else."""
-    op = node.target
-    if not isinstance(op, torch._ops.OpOverload):
+    op: Any = node.target
+    if not hasattr(op, "overloadpacket"):
         return op is operator.getitem
-    effects = op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags
-    gives_tensors = any(isinstance(each, torch.Tensor) for each in tree_leaves(value(node)))
-    return op.namespace in ("aten", "npu") and gives_tensors and not effects
+    if not schemas(op)[0].name.startswith(("aten::", "npu::")):
+        return False
+    effects = _writes(node) or torch.Tag.nondeterministic_seeded in op.tags
+    return not effects and any(isinstance(each, torch.Tensor) for each in leaves(value(node)))
 
 
 def _writes(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return any(each.is_mutable for each in schemas(node.target))
 
 
 def writes_only_at_end(graph: fx.Graph) -> bool:
@@ -46,24 +46,19 @@ def calls(graph: fx.Graph, *targets: Any) -> list[fx.Node]:
 def emit(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
-    args, kwargs = fx.map_arg((args, kwargs), value)
-    with enable_python_dispatcher(), torch.no_grad(), torch.autocast("npu", enabled=False):
-        node.meta["val"] = target(*args, **kwargs)
+    with torch.no_grad(), torch.autocast("npu", enabled=False):
+        node.meta["val"] = traced(target, *args, **kwargs)
     return node
 
 
-def replace(old: fx.Node, new: fx.Node) -> None:
+def replace(old: fx.Node, new: fx.Node, can_go: Callable[[fx.Node], bool] = is_pure) -> None:
+    """It also erases what only the old node needed."""
     old.replace_all_uses_with(new)
-    erase(old)
-
-
-def erase(node: fx.Node) -> None:
-    """Also what only this node needed."""
-    inputs = node.all_input_nodes
-    node.graph.erase_node(node)
-    for each in inputs:
-        if not each.users and not each._erased and is_pure(each):
-            erase(each)
+    unused = [old]
+    while unused:
+        inputs = unused[-1].all_input_nodes
+        old.graph.erase_node(unused.pop())
+        unused += [each for each in inputs if not each.users and can_go(each)]
 
 
 def bring_before(node: Any, place: fx.Node) -> bool:

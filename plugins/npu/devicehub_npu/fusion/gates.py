@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
+from devicehub.fx import value
 from devicehub_npu.fusion.program import Program
 from devicehub_npu.fusion.spellings import is_number, operands, read
-from devicehub_npu.fusion.values import alike, is_dense, on_card, value
+from devicehub_npu.fusion.values import alike, is_dense, on_card
 
 npu = torch.ops.npu
 

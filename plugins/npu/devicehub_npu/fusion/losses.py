@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from devicehub.fx import hints, value
 from devicehub_npu.fusion.program import Program
 from devicehub_npu.fusion.spellings import read
-from devicehub_npu.fusion.values import hints, on_card, value
+from devicehub_npu.fusion.values import on_card
 
 npu = torch.ops.npu
 

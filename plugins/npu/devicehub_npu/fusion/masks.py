@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from devicehub.fx import same
 from devicehub_npu.fused.attention import attend
 from devicehub_npu.fused.attention.training import ALL_TOKENS, COMPRESSED_MASK
-from devicehub_npu.fusion.values import same
 
 #: A score is lost in the rounding of its sum with anything below this, in float32.
 ABSORBING = -1e30

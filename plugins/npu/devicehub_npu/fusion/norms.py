@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from devicehub.fx import same, value
 from devicehub_npu.fusion.functional import bring_before, calls, emit, replace
 from devicehub_npu.fusion.program import Program
 from devicehub_npu.fusion.spellings import (
@@ -20,15 +21,7 @@ from devicehub_npu.fusion.spellings import (
     uncast,
     with_casts,
 )
-from devicehub_npu.fusion.values import (
-    alike,
-    is_dense,
-    memory_order,
-    on_card,
-    permuted,
-    same,
-    value,
-)
+from devicehub_npu.fusion.values import alike, is_dense, on_card, order_of_rows, permuted
 
 aten, npu = torch.ops.aten, torch.ops.npu
 
@@ -83,7 +76,7 @@ def fuse_rms_norm(program: Program, node: fx.Node) -> None:
             fits = weight is None or (
                 on_card(root, weight) and same(value(weight).shape, value(x).shape[-1:])
             )
-            order = fits and memory_order(root)
+            order = fits and order_of_rows(root)
             if order and program.can_replace(root, x, weight):
                 program.replace(root, rms_norm, x, weight, epsilon, value(root).dtype, order)
                 return

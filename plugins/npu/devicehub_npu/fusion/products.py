@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import fx
 
+from devicehub.fx import hints, same, value
 from devicehub_npu import settings
 from devicehub_npu.fusion.functional import bring_before, calls, emit, is_backward, replace
 from devicehub_npu.fusion.program import Program
 from devicehub_npu.fusion.spellings import read
-from devicehub_npu.fusion.values import alike, hints, is_dense, on_card, same, value
+from devicehub_npu.fusion.values import alike, is_dense, on_card
 
 aten, npu = torch.ops.aten, torch.ops.npu
 

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
+from devicehub.fx import is_plain, leaves, schemas, traced, value
+from devicehub_npu.fusion.functional import replace
 from devicehub_npu.fusion.spellings import CHEAP, name_of, read
-from devicehub_npu.fusion.values import is_dense, is_plain, value
+from devicehub_npu.fusion.values import is_dense
 
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _IN_PLACE = {"setitem", "setattr", *(f"i{name}" for name in _OPERATORS.split())}
@@ -61,23 +61,19 @@ def _written(node: fx.Node) -> list[Any]:
         bare = name.strip("_")
         marked = name.endswith("_") and not name.endswith("__") and bare not in ("and", "or")
         if marked or bare in _IN_PLACE or given.get("inplace"):
-            return tree_leaves(node.args[0] if node.args else node.kwargs)
-        return tree_leaves(given.get("out", []))
+            return leaves(node.args[0] if node.args else node.kwargs)
+        return leaves(given.get("out", []))
     if parts := _subgraphs(node):
         writes = any(_written(inner) for part in parts for inner in part.graph.nodes)
-    elif isinstance(node.target, torch._ops.OpOverload):
-        writes = node.target._schema.is_mutable
-    elif isinstance(node.target, torch._ops.OpOverloadPacket):
-        overloads = (getattr(node.target, name) for name in node.target.overloads())
-        writes = any(each._schema.is_mutable for each in overloads)
     else:
-        writes = True
+        declared = schemas(node.target)
+        writes = not declared or any(each.is_mutable for each in declared)
     return node.all_input_nodes if writes else []
 
 
 def _storages(node: Any) -> Iterator[StorageWeakRef | None]:
     """None stands for any storage, since a wrapper may hold any."""
-    for each in tree_leaves(value(node)):
+    for each in leaves(value(node)):
         if isinstance(each, torch.Tensor):
             yield StorageWeakRef(each.untyped_storage()) if is_plain(each) else None
 
@@ -85,7 +81,7 @@ def _storages(node: Any) -> Iterator[StorageWeakRef | None]:
 def _is_switch(node: fx.Node) -> bool:
     """Any call that gives neither a tensor nor a number may be one."""
     kinds = torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float
-    gives = any(isinstance(each, kinds) for each in tree_leaves(value(node)))
+    gives = any(isinstance(each, kinds) for each in leaves(value(node)))
     return node.op.startswith("call_") and not gives and name_of(node) != "setitem"
 
 
@@ -162,24 +158,15 @@ class Program:
             return x
         node = self.call(before, torch.Tensor.to, x, dtype)
         node.op, node.target = "call_method", "to"
-        with enable_python_dispatcher():
-            node.meta["example_value"] = value(x).to(dtype)
+        node.meta["example_value"] = traced(torch.Tensor.to, x, dtype)
         return node
 
     def replace(self, root: fx.Node, function: Callable[..., Any], *args: Any) -> fx.Node:
         """The function must give the dtype and strides of ``root``."""
         node = self.call(root, function, *args)
         node.meta["example_value"] = value(root)
-        root.replace_all_uses_with(node)
-        self._erase(root)
+        replace(root, node, lambda each: bool(read(each)[0]) and not _written(each))
         return node
-
-    def _erase(self, node: fx.Node) -> None:
-        inputs = node.all_input_nodes
-        self.graph.erase_node(node)
-        for each in inputs:
-            if not each.users and not each._erased and read(each)[0] and not _written(each):
-                self._erase(each)
 
 
 def _identity(argument: Any) -> Any:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from devicehub.fx import same, schemas, value
 from devicehub_npu.fusion.functional import calls, emit, is_pure, replace
-from devicehub_npu.fusion.values import alike, is_dense, on_card, same, value
+from devicehub_npu.fusion.values import alike, is_dense, on_card
 
 aten, npu = torch.ops.aten, torch.ops.npu
 
@@ -25,7 +26,7 @@ def _owner(node: Any) -> fx.Node:
     """The node that made the memory of this one."""
     while is_pure(node) and (
         node.target in (operator.getitem, aten._unsafe_view.default, aten.unsafe_split.Tensor)
-        or any(result.alias_info for result in node.target._schema.returns)
+        or any(result.alias_info for result in schemas(node.target)[0].returns)
     ):
         node = node.args[0]
     return node

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from devicehub.fx import hints, same, value
 from devicehub_npu.fusion.program import Program
 from devicehub_npu.fusion.spellings import operands, read, source, with_casts
-from devicehub_npu.fusion.values import hints, memory_order, on_card, permuted, same, value
+from devicehub_npu.fusion.values import on_card, order_of_rows, permuted
 
 HEAD_SIZE_LIMIT, BROADCAST_LIMIT = 896, 1000
 
@@ -74,7 +75,7 @@ def _replace(program: Program, node: fx.Node, x: Any, cos: Any, sin: Any, mode: 
         return
     learned = value(cos).requires_grad or value(sin).requires_grad
     for root in reversed(with_casts(node)):
-        order, dtype = memory_order(root), value(root).dtype
+        order, dtype = order_of_rows(root), value(root).dtype
         fits = order and _kernel_takes(value(x), value(cos), mode, order, learned)
         if fits and program.can_replace(root, x, cos, sin):
             working = torch.promote_types(value(x).dtype, dtype)

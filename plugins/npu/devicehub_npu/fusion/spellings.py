@@ -10,14 +10,16 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.nn import functional
 
-from devicehub_npu.fusion.values import is_plain, on_card, same, value
+from devicehub.fx import is_plain, same, value
+from devicehub_npu.fusion.values import on_card
 
 Call = tuple[Any, ...]
 UNKNOWN: Call = ("",)
 #: These cost a launch at most, so a pattern may pass through one that has other users too.
 CHEAP = "cast", "reshape", "expand", "permute", "part"
-_MODULES = "torch", "torch._C._nn", "torch.nn.functional", "_operator", "builtins"
+_MODULES = "torch", functional.gelu.__module__, "torch.nn.functional", "_operator", "builtins"
 
 
 def name_of(node: Any) -> str:
