@@ -1,4 +1,4 @@
-"""A device with no int64, float64 or bfloat16. ``narrowed`` fails if a kernel is shown one."""
+"""Devices with no int64, float64 or bfloat16, which fail if a kernel or a graph is shown one."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import devicehub
 
-pytestmark = pytest.mark.devices("narrowed")
+pytestmark = pytest.mark.devices("narrowed", "narrowed_buffers")
 
 
 def test_bfloat16_is_not_supported_and_autocast_does_without(device):
@@ -124,3 +124,13 @@ def test_the_fallback_names_the_kernel_that_declined_inside_a_decomposition(devi
     x = torch.ones(2, dtype=torch.float64).to(device)
     with pytest.raises(RuntimeError, match=r"needs aten::\S+ \(its kernel declined: .* float64\)"):
         x.relu()
+
+
+def test_windows_that_overlap_and_a_loop_over_rows_need_no_wide_positions(device):
+    def function(x):
+        for row in range(len(x)):
+            x[row].add_(row)
+        return x.unfold(1, 3, 2) * 2
+
+    x = torch.randn(9, 7)
+    assert_close(function(x.to(device)).cpu(), function(x))

@@ -13,7 +13,7 @@ from devicehub._core.buffers import views
 from devicehub._core.buffers.cells import Cell, Place, lock
 from devicehub._core.buffers.views import View, dtype_of
 from devicehub._torch import private
-from devicehub._torch.compiling.values import Values
+from devicehub._torch.compiling.values import Values, missing_dtype
 from devicehub.plugin import Buffers, Declined
 
 #: A program with this many variants takes its offsets as inputs, so that a loop over the rows of a
@@ -162,6 +162,8 @@ class Program:
         for node in reversed(graph.nodes):
             if not node.users and node.op != "output":
                 graph.erase_node(node)
+            elif missing := missing_dtype(node):
+                raise Declined(f"it needs {missing}")
         for state in states:
             if state.donates and state.dtype == dtype_of(written[state.cell]):
                 inputs.flats[state.cell].meta["donated"] = True

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from devicehub._torch.compiling.values import Values, aten
+from devicehub._torch.compiling.values import Values, aten, position_dtype
 
 
 class View(NamedTuple):
@@ -69,8 +69,8 @@ def _storage(values: Values, flat: Node) -> Tensor:
     return whole
 
 
-def _positions(values: Values, view: View, offset: Node) -> Node:
-    span, dtype = view.span, torch.int64
+def _positions(values: Values, flat: Node, view: View, offset: Node) -> Node:
+    span, dtype = view.span, position_dtype(flat.meta["val"].numel())
     steps = values.add(aten.arange.start_step, [span], dtype, 0, span, 1, dtype=dtype)
     index = _reshape(values, read(values, steps, view._replace(dtype=dtype), 0))
     start = values.full([], offset, dtype)
@@ -84,7 +84,7 @@ def _is_aligned(flat: Node, view: View, offset: int) -> bool:
 def read(values: Values, flat: Node, view: View, offset: int | Node) -> Node:
     """An offset counts bytes, unless it is an input: that counts elements of the buffer's dtype."""
     if isinstance(offset, Node):
-        arguments = flat, 0, _positions(values, view, offset)
+        arguments = flat, 0, _positions(values, flat, view, offset)
         x = values.add(aten.gather.default, [view.numel], view.dtype, *arguments, sparse_grad=False)
     elif _is_aligned(flat, view, offset):
         whole = _storage(values, _reinterpret(values, flat, view.dtype))
@@ -98,7 +98,7 @@ def write(values: Values, flat: Node, view: View, offset: int | Node, x: Node) -
     """The buffer with ``x`` in the view's place."""
     if isinstance(offset, Node):
         flat = _reinterpret(values, flat, view.dtype)  # another result may have made it bytes
-        arguments = flat, 0, _positions(values, view, offset), _reshape(values, x)
+        arguments = flat, 0, _positions(values, flat, view, offset), _reshape(values, x)
         return values.add(aten.scatter.src, flat.meta["val"].shape, view.dtype, *arguments)
     if dtype_of(flat) != view.dtype or not _is_aligned(flat, view, offset):
         # A storage of several dtypes is kept as bytes, since a float may lose the bits of a NaN.

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from devicehub import _bridge
 from devicehub._torch import private
 from devicehub._torch.compiling import backend, programs
-from devicehub._torch.compiling.values import Obstacle, Values, aten
+from devicehub._torch.compiling.values import Obstacle, Values, aten, missing_dtype
 from devicehub._torch.device_module import cards
 from devicehub._torch.modes import UntracedMode
 from devicehub.plugin import Declined
@@ -115,9 +115,8 @@ def program_of(source: fx.Graph, lowered: fx.Graph) -> programs.Program:
 
 
 def _why_not_taken(node: fx.Node) -> str | None:
-    for val in tree_leaves(node.meta.get("val")):
-        if val is not None and _bridge.is_missing(val.dtype):
-            return f"{val.dtype}, which the device lacks"
+    if missing := missing_dtype(node):
+        return missing
     if node.op != "call_function" or node.target is operator.getitem:
         return None
     name = node.target.name()  # type: ignore[union-attr]

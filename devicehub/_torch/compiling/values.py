@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from devicehub._torch.fx import lies_in, memory_order
+from devicehub import _bridge
+from devicehub._torch.fx import leaves, lies_in, memory_order
 
 aten = torch.ops.aten
 #: An operator that selects or rearranges elements, and its arguments after the first.
@@ -23,6 +24,19 @@ class Obstacle(Exception):
 
 def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
+
+
+def position_dtype(count: int) -> torch.dtype:
+    """For positions among so many elements, whose ranges may end at twice that."""
+    return torch.int32 if _bridge.is_missing(torch.int64) and count < 2**30 else torch.int64
+
+
+def missing_dtype(node: fx.Node) -> str | None:
+    """What the node needs and the device lacks, in words."""
+    for val in leaves(node.meta.get("val")):
+        if isinstance(val, Tensor) and _bridge.is_missing(val.dtype):
+            return f"{val.dtype}, which the device lacks"
+    return None
 
 
 def _capacity(tensor: Tensor) -> int:
@@ -206,7 +220,7 @@ class Values:
 
     def _positions(self, tensor: Tensor) -> fx.Node:
         """Where in its storage each element lies."""
-        dtype = torch.int64
+        dtype = position_dtype(_capacity(tensor))
         total = self.full([], tensor.storage_offset(), dtype)
         for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
             total = self.apply(total, aten.view.default, [*_shape(total), 1])
