@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from devicehub.verdict.tensors import at_least_single, is_inexact, is_plain, ten
 from devicehub.verdict.ties import settle_ties
 
 NUDGE = 2.0**-30
+#: Up to this many bytes of results on nudged inputs are kept, since each output may ask for them.
+KEPT_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 8
 
 
 def dense_leaves(result: Any) -> list[Any]:
@@ -57,6 +60,8 @@ class Evidence:
     kwargs: dict[str, Any]
     name: str
     reference: str
+    kept: dict[tuple[int, float | None], list[Any]] = field(default_factory=dict, init=False)
+    kept_bytes: int = field(default=0, init=False)
 
     def settle(self, leaves: list[Any]) -> list[Any]:
         return settle_ties(self.name, self.args, self.kwargs, leaves)
@@ -94,12 +99,28 @@ class Evidence:
 
     def nudged(self, seed: int) -> list[Any]:
         """The reference's results for inputs that are off by about ``NUDGE``."""
-        return self._on_reference(functools.partial(self._with_noise, seed, NUDGE))
+        function = functools.partial(self._with_noise, seed, NUDGE)
+        return self._once((seed, None), lambda: self._on_reference(function))
 
     def shaken(self, seed: int, size: float) -> list[Any]:
         """The CPU's results, in float32 or wider, for inputs that are off by about ``size``."""
-        args, kwargs = mirror((self.args, self.kwargs), "cpu", at_least_single)
-        return self._attempt(lambda: self._with_noise(seed, size, *args, **kwargs))
+
+        def run() -> list[Any]:
+            args, kwargs = mirror((self.args, self.kwargs), "cpu", at_least_single)
+            return self._attempt(lambda: self._with_noise(seed, size, *args, **kwargs))
+
+        return self._once((seed, size), run)
+
+    def _once(self, key: tuple[int, float | None], run: Callable[[], list[Any]]) -> list[Any]:
+        if key in self.kept:
+            return self.kept[key]
+        results = run()
+        size = sum(tensor.nbytes for tensor in tensors_in(results))
+        # A lone result is asked for once. A run that has failed has none.
+        if len(results) != 1 and self.kept_bytes + size <= KEPT_BYTES:
+            self.kept[key] = results
+            self.kept_bytes += size
+        return results
 
     def _with_noise(self, seed: int, size: float, /, *args: Any, **kwargs: Any) -> Any:
         random = torch.Generator().manual_seed(seed)

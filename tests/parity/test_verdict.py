@@ -175,6 +175,24 @@ def test_cancellation_inside_an_operator_is_rounding():
     assert not judge(function(x) + 0.01, function, (torch.tensor([63.9]),), terms=1).ok
 
 
+@pytest.mark.parametrize("has_float64", [True, False])
+def test_more_results_in_doubt_need_no_more_runs(has_float64):
+    def runs(count):
+        dtypes = []
+
+        def function(x):
+            dtypes.append(x.dtype)
+            if x.dtype == torch.float64 and not has_float64:
+                raise NotImplementedError
+            return [(x + 0.25) - x] * count
+
+        x = torch.tensor([63.9])
+        assert judge([each + 2**-17 for each in function(x)], function, (x,), terms=1).ok
+        return len(dtypes)
+
+    assert runs(20) == runs(1) > 3
+
+
 def test_integers_that_become_floats_are_widened_too():
     exact = find_reference()(torch.sin, (torch.tensor([22]),), {})
     assert exact.dtype == torch.float64 and exact == torch.tensor(22.0).double().sin()
