@@ -16,6 +16,7 @@ VOCABULARY = 128
 LENGTH = 16
 #: The first pattern that matches a setting's name gives the largest value that it may keep.
 LIMITS = {
+    r"image_embedding_size": 4,  # in patches
     r"(.*_)?vocab_size(_per_layer_input)?": VOCABULARY,
     r"(.*_)?(num_key_value_heads|num_kv_heads)": 2,
     r"(.*_)?(attention_heads|n_heads?|num_heads)": 4,
@@ -28,6 +29,8 @@ LIMITS = {
     r"(.*_)?(hidden_size|d_model|n_embd|embed_dim|embedding_size|emb_dim|hidden_dim)|dim": 64,
     r"(.*_)?(lora_rank|projection_dim|state_size|d_state)": 16,
     r"(.*_)?(image_size|sliding_window)": 64,
+    r"output_channels": 64,
+    r"num_pos_feats": 32,  # half of the hidden size
 }
 #: Lists with an entry for each layer.
 PER_LAYER = r"(.*_)?layer_types|layers_block_type|no_rope_layers|layer_rope_theta"
@@ -51,6 +54,8 @@ def _shrunk(settings, limits):
             value = min(value, next(found, value))
         elif name == "depths" and isinstance(value, list | tuple):
             value = [min(depth, 2) if type(depth) is int else depth for depth in value]
+        elif name == "image_size" and isinstance(value, list | tuple):
+            value = [_shrunk({name: side}, limits)[name] for side in value]
         small[name] = value
     for name, value in small.items():
         if re.fullmatch(PER_LAYER, str(name)) and isinstance(value, list | tuple) and value:
@@ -100,12 +105,14 @@ def _without(*words):
     return {rule: most for rule, most in LIMITS.items() if not any(w in rule for w in words)}
 
 
+WIDTHS = "hidden_size", "output_", "_pos_", "heads", "head_dim", "lora_rank"
 #: Tried in turn, since some architectures tie one setting to another.
 SHRINKINGS = [
     LIMITS,
-    _without("image_size"),
+    _without("image_"),
     _without("layers", "head_dim"),
-    _without("image_size", "hidden_size", "heads", "head_dim", "lora_rank"),
+    _without(*WIDTHS),
+    _without("image_", *WIDTHS),
 ]
 
 
