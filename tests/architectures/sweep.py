@@ -93,22 +93,25 @@ def record(name, folder, _):
     return None
 
 
-def beyond_rounding(actual, eager, model, inputs):
+def beyond_rounding(actual, eager, build):
     """The judge's complaint, or None. Its reference is the model on the CPU in float64."""
     from devicehub import verdict
 
-    state = [*model.parameters(), *model.buffers()]
+    def state(model):
+        return [*model.parameters(), *model.buffers()]
 
     def on_cpu(values, inputs):
-        model.zero_grad()
-        for tensor, value in zip(state, values, strict=True):
+        model, _ = build()  # anew, since one may keep a tensor from its last call
+        for tensor, value in zip(state(model), values, strict=True):
             tensor.data = value
         found = results(model, inputs, "cpu")
         if any(each.isnan().any() for each in found[1].values()):
             raise ValueError("its mask overflows in float64, so the judge has no reference")
         return found
 
-    found = verdict.judge(actual, on_cpu, ([x.detach() for x in state], inputs), expected=eager)
+    model, inputs = build()
+    arguments = [x.detach() for x in state(model)], inputs
+    found = verdict.judge(actual, on_cpu, arguments, expected=eager)
     names = [name for part in actual for name in part]
     return None if found.ok else f"{names[found.output]} is not eager's: {found.message}"
 
@@ -127,7 +130,7 @@ def compiled_difference(build, device, expected, log):
     actual[1] = {name: x for name, x in actual[1].items() if name in eager[1] or x.any()}
     fused = set(routes.native) - set(eager_routes.native)
     log.write_text(" ".join(name for name in fused if not name.startswith("aten::")))
-    return difference(actual, expected) or beyond_rounding(actual, eager, *build())
+    return difference(actual, expected) or beyond_rounding(actual, eager, build)
 
 
 def compare(name, folder, device, compiled=False):
@@ -147,28 +150,28 @@ def compare(name, folder, device, compiled=False):
 
 def load_compiler():
     """Once, before the forks. A backward pass would start threads, which no fork has."""
-    for name in (
-        "devicehub.verdict",
-        "torch._inductor.compile_fx",
-        "transformers.generation.utils",
-    ):
+    import tiny
+
+    for name in ("devicehub.verdict", "torch._inductor.compile_fx"):
         importlib.import_module(name)
+    # Dynamo reads the source of each file that it meets, and most are the same for all models.
+    model, inputs = tiny.build("llama", 0)
     with torch.no_grad():
-        torch.compile(torch.nn.Linear(2, 2), backend="aot_eager")(torch.ones(2))
+        torch.compile(model, backend="aot_eager")(**inputs)
     torch.compiler.reset()
 
 
 def in_children(task, names, folder, device):
     """One process each, so that a crash or a hang costs one architecture."""
     import tiny
-    from transformers import modeling_utils  # noqa: F401  once, before the forks
+    from transformers import modeling_utils, processing_utils  # noqa: F401  once, before the forks
 
     tiny.transformers.logging.set_verbosity(tiny.transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
     for name in ("rand", "randn", "rand_like", "randn_like"):
         setattr(torch, name, drawn_on_cpu(getattr(torch, name)))
     gc.freeze()
+    gc.set_threshold(100_000)  # tracing makes millions of objects, and little garbage
     context = multiprocessing.get_context("fork")
     waiting, running = collections.deque(names or tiny.names()), []
     while waiting or running:
@@ -233,6 +236,7 @@ def main():
     parser.add_argument("--stage", choices=["record", "compare"], help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.stage:
+        torch.set_num_threads(1)
         if args.compile:
             load_compiler()
         task = (

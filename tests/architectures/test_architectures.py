@@ -29,10 +29,10 @@ def test_compiled_models_are_fused_and_match_the_eager_ones(tmp_path):
 
 
 def test_the_judge_notices_a_compiled_model_with_another_epsilon():
-    def build(epsilon):
+    def build(epsilon=1e-6):
         return torch.nn.RMSNorm(8, epsilon), {"x": torch.arange(32.0).view(4, 8).cos()}
 
     eager, spoiled = (sweep.results(*build(epsilon), "cpu") for epsilon in (1e-6, 1e-4))
     assert sweep.difference(spoiled, eager) is None
-    assert sweep.beyond_rounding(eager, eager, *build(1e-6)) is None
-    assert sweep.beyond_rounding(spoiled, eager, *build(1e-6))
+    assert sweep.beyond_rounding(eager, eager, build) is None
+    assert sweep.beyond_rounding(spoiled, eager, build)
