@@ -83,13 +83,17 @@ def test_the_core_names_no_vendor():
         assert not re.findall(r"(?i)hf32|\bhccl|aclnn|ascend|torch_npu|fractal_", code), module
 
 
+#: A vendor's operators are ``npu.name``.
+OWNERS = "self", "npu"
+
+
 def private_names(tree):
     """Names with an underscore that are not the file's own, Python's, or operators."""
     used = [
         part for name in imported_names(tree) if name[:6] == "torch." for part in name.split(".")
     ]
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self":
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") not in OWNERS:
             used.append(node.attr)
             if ast.unparse(node.value) == "torch._C":
                 used.append(f"_{node.attr.lstrip('_')}")
