@@ -58,7 +58,7 @@ def angle(z: Tensor) -> Tensor:
 
 @pointwise("angle", to_float=True)
 def angle_of_real(x: Tensor) -> Tensor:
-    return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
+    return x.clamp(-1, 0).floor().abs() * math.pi
 
 
 @decomposes("sgn", dtypes=COMPLEX)

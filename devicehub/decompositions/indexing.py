@@ -76,6 +76,11 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     require(index.dtype == torch.int64 and index.dim() <= 1)
     slices = torch.atleast_1d(x)
     size = slices.shape[dim]
+    is_alike = isinstance(value, Tensor) and (value.dtype, value.device) == (x.dtype, x.device)
+    if is_alike and value.dim() == 0 and x.numel():
+        places = _spread(_wrapped(index, size), dim, slices.shape)
+        slices.scatter_(dim, places, value.clone().expand(places.shape))
+        return x
     chosen = x.new_zeros(size, dtype=torch.int64).scatter(0, _wrapped(index, size).view(-1), 1)
     slices.masked_fill_(along(chosen.bool(), dim, slices.dim()), value)
     return x

@@ -22,10 +22,13 @@ from devicehub.decompositions.machinery.table import common_dtype, decomposes, i
 
 
 def _by_summing(left: Tensor, right: Tensor) -> Tensor:
-    total = left.new_zeros(*left.shape[:2], right.shape[2])
-    for terms in in_chunks(left.shape[2], total.numel()):
-        total += (left[:, :, terms, None] * right[:, None, terms]).sum(2, dtype=total.dtype)
-    return total
+    """The partial sums take an eighth of the workspace, so that they can stay in a cache."""
+    first, *others = in_chunks(left.shape[2], 8 * math.prod(left.shape[:2]) * right.shape[2])
+    sums = left[:, :, first, None] * right[:, None, first]
+    for terms in others:
+        factors = left[:, :, terms, None]
+        sums[:, :, : factors.shape[2]].addcmul_(factors, right[:, None, terms])
+    return sums.sum(2, dtype=sums.dtype)
 
 
 @decomposes("bmm", dtypes=NUMBERS)
