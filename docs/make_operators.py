@@ -1,11 +1,20 @@
-"""Rewrites the second half of docs/operators.md from the JSON of `devicehub test -d npu --full`."""
+"""Rewrites the second half of docs/operators.md.
+
+It counts the coverage and the launches itself. A row's routes stay as they are on the page, unless
+a report of `devicehub test -d npu --full --json FILE` has that row.
+"""
 
 import argparse
+import random
+import re
 import textwrap
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import devicehub
 from devicehub.suite.report.results import SCALAR_BYTES, Report, Row
 
 PAGE = Path(__file__).with_name("operators.md")
@@ -72,20 +81,33 @@ def answer(rows: dict[str, Row]) -> str:
     return "; ".join(parts + [f"{words[rank]}: {', '.join(worse[rank])}" for rank in sorted(worse)])
 
 
-def table(heading: str, answers: Mapping[str, str]) -> Iterator[str]:
-    """Names with one answer share a row, as far as they fit a line."""
-    groups = defaultdict(list)
-    for name, text in sorted(answers.items()):
-        groups[text].append(f"`{name.replace('nn.functional.', 'F.')}`")
-    yield f"| Operators | {heading} |\n|---|---|"
-    for text, names in groups.items():
-        width = max(WIDTH - len(f"|  | {text} |"), 1)
-        for line in textwrap.wrap(" ".join(names), width, break_long_words=False):
-            yield f"| {line} | {text} |"
+def short(name: str) -> str:
+    return name.replace("nn.functional.", "F.")
+
+
+def table(headings: tuple[str, ...], answers: Mapping[str, tuple[Any, ...]]) -> Iterator[str]:
+    """Names with the same cells share a row, as far as they fit a line."""
+    groups: dict[Any, dict[Any, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name, (text, *others) in sorted(answers.items()):
+        groups[text][tuple(others)].append(f"`{name}`")
+    yield f"| Operators | {' | '.join(headings)} |\n|---|{'---|' * len(headings)}"
+    for text, rows in groups.items():
+        for others in sorted(rows, key=lambda cells: [int(cell or -1) for cell in cells]):
+            cells = " | ".join([text, *others])
+            width = max(WIDTH - len(f"|  | {cells} |"), 1)
+            for line in textwrap.wrap(" ".join(rows[others]), width, break_long_words=False):
+                yield f"| {line} | {cells} |"
+
+
+def on_page() -> dict[str, tuple[str, str]]:
+    """Each name's routes and launches."""
+    rows = re.findall(r"^\| (`.*)\|$", PAGE.read_text().partition("\n## Routes")[2], re.M)
+    cells = ([cell.strip() for cell in row.split("|")] + [""] for row in rows)
+    return {name.strip("`"): (row[1], row[2]) for row in cells for name in row[0].split()}
 
 
 def why_it_leaves(row: Row) -> str:
-    causes = [READS_ON_HOST] * reads_on_host(row) + ["a sample fails"] * bool(row.forward["failed"])
+    causes = [READS_ON_HOST] * reads_on_host(row)
     if row.forward["fallback"]:
         in_part = row.forward["native"] or row.forward["decomposed"]
         causes.append(f"in {share(row.forward, 'fallback')}, " * bool(in_part) + reasons(row))
@@ -96,45 +118,106 @@ def routes(rows: Iterable[Row]) -> dict[str, str]:
     subjects: dict[str, dict[str, Row]] = defaultdict(dict)
     for row in rows:
         subjects[row.subject][row.dtype] = row
-    return {name: text for name, dtypes in subjects.items() if (text := answer(dtypes))}
+    return {short(name): text for name, dtypes in subjects.items() if (text := answer(dtypes))}
 
 
-def sections(report: Report) -> Iterator[str]:
-    rows = report.rows.values()
-    entries = [row for row in rows if (row.source, row.dtype) == ("opinfo", "float32")]
+def is_listed(name: str, source: str) -> bool:
+    """The suite's other subjects are its own inventions, under names that no program uses."""
+    return source in ("opinfo", "module") or name.startswith(("_foreach", "optim."))
+
+
+class Count(NamedTuple):
+    row: Row
+    launches: int
+
+
+def count(subject: Any) -> Count:
+    """Runs each of its float32 samples forward on the emulator, and judges nothing."""
+    import numpy
+    import torch
+    from devicehub_npu import faults
+
+    from devicehub import _bridge
+    from devicehub._core import routing
+    from devicehub.suite.run.placement import Placement
+
+    for seed in (random.seed, numpy.random.seed, torch.manual_seed):
+        seed(0)
+    row, most = Row(subject.name, "float32", subject.source), 0
+    for call in list(subject.samples(torch.float32, False)):
+        placed = Placement(call, torch.device("npu"))
+        routing.last_route()
+        launches, downloaded = faults.launches(), _bridge.downloaded_bytes()
+        try:
+            placed.run()
+            torch.npu.synchronize()
+        except Exception:
+            row.forward["refused"] += 1
+            continue
+        route, reason = routing.last_route() or ("view", "")
+        row.forward[route] += 1
+        row.downloaded = max(row.downloaded, _bridge.downloaded_bytes() - downloaded)
+        most = max(most, faults.launches() - launches)
+        if route == "fallback":
+            row.forward_fallbacks[reason] = reason
+    return Count(row, most)
+
+
+def counts(wanted: Any = is_listed) -> dict[str, Count]:
+    import torch
+
+    from devicehub.suite.samples import databases, extras
+
+    devicehub.use("npu", fallback="allow")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return {
+            short(each.name): count(each)
+            for each in (*databases.subjects(), *extras.subjects())
+            if torch.float32 in each.dtypes and wanted(each.name, each.source)
+        }
+
+
+def coverage(counted: Mapping[str, Count]) -> Iterator[str]:
+    import torch
+
+    entries = [each.row for each in counted.values() if each.row.source == "opinfo"]
     staying = Counter(list(ROUTES)[worst(row.forward)] for row in entries if row.stays_on_device)
     summary = (
-        f"On {report.label} with torch {report.versions['torch']}, **{staying.total()} of the "
+        f"On the emulator with torch {torch.__version__}, **{staying.total()} of the "
         f"{len(entries)} entries that take float32** stay on the device: {staying['native']} are "
         f"always native, {staying['decomposed']} are decomposed in some or all samples, and "
-        f"{staying['view']} need no kernel. The decompositions of linear algebra take at most 128 "
+        f"{staying['view']} need no kernel. Most decompositions of linear algebra take at most 128 "
         "columns, and send larger matrices to the CPU. These are the other entries:"
     )
     yield f"\n## Coverage\n\n{textwrap.fill(summary, WIDTH)}\n"
-    leaving = {row.subject: why_it_leaves(row) for row in entries if not row.stays_on_device}
-    yield from table("Why it does not count", leaving)
-    yield "\n## Routes\n"
-    # The suite's other subjects are its own inventions, under names that no program uses.
-    listed = (
-        row
-        for row in rows
-        if row.source in ("opinfo", "module") or row.subject.startswith(("_foreach", "optim."))
-    )
-    yield from table("Usual route in float32; exceptions", routes(listed))
+    leaving = {short(r.subject): (why_it_leaves(r),) for r in entries if not r.stays_on_device}
+    yield from table(("Why it does not count",), leaving)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("report", type=Path)
-    parser.add_argument("later", type=Path, nargs="*", help="reports that replace some of its rows")
+    parser.add_argument("reports", type=Path, nargs="*", help="a later one replaces an earlier one")
     args = parser.parse_args()
-    report = Report.load(args.report)
-    if (report.device, report.partial) != ("npu", False) or report.sampling == "quick":
-        parser.error("the report must be of a whole --full run on npu")
-    for file in args.later:
-        report.rows |= Report.load(file).rows
-    introduction = PAGE.read_text().partition(MARKER)[0]
-    PAGE.write_text("\n".join([introduction + MARKER, *sections(report), ""]))
+    devicehub.use("npu", emulate=True)
+    texts = {name: text for name, (text, _) in on_page().items()}
+    for report in map(Report.load, args.reports):
+        if report.device != "npu" or report.sampling not in ("full", "exhaustive"):
+            parser.error("each report must be of a --full run on npu")
+        listed = routes(row for row in report.rows.values() if is_listed(row.subject, row.source))
+        texts = texts | listed if report.partial else listed
+    counted = counts()
+    cells = {
+        name: (text, str(counted[name].launches) if name in counted else "")
+        for name, text in texts.items()
+    }
+    lines = [
+        PAGE.read_text().partition(MARKER)[0] + MARKER,
+        *coverage(counted),
+        "\n## Routes\n",
+        *table(("Usual route in float32; exceptions", "Most launches"), cells),
+    ]
+    PAGE.write_text("\n".join([*lines, ""]))
 
 
 if __name__ == "__main__":

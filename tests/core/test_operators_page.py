@@ -62,3 +62,22 @@ def test_the_suite_takes_every_name_on_the_page(device):
     jobs = jobs_for(activation.active(), Selection(subjects=names))
     chosen = {job.subject.name.replace("nn.functional.", "F.") for job in jobs}
     assert "F.relu" in chosen and chosen <= names
+
+
+@pytest.mark.devices("npu")
+def test_the_coverage_and_the_launches_are_current(device):
+    import torch
+
+    page = SCRIPT["PAGE"].read_text()
+    if f"with torch {torch.__version__}," not in page:
+        pytest.skip("each release of torch has other entries")
+    counted = SCRIPT["counts"](lambda _, source: source == "opinfo")
+    assert "\n".join(SCRIPT["coverage"](counted)) in page
+    listed = {name: most for name, (_, most) in SCRIPT["on_page"]().items() if name in counted}
+    assert len(listed) > 650
+    assert listed == {name: str(counted[name].launches) for name in listed}
+
+    figures = re.findall(r"\d+", page.partition("**")[2].partition("need no kernel")[0])
+    staying, entries, _, *kinds = figures
+    sentence = (ROOT / "README.md").read_text().partition("Of the ")[2].partition("need none")[0]
+    assert re.findall(r"\b\d+", sentence) == [entries, staying, *kinds]
