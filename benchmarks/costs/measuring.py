@@ -20,6 +20,8 @@ from devicehub.verdict.tensors import tensors_in
 SECONDS, FEWEST, MOST = 0.03, 3, 12
 #: No further run starts after this time.
 SLOW = 0.1
+#: Bytes of the heap that are touched beforehand.
+HEAP = 1 << 29
 
 
 class Cost(NamedTuple):
@@ -41,6 +43,7 @@ def keep_freed_memory() -> None:
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(trim_threshold, (1 << 31) - 1)
     mallopt(mmap_max, 0)
+    torch.ones(HEAP, dtype=torch.uint8)
 
 
 def _placed(call: Sample, device: str) -> list[Any]:

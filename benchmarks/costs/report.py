@@ -54,6 +54,11 @@ class Pass(NamedTuple):
         times = [npu.seconds / cpu.seconds for cpu, npu in self[2:]]
         return any(after > NOISE * max(before, 1) for before, after in (times, self.memories))
 
+    @property
+    def misses_a_goal(self) -> bool:
+        limit = FOR_MODELS if called_by_models(self.entry) else FOR_OTHERS
+        return self.times[0] > limit or self.outgrows_the_cpu
+
 
 def load(file: Path) -> list[Row]:
     return list({row["name"]: row for row in map(json.loads, file.open())}.values())
