@@ -59,7 +59,9 @@ def test_results_and_gradients_are_the_cpus(device, kind, options, lengths):
     for used in (slice(None), slice(None), slice(None), slice(1), slice(-1, None)):
         with devicehub.routes() as routes:
             found = run(*on_card(layer, *given), lengths, used)
-        assert_close(found, run(layer, *given, lengths, used), check_device=False)
+        expected = run(layer, *given, lengths, used)
+        assert_close(found, expected, check_device=False)
+        assert found[0][0].stride() == expected[0][0].stride()
         assert not routes.fallback and "npu::_lstm" not in routes.decomposed
 
 
@@ -68,15 +70,13 @@ def test_results_and_gradients_are_the_cpus(device, kind, options, lengths):
 def test_the_definitions_that_older_releases_use_agree_with_the_kernels(device, options, sizes):
     layer = nn.LSTM(3, 6, **options)
     x, state = operands(layer)
-    batch_first = layer.batch_first and not sizes
-    x = x.transpose(0, int(layer.batch_first != batch_first))
+    x = x.transpose(0, int(layer.batch_first))
 
     def both_ways(device):
         tensors = [each.detach().to(device).requires_grad_() for each in (x, *state)]
         weights = [each.detach().to(device).requires_grad_() for each in layer.parameters()]
         given = sizes and torch.tensor(sizes, device=device)
-        flags = layer.bidirectional, batch_first
-        results = torch.ops.npu._lstm(*tensors, weights, given, *flags, True)
+        results = torch.ops.npu._lstm(*tensors, weights, given, layer.bidirectional, True)
         seeds = [each.detach().cos() * (each != 0) for each in results[:3]]
         return results, torch.autograd.grad(results[:3], tensors + weights, seeds)
 

@@ -72,7 +72,7 @@ def _by_layers(run: Callable[[Call], State], call: Call) -> State:
 
 def _in_one_launch(call: Call) -> State:
     saves = torch.is_grad_enabled() and any(each.requires_grad for each in call.tensors)
-    options = call.batch_sizes, call.bidirectional, call.batch_first, saves
+    options = call.batch_sizes, call.bidirectional, saves
     return torch.ops.npu._lstm(call.x, *call.state, call.weights, *options)[:3]
 
 
@@ -137,8 +137,7 @@ def _run(step: Callable[..., State], inputs: Sequence[State], first: State) -> t
 
 def _layer_in_steps(cell: Cell, call: Call) -> State:
     if call.batch_sizes is None:
-        x = call.x.transpose(0, int(call.batch_first))
-        rows, sizes = x.flatten(0, 1), [x.shape[1]] * len(x)
+        rows, sizes = call.x.flatten(0, 1), [call.x.shape[1]] * len(call.x)
     else:
         rows, sizes = call.x, call.batch_sizes.tolist()
     outputs, states, each = [], [], len(call.weights) // (1 + call.bidirectional)
@@ -150,7 +149,7 @@ def _layer_in_steps(cell: Cell, call: Call) -> State:
         states.append(last)
     output = _joined(outputs, 1)
     if call.batch_sizes is None:
-        output = output.unflatten(0, x.shape[:2]).transpose(0, int(call.batch_first))
+        output = output.unflatten(0, call.x.shape[:2])
     return output, *map(torch.stack, zip(*states, strict=True))
 
 
@@ -192,6 +191,8 @@ def _compute(name: str, call: Call) -> State | None:
     dtype = torch.get_autocast_dtype("npu") if autocast else call.x.dtype
     if not autocast and any(each.dtype != dtype for each in call.tensors):
         return None
+    if call.batch_first:
+        call = call._replace(x=call.x.transpose(0, 1))
     with torch._C._DisableAutocast():
         if name == "gru" or call.state[0].shape != call.state[1].shape:
             # Each operator of a step would round half precision again.
@@ -201,7 +202,8 @@ def _compute(name: str, call: Call) -> State | None:
             return None  # a capture allows no upload
         else:
             results = _whole_lstm(call.cast(torch.float32 if dtype == torch.bfloat16 else dtype))
-        return tuple(each.to(dtype) for each in results)
+        output, *state = (each.to(dtype) for each in results)
+    return output.transpose(0, 1) if call.batch_first else output, *state
 
 
 def _kernel(name: str, overload: str, *arguments: Any) -> Any:

@@ -18,25 +18,24 @@ const auto LstmBackward =
 
 // The four gates, the hidden state, the cell and its tanh.
 constexpr int kSavedOfStep = 7;
+constexpr bool kBatchFirst = false;
 
 // The arguments that npu::_lstm and its backward share, from position `first`.
 struct Sequences {
   Tensor x, batch_sizes;
   std::vector<Tensor> state;
   Value weights;
-  bool bidirectional, batch_first;
+  bool bidirectional;
 
   Sequences(const Plan& plan, int first)
       : x(plan.argument(first).tensor()),
         batch_sizes(plan.argument(first + 4).tensor()),
         state{plan.argument(first + 1).tensor(), plan.argument(first + 2).tensor()},
         weights(plan.argument(first + 3)),
-        bidirectional(plan.argument(first + 5).integer()),
-        batch_first(plan.argument(first + 6).integer()) {
+        bidirectional(plan.argument(first + 5).integer()) {
     decline_if(!x.is(Lstm->dtypes), "CANN's LSTM does not take this dtype");
     decline_if(x.rank() != 3 || state[0].rank() != 3 || !x.numel() || !state[0].numel(),
                "the input and the state need three dimensions, none of them empty");
-    decline_if(batch_sizes && batch_first, "packed sequences have their time first");
   }
   int64_t runs() const { return state[0].sizes[0]; }
   int64_t layers() const { return runs() / (1 + bidirectional); }
@@ -45,7 +44,7 @@ struct Sequences {
     return {x.sizes[0], x.sizes[1], state[0].sizes[2] * (1 + bidirectional)};
   }
   Dims saved_sizes() const {
-    return {runs(), kSavedOfStep, x.sizes[batch_first], state[0].sizes[1], state[0].sizes[2]};
+    return {runs(), kSavedOfStep, x.sizes[0], state[0].sizes[1], state[0].sizes[2]};
   }
   // With batch sizes, CANN takes time and batch as one axis.
   Tensor rows(Plan& plan, const Tensor& tensor) const {
@@ -67,13 +66,13 @@ void append_lists(std::vector<Arg>& arguments, std::vector<Tensor> (&lists)[kSav
 
 void lstm(Plan& plan) {
   const Sequences in(plan, 0);
-  const bool saves = plan.argument(7).integer();
+  const bool saves = plan.argument(6).integer();
   const Tensor x = in.rows(plan, in.x), out = plan.make_output(x.dtype, in.output_sizes()),
                hidden = plan.make_output(x.dtype, in.state[0].sizes),
                cell = plan.make_output(x.dtype, in.state[0].sizes),
                saved = plan.make_output(x.dtype, saves ? in.saved_sizes() : Dims{0});
   std::vector<Arg> arguments{x,           in.weights, in.state, in.batch_sizes,   in.biased(),
-                             in.layers(), 0.0,        saves,    in.bidirectional, in.batch_first,
+                             in.layers(), 0.0,        saves,    in.bidirectional, kBatchFirst,
                              out,         hidden,     cell};
   std::vector<Tensor> lists[kSavedOfStep];
   append_lists(arguments, lists, saved);
@@ -82,7 +81,7 @@ void lstm(Plan& plan) {
 
 void lstm_backward(Plan& plan, Tensor of_output, const Tensor& of_hidden, const Tensor& of_cell) {
   const Sequences in(plan, 3);
-  const Tensor saved = plan.argument(10).tensor(), x = in.rows(plan, in.x);
+  const Tensor saved = plan.argument(9).tensor(), x = in.rows(plan, in.x);
   decline_if(saved.sizes != in.saved_sizes(), "the forward call saved something else");
   // For packed sequences, CANN would give its own zeros the wrong shape.
   if (!of_output) of_output = plan.full(x.dtype, in.output_sizes(), 0);
@@ -98,7 +97,7 @@ void lstm_backward(Plan& plan, Tensor of_output, const Tensor& of_hidden, const 
   append_lists(arguments, lists, saved);
   arguments.insert(arguments.end(),
                    {in.batch_sizes, in.biased(), in.layers(), 0.0, true, in.bidirectional,
-                    in.batch_first, Arg(), of_x, of_first_hidden, of_first_cell, of_weights});
+                    kBatchFirst, Arg(), of_x, of_first_hidden, of_first_cell, of_weights});
   plan.call(*LstmBackward.op, arguments);
 }
 
@@ -114,11 +113,9 @@ void cell_backward(Plan& plan, Tensor of_hidden, Tensor of_cell, const Tensor& b
 }
 
 const Kernels kernels{
-    {"npu::_lstm", "x hidden cell weights batch_sizes bidirectional batch_first saves", kOwnOutputs,
-     lstm},
+    {"npu::_lstm", "x hidden cell weights batch_sizes bidirectional saves", kOwnOutputs, lstm},
     {"npu::_lstm_backward",
-     "of_output of_hidden of_cell x hidden cell weights batch_sizes bidirectional batch_first "
-     "saved",
+     "of_output of_hidden of_cell x hidden cell weights batch_sizes bidirectional saved",
      kOwnOutputs, lstm_backward},
     {"aten::_thnn_fused_lstm_cell", "input_gates hidden_gates cx input_bias hidden_bias", kStrided,
      LstmCell},

@@ -1,7 +1,7 @@
 """All the layers and steps of an LSTM as one operator. ``devicehub_npu.recurrent`` calls it.
 
-The arguments are those of ``torch.lstm``. With ``batch_sizes``, the input is still padded, and at
-each step only that many of the leading sequences go on. The others keep their state.
+The arguments are those of ``torch.lstm``, with time first. With ``batch_sizes``, the input is still
+padded, and at each step only that many of the leading sequences go on. The others keep their state.
 """
 
 from __future__ import annotations
@@ -59,11 +59,10 @@ def lstm(
     weights: list[Tensor],
     batch_sizes: Tensor | None,
     bidirectional: bool,
-    batch_first: bool,
     saves: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The output, the last state, and if it ``saves``, what the gradient needs."""
-    x, live = x.transpose(0, int(batch_first)), _is_live(batch_sizes, hidden)
+    live = _is_live(batch_sizes, hidden)
     directions, each = 1 + bidirectional, len(weights) // len(hidden)
     saved, last = [], []
     for first in range(0, len(hidden), directions):
@@ -78,7 +77,7 @@ def lstm(
         x = torch.cat(outputs, 2) if live is None else torch.cat(outputs, 2).where(live, 0)
     hidden, cell = (torch.stack([step[part] for step in last]) for part in (HIDDEN, HIDDEN + 1))
     kept = torch.stack(saved) if saves else x.new_empty(0)
-    return x.transpose(0, int(batch_first)), hidden, cell, kept
+    return x, hidden, cell, kept
 
 
 def _before(states: Tensor, first: Tensor, reverse: bool) -> Tensor:
@@ -123,16 +122,13 @@ def lstm_backward(
     weights: list[Tensor],
     batch_sizes: Tensor | None,
     bidirectional: bool,
-    batch_first: bool,
     saved: Tensor,
 ) -> list[Tensor]:
     """The gradients of the input, of the two parts of the first state, and of each weight."""
-    x, live = x.transpose(0, int(batch_first)), _is_live(batch_sizes, hidden)
+    live = _is_live(batch_sizes, hidden)
     directions, each = 1 + bidirectional, len(weights) // len(hidden)
-    if of_output is None:
-        above = x.new_zeros(*x.shape[:2], directions * hidden.shape[2])
-    else:
-        above = of_output.transpose(0, int(batch_first))
+    width = directions * hidden.shape[2]
+    above = x.new_zeros(*x.shape[:2], width) if of_output is None else of_output
     of_last = [torch.zeros_like(cell) if given is None else given for given in (of_hidden, of_cell)]
     found = {}
     for first in reversed(range(0, len(hidden), directions)):
@@ -150,13 +146,13 @@ def lstm_backward(
         above = below
     runs = [found[run] for run in range(len(hidden))]
     of_state = [torch.stack([run[part] for run in runs]) for part in (0, 1)]
-    return [above.transpose(0, int(batch_first)), *of_state, *(g for run in runs for g in run[2:])]
+    return [above, *of_state, *(g for run in runs for g in run[2:])]
 
 
 def _shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    x, hidden, _, _, _, bidirectional, batch_first, saves = arguments
+    x, hidden, _, _, _, bidirectional, saves = arguments
     runs, batch, width = hidden.shape
-    saved = (runs, SAVED, x.shape[int(batch_first)], batch, width) if saves else (0,)
+    saved = (runs, SAVED, x.shape[0], batch, width) if saves else (0,)
     output = (*x.shape[:2], width * (1 + bidirectional))
     return tuple(x.new_empty(shape) for shape in (output, hidden.shape, hidden.shape, saved))
 
@@ -167,14 +163,14 @@ def _gradients(gradients: Any, call: Any, saved: Tensor) -> Any:
     x, hidden, cell, *weights = torch.ops.npu._lstm_backward(
         *gradients[:3],
         *(call.x, call.hidden, call.cell, call.weights, call.batch_sizes),
-        *(call.bidirectional, call.batch_first, saved),
+        *(call.bidirectional, saved),
     )
     return {"x": x, "hidden": hidden, "cell": cell, "weights": weights}
 
 
 _ARGUMENTS = (
     "Tensor x, Tensor hidden, Tensor cell, Tensor[] weights, Tensor? batch_sizes,"
-    " bool bidirectional, bool batch_first"
+    " bool bidirectional"
 )
 OPERATORS = [
     VendorOperator(
