@@ -1,5 +1,8 @@
 """Tensors at the limits of size and rank."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -76,3 +79,20 @@ def test_a_tensor_of_more_than_two_billion_elements(device):
     assert x.copy_(host)[-2:].tolist() == [-1, 9]
     del x
     torch.get_device_module(device).empty_cache()
+
+
+def peak_bytes():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+@pytest.mark.devices("npu")
+@pytest.mark.parametrize(("fill", "deviation"), [("normal_", 1), ("uniform_", 12**-0.5)])
+def test_a_random_fill_of_a_large_weight_takes_no_further_memory(device, fill, deviation):
+    x = torch.zeros((1 << 24) + 5, dtype=torch.bfloat16, device=device)
+    getattr(x[:99], fill)().cpu()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = peak_bytes()
+    getattr(x, fill)()[0].item()
+    assert peak_bytes() - before < x.nbytes / 2
+    deviations = x[5:].cpu().view(1024, -1).float().std(1)
+    assert len(deviations.unique()) > 900 and (deviations / deviation - 1).abs().max() < 0.05

@@ -3,7 +3,6 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Dispatch.h>
 #include <ATen/native/DistributionTemplates.h>
-#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/leaky_relu.h>
 #include <ATen/ops/randperm.h>
@@ -37,31 +36,45 @@ void offsetIsAligned(const Call& call) {
 // Values are drawn in logical order, whatever the strides.
 Tensor fresh(In like) { return like.new_empty(like.sizes()); }
 
-// The card's generator has nothing wider than float32, for its bounds or its values.
-Tensor freshFloats(In like) { return like.new_empty(like.sizes(), at::kFloat); }
+// Where the values for `out` are drawn: in place, if its elements lie in that order.
+Tensor inOrder(In out) { return out.is_contiguous() ? out : fresh(out); }
 
-Tensor uniform(In like, double low, double high, at::Generator source) {
-  const bool halves = at::isReducedFloatingType(like.scalar_type());
-  return (halves ? fresh(like) : freshFloats(like))
-      .uniform_(float(low), float(high), source)
-      .to(like.dtype());
+// The card's generator has nothing wider than float32, for its bounds or its values. They are
+// drawn a piece at a time, so that filling a large weight takes no further memory.
+template <class Draw>
+Tensor fromFloats(In out, Draw draw) {
+  // ATen draws normal numbers in blocks of 16. With no short last piece, the cuts change nothing.
+  constexpr int64_t kPiece = 1 << 14;
+  const Tensor result = inOrder(out), flat = result.view(-1);
+  for (int64_t done = 0, count; done < flat.numel(); done += count) {
+    count = flat.numel() - done < 2 * kPiece ? flat.numel() - done : kPiece;
+    flat.narrow(0, done, count).copy_(draw(at::empty({count}, at::kFloat)));
+  }
+  return result;
 }
 
-Tensor normalLike(In like, float mean, float deviation, at::Generator source) {
-  return freshFloats(like).normal_(mean, deviation, source).to(like.dtype());
+Tensor uniform(In out, double low, double high, at::Generator source) {
+  const auto draw = [&](In piece) { return piece.uniform_(float(low), float(high), source); };
+  return at::isReducedFloatingType(out.scalar_type()) ? draw(inOrder(out)) : fromFloats(out, draw);
+}
+
+Tensor gaussian(In out, float mean, float deviation, at::Generator source) {
+  return fromFloats(out, [&](In piece) { return piece.normal_(mean, deviation, source); });
 }
 
 // Integers are uniform floats, cut toward zero. For bool they are rounded instead.
-Tensor wholeNumbers(In like, int64_t low, int64_t high, at::Generator source) {
+Tensor wholeNumbers(In out, int64_t low, int64_t high, at::Generator source) {
   // As in torch, the bounds move inward to where no draw can round past them.
-  if (like.is_floating_point()) {
-    AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, like.scalar_type(), "random", [&] {
+  if (out.is_floating_point()) {
+    AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, out.scalar_type(), "random", [&] {
       low = at::native::templates::update_from<scalar_t>(low);
       high = at::native::templates::update_to<scalar_t>(high);
     });
   }
-  const Tensor drawn = freshFloats(like).uniform_(float(low), float(high), source);
-  return (like.scalar_type() == at::kBool ? drawn.round() : drawn).to(at::kLong).to(like.dtype());
+  return fromFloats(out, [&](In piece) {
+    piece.uniform_(float(low), float(high), source);
+    return (out.scalar_type() == at::kBool ? piece.round() : piece).to(at::kLong);
+  });
 }
 
 // For many weights, phase one builds the sampler from other operators, in the weights' own dtype.
@@ -72,7 +85,8 @@ Tensor drawCategories(In weights, int64_t count, bool replace, at::Generator sou
     return weights.to(at::kDouble).multinomial(count, replace, source);
   }
   if (!replace || count == 1) {
-    const Tensor race = weights / freshFloats(weights).exponential_(1, source).to(weights.dtype());
+    const Tensor times = at::empty(weights.sizes(), at::kFloat).exponential_(1, source);
+    const Tensor race = weights / times.to(weights.dtype());
     return count == 1 ? race.argmax(-1, true) : std::get<1>(race.topk(count));
   }
   Shape shape = weights.sizes().vec();
@@ -117,13 +131,18 @@ void dropoutMaskCovers(const Call& call) {
 constexpr Limits drawing(std::initializer_list<Dtypes> sets) { return moves(sets).once(); }
 
 Tensor makeMask(Ints shape, double dropped, at::Generator source) {
-  const Tensor bits =
-      at::empty({dropoutMaskBytes(product(shape)), 8}, at::kByte).bernoulli_(1 - dropped, source);
-  return bits.bitwise_left_shift(at::arange(8, at::kByte)).sum(1, false, at::kByte);
+  const Tensor mask = at::empty({dropoutMaskBytes(product(shape))}, at::kByte);
+  const Tensor bits = at::empty({mask.numel(), 8}, at::kByte).bernoulli_(1 - dropped, source);
+  const uint8_t* bit = bits.const_data_ptr<uint8_t>();
+  for (uint8_t& byte : std::span(mask.data_ptr<uint8_t>(), mask.numel())) {
+    byte = 0;
+    for (int place = 0; place < 8; ++place) byte |= *bit++ << place;
+  }
+  return mask;
 }
 
 Tensor applyMask(In x, In mask, double dropped) {
-  return x * keptBy(mask, x.sizes()) * (dropped < 1 ? 1 / (1 - dropped) : 0);
+  return keptBy(mask, x.sizes()).to(x.dtype()).mul_(x).mul_(dropped < 1 ? 1 / (1 - dropped) : 0);
 }
 
 }  // namespace
@@ -131,9 +150,11 @@ Tensor applyMask(In x, In mask, double dropped) {
 Tensor keptBy(In mask, Ints shape) {
   const int64_t count = c10::multiply_integers(shape);
   require(mask.numel() * 8 >= count, kRefused, "the mask is too short for ", shape.vec());
-  const Tensor bits =
-      mask.reshape({-1, 1}).bitwise_right_shift(at::arange(8, at::kByte)).bitwise_and(1);
-  return bits.view(-1).narrow(0, 0, count).view(shape).to(at::kBool);
+  const Tensor bytes = mask.contiguous(), kept = at::empty(shape, at::kBool);
+  const uint8_t* from = bytes.const_data_ptr<uint8_t>();
+  bool* to = kept.data_ptr<bool>();
+  for (int64_t i = 0; i < count; ++i) to[i] = from[i >> 3] >> (i & 7) & 1;
+  return kept;
 }
 
 ACLNN(InplaceUniform, drawing({REALS}).check(realBoundsAreOrdered),
@@ -146,11 +167,11 @@ ACLNN(InplaceUniformTensor, drawing({REALS, I64 | U64}).dense({1, 2}).check(real
       });
 ACLNN(InplaceNormal, drawing({FLOATS | F64}),
       [](InOut x, float mean, float deviation, int64_t seed, int64_t offset) {
-        return normalLike(x, mean, deviation, generator(seed, offset));
+        return gaussian(x, mean, deviation, generator(seed, offset));
       });
 ACLNN(InplaceNormalTensor, drawing({REALS | BOOL, I64}),
       [](InOut x, float mean, float deviation, In seed, In offset, int64_t within) {
-        return normalLike(x, mean, deviation, generator(seed, offset, within));
+        return gaussian(x, mean, deviation, generator(seed, offset, within));
       });
 ACLNN(InplaceRandom, drawing({STANDARD}).check(wholeBoundsAreOrdered),
       [](InOut x, int64_t low, int64_t high, int64_t seed, int64_t offset) {
@@ -162,12 +183,14 @@ ACLNN(InplaceRandomTensor, drawing({STANDARD, I64}).dense({1, 2}).check(wholeBou
       });
 ACLNN(SimThreadExponential, takes({FLOATS}).generated(),
       [](InOut x, int64_t, double rate, int64_t seed, int64_t offset) {
-        return fresh(x).exponential_(rate, generator(seed, offset));
+        return inOrder(x).exponential_(rate, generator(seed, offset));
       });
-ACLNN_TWINS(Bernoulli, drawing({REALS | BOOL}).check(offsetIsAligned),
-            [](In x, Scalar p, int64_t seed, int64_t offset, Out) {
-              return fresh(x).bernoulli_(p.toDouble(), generator(seed, offset));
-            });
+ACLNN_TWINS(
+    Bernoulli, drawing({REALS | BOOL}).check(offsetIsAligned),
+    [](In x, Scalar p, int64_t seed, int64_t offset, Out out) {
+      const bool alike = out.dtype() == x.dtype() && out.sizes() == x.sizes();
+      return (alike ? inOrder(out) : fresh(x)).bernoulli_(p.toDouble(), generator(seed, offset));
+    });
 ACLNN_TWINS(BernoulliTensor,
             drawing({FLOATS | F64, F32 | F16 | F64, FLOATS | F64})
                 .inPlace(INTS | F32 | F16 | F64 | BOOL)
@@ -190,9 +213,9 @@ ACLNN_TWINS(RReluWithNoise, takes({FLOATS}),
             [](In x, InOut noise, Scalar low, Scalar high, bool training, int64_t seed,
                int64_t offset, Out) {
               if (!training) return at::leaky_relu(x, (low.toDouble() + high.toDouble()) / 2);
-              return x * noise.copy_(
-                             uniform(x, low.toDouble(), high.toDouble(), generator(seed, offset))
-                                 .masked_fill(x > 0, 1));
+              return x * noise.copy_(uniform(fresh(x), low.toDouble(), high.toDouble(),
+                                             generator(seed, offset))
+                                         .masked_fill(x > 0, 1));
             });
 
 ACLNN(DropoutGenMask, drawing({U8}).rank(0, 1).check(dropoutMaskFits),
@@ -221,8 +244,7 @@ ACLNN(Dropout, takes({FLOATS, FLOATS, U8}).once(),
 
 LEGACY(StatelessRandomNormalV2, "", takes({I64, U64, U64, I32, FLOATS | F64}),
        [](In, In key, In counter, In, Out out) {
-         return normalLike(out, 0, 1,
-                           generator(key.view(at::kLong), counter.view(at::kLong)[1], 0));
+         return gaussian(out, 0, 1, generator(key.view(at::kLong), counter.view(at::kLong)[1], 0));
        });
 
 }  // namespace emulator
