@@ -107,10 +107,11 @@ def devicehub_environment() -> dict[str, str]:
 
 @hookimpl
 def devicehub_activated(module: ModuleType) -> None:
-    from devicehub_npu import device_module, hugging_face, recurrent
+    from devicehub_npu import device_module, hugging_face, recurrent, torchao_int4
 
     device_module.add_to(module)
     hugging_face.patch_on_import()
+    torchao_int4.patch_on_import()
     recurrent.install()
     runtime.announce()
 
