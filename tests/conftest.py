@@ -16,6 +16,9 @@ import devicehub
 BUNDLED = ("cpu_ref", "npu")
 # On the emulator, a missing wait between streams shows only in its late order.
 os.environ.setdefault("DEVICEHUB_EMULATOR", "order=late")
+# Last, so that it hides no other sitecustomize.
+paths = filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests" / "startup")])
+os.environ["PYTHONPATH"] = os.pathsep.join(paths)
 WORKERS = pytest.StashKey[Workers]()
 
 
@@ -59,6 +62,8 @@ def released(tmp_path_factory):
 def pytest_collection(session):
     if address := session.config.getoption("--serve-tests"):
         devicehub.use(address[0])
+        return True
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,5 +1,6 @@
 """Runs tests in one long-lived pytest process for each plugin, as a process can have only one."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
 import pytest
-from _pytest.runner import runtestprotocol
+from _pytest.runner import collect_one_node, runtestprotocol
 from processes import environment_with_test_plugins
 
 TIMEOUT_SECONDS = 600
@@ -39,8 +40,8 @@ class Worker:
         requests.close()
         reports.close()
 
-    def run(self, nodeid):
-        self.requests.send(nodeid)
+    def run(self, item):
+        self.requests.send((item.path, item.nodeid))
         if not self.reports.poll(TIMEOUT_SECONDS):
             self.process.kill()
         return self.reports.recv()
@@ -63,7 +64,7 @@ class Workers:
         if plugin not in self.running:
             self.running[plugin] = Worker(self.config, plugin)
         try:
-            reports = self.running[plugin].run(item.nodeid)
+            reports = self.running[plugin].run(item)
         except (EOFError, BrokenPipeError):
             cause = self.running.pop(plugin).close()
             return [pytest.TestReport(item.nodeid, item.location, {}, "failed", cause, "call")]
@@ -75,17 +76,33 @@ class Workers:
         assert not problems, "\n".join(problems)
 
 
+@functools.cache
+def children(collector):
+    report = collect_one_node(collector)
+    assert not report.failed, report.longreprtext
+    return report.result
+
+
+def tests_in(path, nodes):
+    """Imports no other file: all of them take longer than most plugins' tests."""
+    for node in nodes:
+        if path.is_relative_to(node.path):
+            yield from [node] if isinstance(node, pytest.Item) else tests_in(path, children(node))
+
+
 def serve(session, requests, reports):
     for descriptor in (requests, reports):
         os.set_inheritable(int(descriptor), False)
     requests, reports = Connection(int(requests)), Connection(int(reports))
-    config, items = session.config, {item.nodeid: item for item in session.items}
+    config, roots = session.config, session.perform_collect(genitems=False)
     while True:
         try:
-            nodeid = requests.recv()
+            path, nodeid = requests.recv()
         except EOFError:
             return
-        done = runtestprotocol(items[nodeid], log=False)
+        item = next(item for item in tests_in(path, roots) if item.nodeid == nodeid)
+        session.testscollected += 1  # Or pytest would end with the status for "no tests".
+        done = runtestprotocol(item, log=False)
         reports.send(
             [config.hook.pytest_report_to_serializable(config=config, report=r) for r in done]
         )
