@@ -56,7 +56,7 @@ def _train(device: torch.device, dtype: torch.dtype) -> str:
         nn.Linear(128, 10),
     )
     images, labels = torch.randn(4, 3, 8, 8, dtype=dtype), torch.randint(10, (4,))
-    with parity.watch(device) as report:
+    with parity.watch(device, scripts=False) as report:
         model.to(device, dtype)
         nn.functional.cross_entropy(model(images.to(device)), labels.to(device)).backward()
         torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9).step()

@@ -73,13 +73,15 @@ class Faults:
         divergence.no_script = "a script would call the kernel, and not the compiler"
         return self.add(divergence)
 
-    def finish(self, calls: int) -> None:
+    def finish(self, calls: int, scripts: bool) -> None:
         """Shrinking runs kernels, so it waits until the user's code is done."""
         for divergence in self.divergences:
-            if divergence.script and not trying.fails(divergence.script):
+            if not scripts:
+                divergence.script, divergence.no_script = None, "none was asked for"
+            elif divergence.script and not trying.fails(divergence.script):
                 divergence.script = None
                 divergence.no_script = "the probe failed here, but not in a new process"
-        while self._wrong_calls:
+        while scripts and self._wrong_calls:
             _reproduce(*self._wrong_calls.pop(), calls)
         self.divergences.sort(key=lambda divergence: divergence.index)
 

@@ -272,7 +272,7 @@ class Session:
                     Remark(call.operator.name, reason, site, step=self.step.number),
                 )
 
-    def finish(self) -> None:
+    def finish(self, scripts: bool = True) -> None:
         """Probe and shrink calls. That runs kernels, so it waits until the user's code is done."""
         faults = self._faults
         with warnings.catch_warnings():
@@ -286,7 +286,7 @@ class Session:
                 self._add_fault(
                     suspect.blame(), WrongCall(call, finding, suspect.device, suspect.standard)
                 )
-            faults.finish(self.report.calls)
+            faults.finish(self.report.calls, scripts)
         blocks.release()
 
 

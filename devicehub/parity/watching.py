@@ -51,6 +51,7 @@ def watch(
     log: RunLog | None = None,
     rank: RankLog | None = None,
     checking: bool = True,
+    scripts: bool = True,
 ) -> Iterator[Report]:
     """Check each call that the block makes on ``device``: by default, on any but the CPU.
 
@@ -60,13 +61,14 @@ def watch(
     that supplies the reference. ``record`` names a file for ``replay``, of at most
     ``record_limit`` bytes. The report is complete when the block ends.
 
-    The last three keywords are for parity's own comparisons, of whole runs and of ranks.
+    The last four keywords are for devicehub's own use: to compare whole runs and ranks, and to do
+    without the faults' scripts, each of which is tried in a new process.
     """
     session = Session(rtol, atol, precision, reference)
     schedule = Schedule(PERIOD if sample is True else int(sample), steps)
     watched = None if device is None else devices.device_type(str(device))
     with contextlib.ExitStack() as stack:
-        stack.callback(session.finish)
+        stack.callback(session.finish, scripts)
         recorder = None
         if record is not None:
             recorder = stack.enter_context(Recorder(record, record_limit, session.report))

@@ -25,7 +25,6 @@ from torch import nn
 
 import devicehub
 from devicehub import cli
-from devicehub.parity.faults import Faults
 from devicehub.suite.samples import databases  # noqa: F401 - imported once, for all the forks
 
 GOALS = {"parity": 0.95, "suite": 0.90}
@@ -131,8 +130,7 @@ def parity_catches(mutation):
     while mutation.kind == "nth-call" and each and mutant.calls + 2 * each < mutant.NTH:
         each = step()
     mutant.changed[0] = False
-    Faults.finish = lambda self, calls: None  # Scripts take long, and catch nothing.
-    with devicehub.parity.watch() as report:
+    with devicehub.parity.watch(scripts=False) as report:
         for _ in range(4):
             step()
         changed = mutant.changed[0]

@@ -45,7 +45,6 @@ FUSED = """
 import sys, torch, torch_npu
 from torch.utils._python_dispatch import TorchDispatchMode
 from devicehub import parity
-from devicehub.parity.faults import Faults
 
 class Wrong(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -62,9 +61,8 @@ def step(dtype):
     x = torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
     torch_npu.npu_swiglu(x).float().square().sum().backward()
 
-Faults.finish = lambda *args: None  # This fault is in no other process, so it gets no script.
 for Wrong.on, dtype in ((False, torch.float32), (False, torch.bfloat16), (True, torch.float32)):
-    with Wrong(), parity.watch() as report:
+    with Wrong(), parity.watch(scripts=False) as report:
         step(dtype)
     print(*sorted(each.op for each in report.divergences + report.unchecked))
 """

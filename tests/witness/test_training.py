@@ -9,7 +9,6 @@ import copy, pytest, torch, torch_npu
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from devicehub import parity
-from devicehub.parity.faults import Faults
 
 # Its fused optimisers join the parameters, which leaves the second at an address of 4 bytes more.
 weights = [torch.ones(size).npu().requires_grad_() for size in (1, 3)]
@@ -41,9 +40,8 @@ def step(dtype):
     torch_npu.npu_max(logits.detach(), 1)
 
 
-Faults.finish = lambda *args: None  # This fault is in no other process, so it gets no script.
 for Wrong.on, dtype in ((False, torch.float32), (False, torch.bfloat16), (True, torch.float32)):
-    with Wrong(), parity.watch() as report:
+    with Wrong(), parity.watch(scripts=False) as report:
         step(dtype)
     print("found", *sorted(each.op for each in report.divergences + report.unchecked))
 
