@@ -15,8 +15,10 @@ $(VENV)/install.stamp: $(VENV)/requirements.stamp pyproject.toml setup.py
 	$(VENV)/bin/python -m pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
 
+# With bytecode, which Python may be forbidden to write, for the hundreds of processes of the tests.
 build: $(VENV)/install.stamp
 	$(VENV)/bin/python setup.py --quiet build_ext --inplace
+	$(VENV)/bin/python -m compileall -q -x /cli/templates/ devicehub plugins/*/devicehub_* tests
 
 demo: build
 	$(VENV)/bin/python examples/demo.py
@@ -28,7 +30,7 @@ demo: build
 
 # By default the files with the fewest tests come last, and those are the slowest.
 test: build | .witness
-	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 30
 
 # Too long for CI, which runs a part of each.
 architectures: build

@@ -42,6 +42,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", marker.args if marker else BUNDLED, indirect=True)
 
 
+def pytest_collection_modifyitems(items):
+    """The emulator's many short files come last, so that neither core waits long at the end."""
+    items.sort(key=lambda item: item.nodeid.startswith("tests/emulator/"))
+
+
 @pytest.fixture
 def device(request):
     """The active device. A fallback is an error unless the test calls ``use`` to allow it."""

@@ -20,6 +20,7 @@ class Installation:
         run("setup.py", "--quiet", "build_py", "--build-lib", self.site, cwd=ROOT)
         for built in [*ROOT.glob("devicehub/*.so"), ROOT / "devicehub" / "built_for_torch.txt"]:
             shutil.copy(built, self.site / "devicehub")
+        run("-m", "compileall", "-q", "-x", "/cli/templates/", self.site)  # As pip would.
         libraries = [path for path in sys.path if path.endswith("site-packages")]
         (self.site / "libraries.pth").write_text("\n".join(libraries))
 
