@@ -81,7 +81,9 @@ def test_a_tensor_of_more_than_two_billion_elements(device):
     torch.get_device_module(device).empty_cache()
 
 
-def peak_bytes():
+def peak_bytes(reset=False):
+    if reset:
+        Path("/proc/self/clear_refs").write_text("5")
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
@@ -90,9 +92,19 @@ def peak_bytes():
 def test_a_random_fill_of_a_large_weight_takes_no_further_memory(device, fill, deviation):
     x = torch.zeros((1 << 24) + 5, dtype=torch.bfloat16, device=device)
     getattr(x[:99], fill)().cpu()
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = peak_bytes()
+    before = peak_bytes(reset=True)
     getattr(x, fill)()[0].item()
     assert peak_bytes() - before < x.nbytes / 2
     deviations = x[5:].cpu().view(1024, -1).float().std(1)
     assert len(deviations.unique()) > 900 and (deviations / deviation - 1).abs().max() < 0.05
+
+
+@pytest.mark.devices("npu")
+def test_a_product_with_a_large_weight_takes_no_further_memory(device):
+    x, weight = (torch.randint(-2, 3, (rows, 512)).half() for rows in (3, 70_001))
+    on_device = x.to(device), weight.to(device)
+    F.linear(on_device[0], on_device[1][:4096]).cpu()
+    before = peak_bytes(reset=True)
+    actual = F.linear(*on_device).cpu()
+    assert peak_bytes() - before < weight.nbytes / 2
+    assert actual.float().equal(F.linear(x.float(), weight.float()))

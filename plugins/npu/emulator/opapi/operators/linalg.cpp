@@ -83,7 +83,23 @@ void factorsFitVector(const Call& call) {
 }
 
 Tensor matmul(In a, In b, Out, Cube) { return a.matmul(b); }
-void mm(In a, In b, Out out, Cube) { at::mm_out(out, a, b); }
+
+// A 16-bit weight is widened some columns at a time. A whole copy, and one of the result, would
+// take twice their memory again, and longer than a product with a few rows.
+void byColumns(In a, In b, Out out, Cube) {
+  constexpr int64_t kBlockElements = 1 << 20, kLeastColumns = 256;
+  const Tensor left = a.to(at::kFloat);
+  if (b.dim() != 2 || b.scalar_type() == at::kFloat) {
+    const bool direct = a.dim() == 2 && b.dim() == 2 && out.scalar_type() == at::kFloat;
+    return direct ? void(at::mm_out(out, left, b)) : assign(out, left.matmul(b.to(at::kFloat)));
+  }
+  const int64_t columns = b.size(1), rows = std::max(b.size(0), out.numel() / columns);
+  const int64_t step = std::max(kLeastColumns, kBlockElements / rows);
+  for (int64_t at = 0; at < columns; at += step) {
+    assign(out.slice(-1, at, at + step), left.matmul(b.slice(1, at, at + step).to(at::kFloat)));
+  }
+}
+
 void addmm(In x, In a, In b, Scalar beta, Scalar alpha, Out out, Cube) {
   if (skipsProduct(a, alpha)) return assign(out, (x * beta).expand_as(out));
   at::addmm_out(out, x, a, b, snappedFactor(beta), alpha);
@@ -136,8 +152,8 @@ void distanceIsDirect(const Call& call) {
 
 }  // namespace
 
-ACLNN(Matmul, matrixProduct({FLOATS}).rank(0, 6), matmul);
-ACLNN(Mm, matrixProduct({FLOATS}).rank(2, 2), mm);
+ACLNN(Matmul, matrixProduct({FLOATS}).rank(0, 6).exact(), byColumns);
+ACLNN(Mm, matrixProduct({FLOATS}).rank(2, 2).exact(), byColumns);
 ACLNN(BatchMatMul, matrixProduct({FLOATS}).rank(3, 3), matmul);
 ACLNN(Mv, matrixProduct({FLOATS}).since(kCann90, BF16).rank(2, 2).check(matricesShareDtype),
       matmul);
