@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from devicehub.verdict import traits
 
@@ -78,15 +79,27 @@ def _standardised(
     }, 4 * eps * coarse
 
 
+def _products(short: torch.Tensor, long: torch.Tensor) -> torch.Tensor:
+    """The sum of their products at each shift, from ``1 - len(short)`` upward.
+
+    The long one is taken in blocks, since many small transforms cost far less than one large.
+    """
+    half = 1 << (len(short) - 1).bit_length()
+    blocks = pad(long, (0, -len(long) % half)).view(-1, half)
+    spectra = torch.fft.rfft(blocks, 2 * half) * torch.fft.rfft(short.flip(0), 2 * half)
+    own, spilled = torch.fft.irfft(spectra, 2 * half).chunk(2, 1)
+    return pad(own.flatten(), (0, half)) + pad(spilled.flatten(), (half, 0))
+
+
 def _correlation(a: torch.Tensor, b: torch.Tensor) -> int | None:
     """A shift at which two series agree more than chance allows."""
-    size = 1 << (len(a) + len(b)).bit_length()
-    sums = torch.fft.irfft(torch.fft.rfft(a, size) * torch.fft.rfft(b, size).conj(), size).abs()
+    short, long = sorted((a, b), key=len)
+    sums = _products(short, long).abs_()
     if a is b:
-        sums[0] = sums[size // 2 :] = 0
-    largest = float(a.abs().max() * b.abs().max())
-    shift = int(sums.argmax())
-    return min(shift, size - shift) if sums[shift] > _limit(min(len(a), len(b)), largest) else None
+        sums[: len(a)] = 0
+    if not sums.max() > _limit(len(short), float(a.abs().max() * b.abs().max())):
+        return None
+    return abs(int(sums.argmax()) + 1 - len(short))
 
 
 class Draws:

@@ -131,6 +131,14 @@ def test_draws_are_judged_over_a_whole_run(name):
     assert found is None if fault is None else fault in found
 
 
+@pytest.mark.parametrize("start", [300, 1000, 69_000])
+def test_a_short_call_that_repeats_a_part_of_a_long_one_is_found(start):
+    draws = Draws()
+    assert draws.add("aten::rand", {}, [STREAM[:70_001]], (b"0", b"1")) is None
+    fault = draws.add("aten::rand", {}, [STREAM[start:][:700]], (b"1", b"2"))
+    assert fault.endswith(f"at a shift of {start}")
+
+
 def test_a_dropout_rate_that_is_a_little_off_is_found_in_a_run():
     def keeps_too_much(op, x, p, train):
         _, kept = op(x, p * 0.95, train)
