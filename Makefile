@@ -4,7 +4,7 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 CXX_FILES = $(shell git ls-files '*.c' '*.cpp' '*.h')
 
-.PHONY: build demo test lint format architectures mutations modes releases training vllm acceptance benchmark costs asan ubsan tsan versions install-matrix
+.PHONY: build demo test lint format uncut architectures mutations modes releases training vllm acceptance benchmark costs asan ubsan tsan versions install-matrix
 
 $(VENV)/requirements.stamp: requirements-dev.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -33,6 +33,11 @@ test: build | .witness
 	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 30
 
 # Too long for CI, which runs a part of each.
+uncut: build | .witness
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest --everything --numprocesses 2 --dist loadfile \
+	  tests/authoring/test_opencl.py tests/authoring/test_scaffold.py tests/suite/test_bundled.py \
+	  tests/faults/test_processes.py tests/parity/test_sound_devices.py
+
 architectures: build
 	$(VENV)/bin/python tests/architectures/sweep.py
 	$(VENV)/bin/python tests/architectures/sweep.py --compile

@@ -55,6 +55,12 @@ def device(request):
     return devicehub.use(request.param, fallback="error", **options)
 
 
+@pytest.fixture
+def everything(request):
+    """False in CI, which takes a part of the longest tests."""
+    return request.config.getoption("--everything")
+
+
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
     """A folder with the first release's docs and headers, and what it stored: see ``released/``."""
