@@ -52,23 +52,24 @@ def test_work_goes_on_after_an_interrupted_wait():
     run_on("npu", code)
 
 
-def test_two_hundred_runs_that_exit_straight_after_a_backward_all_exit_cleanly():
+def test_runs_that_exit_straight_after_a_backward_all_exit_cleanly(everything):
     """Each run is a fork that activates, works and finalises; only ``import torch`` is shared."""
-    done = run_code("""
+    count = 200 if everything else 24
+    done = run_code(f"""
         import os, sys, devicehub, torch
 
         class Doubles(torch.autograd.Function):
             forward = staticmethod(lambda context, x: 2 * x)
             backward = staticmethod(lambda context, gradient: 2 * gradient)
 
-        for run in range(200):
+        for run in range({count}):
             if (pid := os.fork()) == 0:
                 device = devicehub.use(("npu", "cpu_ref")[run % 2])
                 torch.autograd.set_multithreading_enabled(run % 8 < 4)
-                x = torch.ones(8, 8, device=f"{device}:{run // 2 % 2}", requires_grad=True)
+                x = torch.ones(8, 8, device=f"{{device}}:{{run // 2 % 2}}", requires_grad=True)
                 x.register_hook(lambda gradient: gradient + 1)
                 Doubles.apply(x @ x).sum().backward()
                 sys.exit()
             print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
     """)
-    assert done.stdout.split() == ["0"] * 200, done.stderr
+    assert done.stdout.split() == ["0"] * count, done.stderr
