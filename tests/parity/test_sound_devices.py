@@ -9,6 +9,14 @@ from devicehub.parity import watch
 from devicehub.parity.probes import definitions
 
 SOUND = ("cpu_ref", "npu", "reordered")
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def pytest_generate_tests(metafunc):
+    """In each turn, a model meets each device in another dtype. CI takes the first."""
+    if "turn" in metafunc.fixturenames:
+        turns = len(DTYPES) if metafunc.config.getoption("--everything") else 1
+        metafunc.parametrize("turn", range(turns))
 
 
 def training_step(name, device, dtype):
@@ -23,13 +31,13 @@ def training_step(name, device, dtype):
 
 
 @pytest.mark.devices(*SOUND)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", zoo.NAMES)
-def test_no_false_alarm(device, name, dtype):
+def test_no_false_alarm(device, name, turn):
     devicehub.use(device.type, fallback="allow")
+    dtype = DTYPES[(zoo.NAMES.index(name) + SOUND.index(device.type) + turn) % len(DTYPES)]
     with watch() as report:
         training_step(name, device, dtype)
-    assert report.ok, str(report)
+    assert report.ok, f"{dtype}: {report}"
     assert report.checked > 0.9 * report.calls > 50
     if device.type == "reordered" and dtype == torch.float32:
         assert any(point.error for point in report.points)
@@ -61,7 +69,7 @@ DRAWS = [
 
 
 @pytest.mark.devices("cpu_ref", "npu")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_sound_draws_and_reseeding_raise_no_alarm(device, dtype, monkeypatch):
     devicehub.use(device.type, fallback="allow")
     verdicts, probe = [], definitions.draws_as_the_cpu
