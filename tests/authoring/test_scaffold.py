@@ -6,19 +6,26 @@ import yaml
 from devicehub import cli
 from devicehub.suite.report.results import Report
 
+KERNELS = ("add", "mm", "nn.functional.relu")
+#: What CI runs of the suite. In most of the rest, the CPU stands in for these plugins.
+PART = ("--op", *KERNELS, "runtime.*", "training.*", "nn.Linear", "index_*")
+
 
 @pytest.mark.parametrize("language", ["python", "c"])
-def test_an_untouched_package_installs_passes_the_suite_and_trains(installation, language):
+def test_an_untouched_package_installs_passes_the_suite_and_trains(
+    installation, language, everything
+):
     name = f"my_{language}"
     installation.run("-m", "devicehub", "new", name, "--lang", language)
     package = installation.folder / name
     installation.install(package)
 
     assert "2 passed" in installation.run("-m", "pytest", "--devicehub", name, package).stdout
-    installation.run("-m", "devicehub", "test", "-d", name, "-q", "--json", "report.json")
+    part = () if everything else PART
+    installation.run("-m", "devicehub", "test", "-d", name, "-q", "--json", "report.json", *part)
     report = Report.load(installation.folder / "report.json")
-    assert report.totals()["passed"] > 20_000
-    for subject in ("add", "mm", "nn.functional.relu"):
+    assert report.totals()["passed"] > (20_000 if everything else 500)
+    for subject in KERNELS:
         assert report.rows[f"{subject}/float32"].forward["native"]
         declined = report.rows[f"{subject}/float64"].forward
         assert declined["fallback"] and not declined["native"]
