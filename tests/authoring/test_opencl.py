@@ -34,11 +34,12 @@ def test_it_is_short_and_uses_only_the_plugin_interface():
     assert ours == {"devicehub.plugin", "devicehub.isolation"}
 
 
-def test_it_passes_the_suite(python, tmp_path):
+def test_it_passes_the_suite(python, tmp_path, everything):
     # Each further worker would compile the kernels again.
-    python("-m", "devicehub", "test", "-d", "ocl", "-qj1", "--json", tmp_path / "report.json")
+    options = ["-qj1", "--quick" if everything else "--brief", "--json", tmp_path / "report.json"]
+    python("-m", "devicehub", "test", "-d", "ocl", *options)
     totals = Report.load(tmp_path / "report.json").totals()
-    assert totals["passed"] > 20_000
+    assert totals["passed"] > (20_000 if everything else 5000)
     assert totals["float32_entries_on_device"] > 500
 
 
