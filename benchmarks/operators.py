@@ -8,6 +8,7 @@ import itertools
 from typing import Any
 
 import torch
+from devicehub_npu import faults
 
 from benchmarks.timing import Time, timed
 
@@ -110,3 +111,14 @@ def with_gradients(device: str, call: str, count: int) -> Time:
     start = torch.empty(2, 4, 4, 64, dtype=torch.half, device=device, requires_grad=True)
     chain()
     return timed(device, chain, count)
+
+
+def recurrent_launches(device: str, layer: str, steps: int) -> int:
+    """For one forward pass over a sequence, from a given state."""
+    model = getattr(torch.nn, layer)(64, 64).to(device)
+    x, hidden = (torch.empty(length, 4, 64, device=device) for length in (steps, 1))
+    before = faults.launches()
+    with torch.no_grad():
+        model(x, (hidden, hidden) if layer == "LSTM" else hidden)
+    torch.get_device_module(device).synchronize()
+    return faults.launches() - before

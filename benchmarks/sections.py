@@ -215,11 +215,17 @@ def overheads(run: Run) -> Iterator[Table]:
         for call, count in (_cann_calls(11) - _cann_calls(1)).items()
         if call not in cheap and (call.endswith("GetWorkspaceSize") or not call.startswith("aclnn"))
     )
+    with started(["npu"], "null") as clients:
+        lstm, gru = (
+            clients["npu"].call(operators.recurrent_launches, name, 32) for name in ("LSTM", "GRU")
+        )
     yield [
         ("Overhead", "Figure", "Goal"),
         at_most(0.2, 'Seconds that `use("npu")` and one operator add to `import torch`', seconds),
         at_most(40, "MiB of host memory that they add", mebibytes),
         at_most(0, "CANN calls of repeated operators besides launches, rebinds and copies", costly),
+        at_most(1, "Launches for 32 time steps of an LSTM", lstm),
+        ("Launches for 32 time steps of a GRU, which CANN lacks", gru, "none"),
     ]
 
 
