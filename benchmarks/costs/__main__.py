@@ -29,8 +29,8 @@ from devicehub.suite.samples.sample import Sample, Subject  # noqa: E402
 
 #: Seconds after which an entry is given up. A timer of CPU time would make that clock coarse.
 LIMIT = 120
-#: The backward pass is measured where the larger forward call takes less, on both devices.
-CHEAP = 0.04
+#: The backward pass is measured where the larger forward call takes less for each multiple.
+CHEAP = 0.004
 
 
 def all_subjects() -> Iterator[Subject]:
@@ -42,9 +42,9 @@ def all_subjects() -> Iterator[Subject]:
         yield Subject(name, "extra", lambda *_, samples=samples: samples, (), [torch.float32])
 
 
-def calls_of(subject: Subject) -> tuple[Any, ...] | None:
+def calls_of(subject: Subject, growth: int) -> tuple[Any, ...] | None:
     if not (make := written.CALLS.get(subject.name)):
-        return next(scaling.scaled(subject), None)
+        return next(scaling.scaled(subject, growth), None)
     function = next(iter(subject.samples(torch.float32, False))).function
 
     def call(scale: int) -> Sample:
@@ -53,12 +53,12 @@ def calls_of(subject: Subject) -> tuple[Any, ...] | None:
             return Sample(function, tuple(args), last)
         return Sample(function, (*args, last))
 
-    return "written", call(1), call(scaling.GROWTH)
+    return "written", call(1), call(growth)
 
 
-def measure(subject: Subject) -> dict[str, Any]:
+def measure(subject: Subject, growth: int) -> dict[str, Any]:
     torch.manual_seed(0)
-    if not (found := calls_of(subject)):
+    if not (found := calls_of(subject, growth)):
         return {"missing": "no rule grows its samples"}
     rule, *calls = found
 
@@ -75,7 +75,7 @@ def measure(subject: Subject) -> dict[str, Any]:
 
     shapes = [list(x.shape) for x in calls[0].operands.values()]
     row = {"rule": rule, "shapes": shapes, "forward": costs(measuring.forward)}
-    cheap = max(cost.seconds for cost in row["forward"][1]) < CHEAP
+    cheap = max(cost.seconds for cost in row["forward"][1]) < CHEAP * growth
     if cheap and torch.float32 in subject.backward_dtypes:
         with contextlib.suppress(RuntimeError, IndexError):  # these results have no gradient
             row["backward"] = costs(measuring.backward)
@@ -87,12 +87,12 @@ def append(file: Path, name: str, row: dict[str, Any]) -> None:
         print(json.dumps({"name": name, **row}), file=lines)
 
 
-def work_through(subjects: list[Subject], file: Path, done: Any) -> None:
+def work_through(subjects: list[Subject], growth: int, file: Path, done: Any) -> None:
     measuring.keep_freed_memory()
     for subject in subjects[done.value :]:
         signal.alarm(LIMIT)
         try:
-            row = measure(subject)
+            row = measure(subject, growth)
         except Exception as error:
             row = {"missing": f"{type(error).__name__}: {str(error).splitlines()[0][:80]}"}
         append(file, subject.name, row)
@@ -100,7 +100,7 @@ def work_through(subjects: list[Subject], file: Path, done: Any) -> None:
         gc.collect()
 
 
-def sweep(subjects: list[Subject], file: Path) -> None:
+def sweep(subjects: list[Subject], growth: int, file: Path) -> None:
     """In a child process, since the CPU's kernels trust some operands that growing spoils."""
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -110,7 +110,7 @@ def sweep(subjects: list[Subject], file: Path) -> None:
     context = multiprocessing.get_context("fork")
     done = context.RawValue("i")
     while done.value < len(subjects):
-        child = context.Process(target=work_through, args=(subjects, file, done))
+        child = context.Process(target=work_through, args=(subjects, growth, file, done))
         child.start()
         child.join()
         if child.exitcode:
@@ -129,6 +129,9 @@ def main() -> None:
         default=Path("build/costs.jsonl"),
         help="where measurements are added, each replacing any earlier one (default: %(default)s)",
     )
+    parser.add_argument(
+        "--growth", type=int, default=10, help="the larger size (default: 10 times)"
+    )
     parser.add_argument("--report", action="store_true", help="print what is there, and stop")
     args = parser.parse_args()
     patterns = [name.replace("F.", "nn.functional.") for name in args.names]
@@ -141,7 +144,7 @@ def main() -> None:
         subjects = [each for each in all_subjects() if chosen(each.name)]
         if not subjects:
             parser.error("no entry has such a name")
-        sweep(subjects, args.results)
+        sweep(subjects, args.growth, args.results)
     rows = [row for row in report.load(args.results) if chosen(row["name"])]
     print(report.details(rows) if patterns else report.summary(rows))
 

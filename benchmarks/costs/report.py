@@ -78,7 +78,7 @@ def _quoted(entry: str) -> str:
 
 
 def _table(passes: Iterable[Pass]) -> str:
-    headings = "Entry", "Route", "Launches", "CPU ms", "Time", "At 10x", "Memory", "At 10x"
+    headings = "Entry", "Route", "Launches", "CPU ms", "Time", "Larger", "Memory", "Larger"
     lines = [
         (
             _quoted(each.entry) + " backward" * (each.direction == "backward"),

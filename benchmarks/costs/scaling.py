@@ -1,4 +1,4 @@
-"""Grows one of an entry's tiny samples to a realistic size, and to ten times that."""
+"""Grows one of an entry's tiny samples to a realistic size, and to a multiple of that."""
 
 from __future__ import annotations
 
@@ -19,7 +19,6 @@ from devicehub.verdict.tensors import tensors_in
 REALISTIC = 1 << 17
 #: Factorizations take cubic time, and the device's own take at most 128 columns.
 REALISTIC_MATRICES = 120 * 120
-GROWTH = 10
 SAMPLES_READ, SAMPLES_TRIED = 60, 4
 
 #: Whether an axis of an operand grows, given the call's first operand.
@@ -89,7 +88,7 @@ def _candidates(subject: Subject) -> list[Sample]:
     return sorted(calls, key=order, reverse=True)[:SAMPLES_TRIED]
 
 
-def scaled(subject: Subject) -> Iterator[tuple[str, Sample, Sample]]:
+def scaled(subject: Subject, growth: int) -> Iterator[tuple[str, Sample, Sample]]:
     """Each way to grow a sample that the CPU accepts: the rule, and the two calls."""
     for call, (name, rule), with_numbers in itertools.product(
         _candidates(subject), RULES.items(), (False, True)
@@ -101,7 +100,7 @@ def scaled(subject: Subject) -> Iterator[tuple[str, Sample, Sample]]:
                 continue
             # A whole factor keeps an extent divisible by a window or a number of groups.
             factor = max(math.floor(2 * (target / twice) ** (1 / power)), 1)
-            factors = factor, max(round(factor * GROWTH ** (1 / power)), factor + 1)
+            factors = factor, max(round(factor * growth ** (1 / power)), factor + 1)
             calls = [_grown(call, rule, with_numbers, each) for each in factors]
             _size(calls[0])
         except Exception:

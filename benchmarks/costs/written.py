@@ -1,6 +1,6 @@
 """Calls for the entries whose samples, however grown, are unlike any program's, or cannot grow.
 
-Each function gives the arguments at a scale of 1 or 10.
+Each function gives the arguments at a multiple of the realistic size.
 """
 
 from __future__ import annotations
