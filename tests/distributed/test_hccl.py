@@ -41,7 +41,7 @@ PREFIXES = {"DataType": "DATA_TYPE_", "ReduceOp": "REDUCE_"}
 
 @evidence.needs_wheel
 def test_prototypes_constants_and_layouts_match_hccls_header():
-    header = (processes.ROOT / "plugins/npu/csrc/hccl.h").read_text()
+    header = (processes.ROOT / "plugins/npu/csrc/collectives/hccl.h").read_text()
     functions = re.findall(r'\(\*(\w+)\)\([^;]*?"\1"\);', header)
     assert len(functions) == header.count("(*") > 10
     checks = [f"Against<decltype(Functions::{name})>::same({name})" for name in functions]
@@ -57,7 +57,7 @@ def test_prototypes_constants_and_layouts_match_hccls_header():
     checks.append("Config().version == HCCL_COMM_CONFIG_VERSION")
     preamble = """
         #include <third_party/hccl/inc/hccl/hccl.h>
-        #include "hccl.h"
+        #include "collectives/hccl.h"
         using namespace npu::hccl;
     """
     assert not compile_errors(checks, preamble)

@@ -13,7 +13,7 @@ CORE, NPU = "devicehub/csrc", "plugins/npu/csrc"
 #: A folder may include itself and those before it.
 LAYERS = {
     CORE: "runtime storage shape_rules calls plans dispatch torch_glue distributed python",
-    NPU: ". kernels",
+    NPU: ". collectives kernels",
 }
 MOST_FILES = 15
 OF_ONE_KIND = {"kernels", "shape_rules"}

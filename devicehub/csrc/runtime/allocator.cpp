@@ -5,12 +5,12 @@
 
 #include <bit>
 #include <map>
+#include <thread>
 
 #include "runtime/capture.h"
 #include "runtime/copy_bytes.h"
 #include "runtime/deferred.h"
 #include "runtime/host_wait.h"
-#include "runtime/spin_lock.h"
 #include "runtime/timeline.h"
 
 namespace devicehub {
@@ -88,6 +88,29 @@ class PackedBlocks {
 };
 
 PackedBlocks& packed_blocks = *new PackedBlocks;
+
+// For a lock that is taken for every tensor and held for nanoseconds: it costs one atomic
+// operation.
+class SpinLock {
+ public:
+  void lock() {
+    if (held_.exchange(true, std::memory_order_acquire)) [[unlikely]] {
+      wait();
+    }
+  }
+  void unlock() { held_.store(false, std::memory_order_release); }
+
+ private:
+  // Its holder may have lost its core, or be taking a snapshot.
+  [[gnu::noinline]] void wait() {
+    constexpr int kYields = 64;
+    for (int tries = 0; held_.exchange(true, std::memory_order_acquire); ++tries)
+      tries < kYields ? std::this_thread::yield()
+                      : std::this_thread::sleep_for(std::chrono::microseconds(50));
+  }
+
+  std::atomic<bool> held_ = false;
+};
 
 // The plugin is never called under `mutex_`: a Python plugin takes the GIL, and a thread that holds
 // the GIL may be waiting for the mutex to free a tensor.

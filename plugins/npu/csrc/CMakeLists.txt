@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp kernels/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp collectives/*.cpp kernels/*.cpp)
 add_library(devicehub_npu MODULE ${sources})
 target_include_directories(devicehub_npu PRIVATE .)
 target_link_libraries(devicehub_npu PRIVATE devicehub_abi ${CMAKE_DL_LIBS})

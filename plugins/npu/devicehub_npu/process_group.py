@@ -11,7 +11,7 @@ import torch
 _Group: Any = torch.get_device_module("npu").ProcessGroup
 _UINT32 = range(2**32)
 
-#: The numbers that each key of ``hccl_config`` takes. ``csrc/collectives.cpp`` hands them on.
+#: The numbers that each key of ``hccl_config`` takes. ``csrc/collectives/`` hands them on.
 NUMBERS = {
     "hccl_buffer_size": _UINT32,
     "hccl_exec_timeout": range(-(2**31), 2**31),

@@ -15,7 +15,7 @@
 #include "cann.h"
 #include "device.h"
 #include "errors.h"
-#include "hccl.h"
+#include "collectives/hccl.h"
 
 namespace npu {
 namespace {
