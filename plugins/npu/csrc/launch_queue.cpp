@@ -22,9 +22,9 @@ constexpr auto kSlowLaunch = 2us;
 constexpr int kLaunchesTimed = 255;
 // Waking a thread costs its waker about a launch. So the thread looks for work after each nap, and
 // has to be woken only once it has found none for a while.
-constexpr auto kNap = 50us;
+constexpr auto kNap = 150us;
 constexpr int kIdleNaps = 16;
-constexpr size_t kWorthNoNap = 8;
+constexpr size_t kWorthNoNap = 32;
 constexpr size_t kMostTasks = 1024;
 
 }  // namespace
