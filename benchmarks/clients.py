@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -31,8 +32,8 @@ def _environment(name: str, kernels: str) -> dict[str, str]:
 
 
 class Client:
-    def __init__(self, name: str, kernels: str) -> None:
-        self.kernels = kernels
+    def __init__(self, name: str, kernels: str, takes_turns: bool = True) -> None:
+        self.kernels, self.takes_turns = kernels, takes_turns
         self.connection, theirs = Pipe()
         self.process = subprocess.Popen(
             [sys.executable, "-W", "ignore", "-m", __name__, name, str(theirs.fileno())],
@@ -45,19 +46,27 @@ class Client:
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """``function(device, *arguments)``, in the client's process."""
+        self.process.send_signal(signal.SIGCONT)
         self.connection.send((function, arguments))
-        return self.connection.recv()
+        result = self.connection.recv()
+        if self.takes_turns:
+            # torch_npu's threads keep polling while it is idle, and would slow the next client.
+            self.process.send_signal(signal.SIGSTOP)
+        return result
 
 
 @contextlib.contextmanager
-def started(names: list[str], kernels: str) -> Iterator[dict[str, Client]]:
-    clients = {name: Client(name, kernels) for name in names}
+def started(
+    names: list[str], kernels: str, takes_turns: bool = True
+) -> Iterator[dict[str, Client]]:
+    clients = {name: Client(name, kernels, takes_turns) for name in names}
     try:
         for client in clients.values():
             client.call(str)
         yield clients
     finally:
         for client in clients.values():
+            client.process.send_signal(signal.SIGCONT)
             client.connection.close()
             client.process.wait()
 

@@ -252,8 +252,8 @@ def collectives(run: Run) -> Iterator[Table]:
     for device in ("cpu_ref", "npu"):
         with (
             tempfile.TemporaryDirectory() as folder,
-            started([device], "real") as first,
-            started([device], "real") as second,
+            started([device], "real", takes_turns=False) as first,
+            started([device], "real", takes_turns=False) as second,
             ThreadPoolExecutor() as threads,
         ):
             ranks = [
