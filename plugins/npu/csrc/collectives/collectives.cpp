@@ -13,9 +13,9 @@
 #include <vector>
 
 #include "cann.h"
+#include "collectives/hccl.h"
 #include "device.h"
 #include "errors.h"
-#include "collectives/hccl.h"
 
 namespace npu {
 namespace {
