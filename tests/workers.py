@@ -90,10 +90,20 @@ def tests_in(path, nodes):
             yield from [node] if isinstance(node, pytest.Item) else tests_in(path, children(node))
 
 
+class RootOpener:
+    """pytest forgets the fixtures of a named folder that is still unopened when collection ends."""
+
+    def pytest_collectreport(self, report):
+        for node in report.result:
+            if isinstance(node, pytest.Directory):
+                children(node)
+
+
 def serve(session, requests, reports):
     for descriptor in (requests, reports):
         os.set_inheritable(int(descriptor), False)
     requests, reports = Connection(int(requests)), Connection(int(reports))
+    session.config.pluginmanager.register(RootOpener())
     config, roots = session.config, session.perform_collect(genitems=False)
     while True:
         try:
