@@ -187,6 +187,7 @@ def test_fork_ctrl_c_and_exit_work_with_launches_still_queued():
         """
         import signal, threading
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):
             while True:
